@@ -13,8 +13,8 @@ CSRC = Path(__file__).resolve().parent.parent / "csrc"
 
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra")
 _X86_SETS = {"avx2": ("-mavx2", "-mfma", "-mf16c"), "avx512": ("-mavx512f", "-mfma", "-mf16c")}
-# Code for one of these runs on every later GPU of the same major version. Newer ones compile the PTX.
-_GPU_FAMILIES = (75, 80, 90, 100, 110, 120)
+# Code for one of these runs on every later GPU of the same major version. The rest compile the PTX.
+_GPU_FAMILIES = (75, 80, 90, 100, 120)
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
@@ -83,7 +83,7 @@ def plan(toolchain: Toolchain, cache: Path) -> list[Step]:
     """The three link steps."""
     planner = Planner(toolchain, cache)
     libraries: tuple[str, ...] = ()
-    if toolchain.nvcc and list(CSRC.glob("cuda/*.cu")):
+    if toolchain.nvcc:
         gpu = [planner.compile_cuda(source, toolchain.nvcc) for source in sorted(CSRC.glob("cuda/*.cu"))]
         libraries = (*toolchain.nvcc.library_flags, "-lcudart_static", "-ldl", "-lrt")
     else:

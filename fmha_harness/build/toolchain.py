@@ -1,6 +1,7 @@
 """Finds the compilers."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ class Nvcc:
     path: str
     version: str
     architectures: tuple[int, ...]
+    library_flags: tuple[str, ...]  # where its runtime is
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def _ask(command: tuple[str, ...], fix: str) -> str:
     if done.returncode != 0:
         said = done.stderr.strip().partition("\n")[0] or f"exit status {done.returncode}"
         raise SetupError(f"`{shlex.join(command)}` failed: {said}\n{fix}")
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 def _find_cxx() -> tuple[str, ...]:
@@ -70,7 +72,12 @@ def find_nvcc() -> Nvcc | None:
     architectures = tuple(sorted(int(sm) for sm in listed if sm.isdigit() and int(sm) >= 75))
     if not architectures:
         raise SetupError(f"{path} builds for no GPU from sm75 on. {fix}")
-    return Nvcc(path, _ask((path, "--version"), fix), architectures)
+    # Only nvcc knows where its runtime is: it may be a wrapper script, and every packaging differs.
+    recipe = _ask((path, "--dryrun", "-x", "cu", "-c", os.devnull), fix)
+    folders = [folder for folder in re.findall(r'"-L([^"]+)"', recipe) if not folder.endswith("stubs")]
+    folders += [str(Path(top, "lib")) for top in re.findall(r"^#\$ TOP=(.+)", recipe, re.MULTILINE)]
+    flags = tuple(f"-L{folder}" for folder in dict.fromkeys(folders))
+    return Nvcc(path, _ask((path, "--version"), fix), architectures, flags)
 
 
 def find_toolchain(cuda: bool | None) -> Toolchain:

@@ -14,7 +14,7 @@ const char kReason[] = "device memory needs a build with nvcc, and this one was 
 std::optional<Info> find() { return std::nullopt; }
 
 Status supports(const fmha_params&) { return {FMHA_UNSUPPORTED, kReason}; }
-Status forward(const fmha_params& p) { return supports(p); }
+void forward(const fmha_params&) { throw Error(kReason); }
 
 void* allocate(size_t) { throw Error(kReason); }
 void release(void*) noexcept {}

@@ -12,7 +12,6 @@ namespace fmha::gpu {
 struct Info {
   std::string name;
   int sm, multiprocessors;
-  size_t shared_bytes;  // the most that one block may ask for
 };
 
 // A failed CUDA call, which any function below may throw.
@@ -24,7 +23,7 @@ struct Error : std::runtime_error {
 std::optional<Info> find();
 
 Status supports(const fmha_params& p);
-Status forward(const fmha_params& p);
+void forward(const fmha_params& p);  // only queues the work
 
 void* allocate(size_t bytes);
 void release(void* data) noexcept;

@@ -108,7 +108,8 @@ std::vector<float> draw_sinks(const Problem& p) {
 
 float default_epsilon(const Options& o) {
   if (o.program == kFmhca && o.precision != FMHA_FP16) return 0;
-  switch (o.precision) {
+  // With fp32 inputs, a 16-bit output is the coarsest step.
+  switch (o.precision == FMHA_FP32 ? o.out_precision.value_or(FMHA_FP32) : o.precision) {
     // The check's measure is at its strictest where |a| + |b| is epsilon: there it allows epsilon squared.
     // This makes that 4e-6, which is 32 roundings of fp32 at the largest default |V|, 2.
     case FMHA_FP32: return 0.002f;

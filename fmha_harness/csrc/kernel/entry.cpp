@@ -18,9 +18,12 @@ Status supports(const fmha_params* params) {
 Status forward(const fmha_params* params) {
   if (Status status = supports(params); !status.ok()) return status;
   if (params->batch == 0 || params->s_q == 0) return {};
-  if (params->memory == FMHA_DEVICE) return gpu::forward(*params);
-  if (Status status = validate_lengths(*params); !status.ok()) return status;
-  cpu::forward(*params);
+  if (params->memory == FMHA_DEVICE) {
+    gpu::forward(*params);
+  } else {
+    if (Status status = validate_lengths(*params); !status.ok()) return status;
+    cpu::forward(*params);
+  }
   return {};
 }
 

@@ -1,0 +1,111 @@
+"""Builds of the bundled kernel that only tests need. Each function returns the path of its file.
+
+Outputs are named after their sources and flags, so one cache serves every run and every xdist worker.
+"""
+
+import dataclasses
+import fcntl
+import hashlib
+from pathlib import Path
+
+from fmha_harness.build import CSRC
+from fmha_harness.build.plan import Planner
+from fmha_harness.build.steps import run_steps
+from fmha_harness.build.toolchain import find_toolchain
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+CACHE = ROOT / "build" / "test-kernels"
+STANDIN = HERE / "standin"
+
+SANITIZERS = {
+    "address": ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
+    "thread": ("-fsanitize=thread",),
+}
+
+
+def _planner(*flags):
+    toolchain = find_toolchain(cuda=False)
+    return Planner(dataclasses.replace(toolchain, flags=(*toolchain.flags, "-Werror", *flags)), CACHE)
+
+
+def _make(step, suffix=""):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    step = dataclasses.replace(step, output=step.output.with_name(step.output.name + suffix))
+    with (CACHE / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run_steps([step], CACHE)
+    return step.output
+
+
+def _host_kernel(planner):
+    return [*planner.cpu_kernel(), *planner.entry_point(), planner.compile(CSRC / "cuda/absent.cpp")]
+
+
+def _standin_gpu(planner, *grid_flags):
+    # The planner follows only quoted includes, and the kernel includes these headers as <system> ones.
+    headers = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(STANDIN.glob("*.h"))))
+    as_cxx = (f"-I{STANDIN}", f"-DSTANDIN_HEADERS={headers.hexdigest()}", "-x", "c++")
+    like_nvcc = ("-fno-strict-aliasing", "-Wno-unknown-pragmas")
+    return [
+        *(planner.compile(source, *as_cxx, *like_nvcc) for source in sorted(CSRC.glob("cuda/*.cu"))),
+        planner.compile(STANDIN / "runtime.cpp"),
+        planner.compile(STANDIN / "grid.cpp", *grid_flags),
+    ]
+
+
+def standin_library():
+    """The CUDA source on the host, as a library with the C entry point. It takes host memory."""
+    planner = _planner()
+    renamed = ("-Dfmha_supports=device_supports", "-Dfmha_forward=device_forward")
+    objects = [
+        *_standin_gpu(planner),
+        *planner.cpu_kernel(),
+        planner.compile(CSRC / "kernel/entry.cpp", *renamed),
+        planner.compile(CSRC / "kernel/validate.cpp"),
+        planner.compile(STANDIN / "host_entry.cpp"),
+    ]
+    return _make(planner.link("libfmha-standin", objects, "-shared"), ".so")
+
+
+def _sanitized(sanitizer):
+    return _planner("-O1", "-g1", *SANITIZERS[sanitizer]) if sanitizer else _planner()
+
+
+def standin_program(sanitizer=None):
+    """An fmha.exe that finds the stand-in GPU. `sanitizer` is None, "address" or "thread"."""
+    planner = _sanitized(sanitizer)
+    grid_flags = {None: (), "address": ("-DSTANDIN_ADDRESS",), "thread": ("-DSTANDIN_THREAD", "-fno-sanitize=all")}
+    kernel = [*_standin_gpu(planner, *grid_flags[sanitizer]), *planner.cpu_kernel(), *planner.entry_point()]
+    return _make(planner.link("fmha-standin", [*kernel, *planner.driver("fmha")]))
+
+
+def sixteen_lane_library():
+    """The vector width and register blocking of AVX-512, in instructions that every CPU has."""
+    planner = _planner()
+    wide = planner.compile(CSRC / "cpu/block.cpp", "-DFMHA_KERNEL=portable", "-DFMHA_LANES=16", "-Wno-psabi")
+    return _make(planner.link("libfmha-16-lanes", [wide, *_host_kernel(planner)[1:]], "-shared"), ".so")
+
+
+def planted_program():
+    """An fmha.exe whose kernel has the fault that the variable PLANTED_FAULT names."""
+    planner = _planner()
+    objects = [planner.compile(HERE / "programs/planted_faults.cpp"), *_host_kernel(planner)]
+    return _make(planner.link("fmha-planted", [*objects, *planner.driver("fmha")], "-Wl,--wrap=fmha_forward"))
+
+
+def flag_properties_program():
+    """The property test of the flag parser, under AddressSanitizer and UBSan."""
+    planner = _sanitized("address")
+    sources = [CSRC / "driver/flags.cpp", CSRC / "driver/values.cpp", CSRC / "driver/problem.cpp"]
+    sources += [CSRC / "driver/sample.cpp", HERE / "programs/flag_properties.cpp"]
+    return _make(planner.link("flag-properties", [planner.compile(source) for source in sources]))
+
+
+def example_library(name):
+    planner = _planner()
+    return _make(planner.link(name, [planner.compile(ROOT / f"docs/examples/{name}.cpp")], "-shared"), ".so")
+
+
+if __name__ == "__main__":
+    print(standin_library())
