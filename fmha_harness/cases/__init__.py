@@ -1,0 +1,1 @@
+"""Cases: immutable descriptions of one attention problem, and their flags and ids."""
