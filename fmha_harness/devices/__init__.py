@@ -1,0 +1,1 @@
+"""The hardware that a case runs on: detected, or taken from the catalogue."""

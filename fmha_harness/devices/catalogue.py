@@ -1,0 +1,73 @@
+"""The GPUs that can be mocked by name."""
+
+import re
+from dataclasses import replace
+
+from fmha_harness.devices.device import CPU, GIB, Device
+from fmha_harness.errors import HarnessError, suggest
+
+_VOLTA = "fp16"
+_TURING = "fp16 int8"
+_AMPERE = "fp16 bf16 int8"
+_ADA = "fp16 bf16 int8 fp8"
+_BLACKWELL = "fp16 bf16 int8 fp8 mxfp8 fp4"
+
+# Name, capability, memory in GiB, shared memory in KiB, types. A model sold in several sizes has its
+# largest, except where that size is rare. The first model of a capability stands for it.
+_ROWS = (
+    ("V100", 70, 32, 96, _VOLTA),
+    ("Xavier", 72, None, 96, _TURING),
+    ("T4", 75, 16, 64, _TURING),
+    ("A100", 80, 80, 163, _AMPERE),
+    ("A10", 86, 24, 99, _AMPERE),
+    ("RTX 3090", 86, 24, 99, _AMPERE),
+    ("Orin", 87, None, 163, _AMPERE),
+    ("L4", 89, 24, 99, _ADA),
+    ("L40S", 89, 48, 99, _ADA),
+    ("RTX 4090", 89, 24, 99, _ADA),
+    ("H100", 90, 80, 227, _ADA),
+    ("H200", 90, 141, 227, _ADA),
+    ("B200", 100, 180, 227, _BLACKWELL),
+    ("B300", 103, 268, 227, _BLACKWELL),
+    ("RTX 5090", 120, 32, 99, _BLACKWELL),
+    ("RTX PRO 6000", 120, 96, 99, _BLACKWELL),
+    ("GB10", 121, 120, 99, _BLACKWELL),
+)
+
+CATALOGUE = tuple(
+    Device(name, cap, memory and memory * GIB, shared << 10, frozenset(types.split()))
+    for name, cap, memory, shared, types in _ROWS
+)
+_BY_CAP = {device.compute_cap: device for device in reversed(CATALOGUE)}
+ARCHITECTURES = tuple(sorted(_BY_CAP))
+
+
+def device_with_cap(compute_cap: int) -> Device:
+    if compute_cap == 0:
+        return CPU
+    return _BY_CAP.get(compute_cap) or Device(f"sm{compute_cap}", compute_cap)
+
+
+def detected_gpu(name: str, compute_cap: int, memory: int | None, uuid: str) -> Device:
+    """A real GPU, with what the catalogue knows of its architecture."""
+    return replace(device_with_cap(compute_cap), name=name, memory=memory, uuid=uuid)
+
+
+def find_device(name: str | int | float | Device) -> Device:
+    """Takes `sm80`, `SM_80`, `80`, `8.0`, `A100`, `rtx-4090` or `cpu`."""
+    if isinstance(name, Device):
+        return name
+    key = _key(str(name))
+    if number := re.fullmatch(r"(?:sm)?([1-9][0-9]?)\.?([0-9])[af]?", key):
+        return device_with_cap(int(number[1] + number[2]))
+    for device in (CPU, *CATALOGUE):
+        if _key(device.name) == key:
+            return device
+    names = [device.name for device in CATALOGUE]
+    raise HarnessError(
+        f"unknown device {str(name)[:80]!r}; {suggest(name, names)} (or give a capability, as sm80 or 8.0)"
+    )
+
+
+def _key(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())

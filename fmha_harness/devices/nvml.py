@@ -1,0 +1,99 @@
+"""Finds this machine's GPUs through NVML, without starting CUDA."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pynvml
+
+from fmha_harness.devices.catalogue import detected_gpu
+from fmha_harness.devices.device import CPU, Device
+from fmha_harness.devices.visibility import Board, visible
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Device, ...] = ()
+    """The visible ones, in CUDA's numbering."""
+    note: str = ""
+    """Why GPUs are missing from the list."""
+
+    @property
+    def device(self) -> Device:
+        return self.gpus[0] if self.gpus else CPU
+
+    def to_wire(self) -> dict[str, Any]:
+        """Plain data, for xdist's workers."""
+        return {"gpus": [asdict(gpu) for gpu in self.gpus], "note": self.note}
+
+    @classmethod
+    def from_wire(cls, data: dict[str, Any]) -> Machine:
+        return cls(tuple(Device(**gpu) for gpu in data["gpus"]), data["note"])
+
+
+def detect() -> Machine:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        no_driver = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        return Machine(note="no NVIDIA driver" if no_driver else f"NVML failed: {error}")
+    try:
+        boards, notes = _boards()
+    except pynvml.NVMLError as error:
+        return Machine(note=f"NVML failed: {error}")
+    finally:
+        _optional(pynvml.nvmlShutdown)
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [gpu for gpu in visible(boards, setting) if gpu.is_gpu]
+    if not gpus and not notes:
+        notes.append(
+            f"CUDA_VISIBLE_DEVICES={setting!r} hides every GPU" if boards else "the driver has no GPU"
+        )
+    return Machine(tuple(gpus), "; ".join(notes))
+
+
+def _boards() -> tuple[list[Board], list[str]]:
+    boards, notes = [], []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+            gpu = _device(handle, major * 10 + minor)
+            boards.append(Board(gpu, _instances(handle, gpu.compute_cap)))
+        except pynvml.NVMLError as error:
+            notes.append(f"GPU {index} is unusable: {error}")
+            boards.append(Board(Device(f"GPU {index}")))  # keeps the others' indices
+    return boards, notes
+
+
+def _device(handle: Any, compute_cap: int) -> Device:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    total = memory.total if memory is not None else 0
+    return detected_gpu(
+        pynvml.nvmlDeviceGetName(handle), compute_cap, total or None, pynvml.nvmlDeviceGetUUID(handle)
+    )
+
+
+def _instances(parent: Any, compute_cap: int) -> dict[str, Device]:
+    mode = _optional(pynvml.nvmlDeviceGetMigMode, parent)
+    if mode is None or not mode[0]:
+        return {}
+    instances = {}
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        handle = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot)
+        if handle is not None:  # slots can be empty
+            gpu_instance = _optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute_instance = _optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            place = f"{slot if gpu_instance is None else gpu_instance}/{compute_instance or 0}"
+            instances[place] = _device(handle, compute_cap)
+    return instances
+
+
+def _optional(query: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
