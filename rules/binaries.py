@@ -1,0 +1,54 @@
+"""What the executables' command lines can't express, whatever the GPU."""
+
+from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, Skip, first_skip, rule
+
+
+@rule(kernels=["fmha.exe", "fmhca.exe"])
+def matching_binary_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | None:
+    """Keeps cross attention from fmha.exe, and self attention from fmhca.exe."""
+    wanted = "fmhca.exe" if isinstance(case, FmhcaArgs) else "fmha.exe"
+    return first_skip((wanted not in kernel.names, f"this case is for {wanted}"))
+
+
+@rule(kernels="*")
+def binary_flags_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | None:
+    """Skips combinations that fmha.exe refuses, and our own -x- flags on NVIDIA's binary."""
+    if kernel.kind != "binary" or not (kernel.nvidia or kernel.bundled):
+        return None
+    if isinstance(case, FmhcaArgs):
+        return first_skip(
+            (case.precision not in ("fp16", "int8", "e4m3"), "fmhca.exe has only fp16, int8 and e4m3"),
+            (case.use_interleaved, "fmhca.exe has no interleaved layout"),
+            (kernel.nvidia and (case.seed is not None or case.force_cpu), "NVIDIA's binary has no -x- flags"),
+        )
+    mla = (case.head_dim, case.head_dim_v, case.layout) == (192, 128, "separate_q_k_v")
+    return first_skip(
+        (kernel.nvidia and _needs_our_flags(case), "NVIDIA's binary has no -x- flags"),
+        (
+            case.seq_len_q is not None and case.layout == "packed_qkv",
+            "-s-q needs another layout than packed QKV",
+        ),
+        (
+            case.save_softmax and case.layout != "contiguous_q_kv" and not mla,
+            "-save-softmax needs contiguous Q+KV, or separate Q, K and V with d/dv = 192/128",
+        ),
+    )
+
+
+def _needs_our_flags(case: FmhaArgs) -> bool:
+    values = (
+        case.q_lens,
+        case.kv_lens,
+        case.window,
+        case.chunk_size,
+        case.mask_pattern,
+        case.seed,
+        case.probe,
+    )
+    return (
+        values != (None,) * len(values)
+        or case.alibi_non_causal
+        or case.force_cpu
+        or case.precision == "fp32"
+        or (case.seq_len_q or 0) > case.seq_len
+    )

@@ -1,0 +1,12 @@
+"""Keeps sweeps that were sized for a GPU from stalling a CPU."""
+
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Skip, rule
+from fmha_harness.cases.meaning import flops
+
+
+@rule(kernels="*")
+def cpu_budget_rule(case: FmhaArgs | FmhcaArgs, hardware: Device, cpu_budget: float) -> Skip | None:
+    """On a CPU, skips cases above the budget of work (--fmha-cpu-budget, in GFLOP)."""
+    if (hardware.is_gpu and not case.force_cpu) or flops(case) <= cpu_budget * 1e9:
+        return None
+    return Skip(f"above the CPU budget of {cpu_budget:g} GFLOP a case; --fmha-cpu-budget none lifts it")
