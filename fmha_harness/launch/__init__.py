@@ -1,0 +1,1 @@
+"""Launching: kernels, their processes, and the reading of what they print."""

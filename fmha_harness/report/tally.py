@@ -1,0 +1,53 @@
+"""Counts a run's results, in memory that does not grow with their number."""
+
+from collections import Counter
+from typing import Any
+
+from fmha_harness.outcome import Outcome
+from fmha_harness.report.result import Result
+
+_MOST_WARNINGS = 50
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.outcomes: Counter[Outcome] = Counter()
+        self.stops: Counter[str] = Counter()
+        """Cases skipped or mocked, by rule."""
+        self.first_reasons: dict[str, str] = {}
+        self.launches: Counter[tuple[str, bool, str]] = Counter()
+        """Cases executed, by kernel, whether it is the bundled one, and device."""
+        self.warnings: dict[str, None] = {}
+
+    @property
+    def executed(self) -> int:
+        return self.launches.total()
+
+    @property
+    def failed(self) -> int:
+        return sum(count for outcome, count in self.outcomes.items() if outcome.fails)
+
+    def add(self, result: Result) -> None:
+        self.outcomes[result.outcome] += 1
+        if result.executed:
+            self.launches[result.kernel, result.bundled, result.device] += 1
+        if step := result.stopped_by:
+            self.stops[step["rule"]] += 1
+            self.first_reasons.setdefault(step["rule"], step["reason"])
+        if len(self.warnings) < _MOST_WARNINGS:
+            self.warnings.update(dict.fromkeys(result.warnings))
+
+    def shortfall(self, least: int) -> str | None:
+        """Why the run proves too little, if it does."""
+        if self.executed >= least:
+            return None
+        text = f"{self.executed} cases were executed, but at least {least} must be (--fmha-min-executed)"
+        stops = ", ".join(f"{rule} ({count})" for rule, count in self.stops.most_common())
+        return f"{text}; stopped by {stops}" if stops else text
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "outcomes": {outcome.value: count for outcome, count in self.outcomes.items()},
+            "executed": self.executed,
+            "stopped_by": dict(self.stops),
+        }

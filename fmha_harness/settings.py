@@ -1,0 +1,62 @@
+"""The settings of one run, whichever front door it came through."""
+
+import math
+from argparse import ArgumentTypeError
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fmha_harness.devices.catalogue import find_device
+from fmha_harness.devices.device import Device
+from fmha_harness.errors import HarnessError
+
+DEFAULT_TIMEOUT = 300.0
+DEFAULT_CPU_BUDGET = 20.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    root: Path
+    """The project: where `rules/` is, and what a test's `exe_path` is relative to."""
+    cwd: Path = field(default_factory=Path.cwd)
+    """What `kernel` is relative to."""
+    kernel: str | None = None
+    """Overrides each test's `exe_path`."""
+    mock: Device | None = None
+    dry_run: bool = False
+    disable_rules: bool = False
+    timeout: float = DEFAULT_TIMEOUT
+    cpu_budget: float = DEFAULT_CPU_BUDGET
+    """GFLOP for one case."""
+    workers: int = 1
+    """How many runners share this machine's CPUs."""
+
+
+def read_seconds(text: str) -> float:
+    return _positive(text, "a number of seconds above 0")
+
+
+def read_budget(text: str) -> float:
+    lifted = text.lower() in ("none", "off")
+    return math.inf if lifted else _positive(text, "a number of GFLOP above 0, or `none`")
+
+
+def read_count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 0")
+    return int(text)
+
+
+def read_device(text: str) -> Device:
+    try:
+        return find_device(text)
+    except HarnessError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _positive(text: str, wanted: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not {wanted}")
