@@ -1,1 +1,69 @@
 """A test harness for fused attention kernels."""
+
+from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
+from fmha_harness.cases.builders import (
+    combinations_base,
+    combinations_bf16,
+    combinations_e4m3,
+    combinations_fmhca,
+    combinations_fp16,
+    combinations_fp16_bench,
+    combinations_fp16_fp32,
+    combinations_fp16_sd_bench,
+    combinations_int8,
+    combinations_int8_interleaved,
+    combinations_small,
+    grid,
+    reduced2x_combinations_bf16,
+    reduced2x_combinations_fp16,
+    reduced_combinations_bf16,
+    reduced_combinations_fp16,
+)
+from fmha_harness.devices.device import Device
+from fmha_harness.engine.discovery import export_rules
+from fmha_harness.engine.rule import rule, unless, when
+from fmha_harness.engine.verdicts import Mock, Skip, Warn, XFail, first_skip
+from fmha_harness.errors import CaseError, HarnessError
+from fmha_harness.harness import apply_rule, fmha_harness
+from fmha_harness.launch.kernel import Kernel
+from fmha_harness.outcome import Outcome
+from fmha_harness.sweep import Sweep, idfn
+
+__all__ = [
+    "CaseError",
+    "Device",
+    "FmhaArgs",
+    "FmhcaArgs",
+    "HarnessError",
+    "Kernel",
+    "Mock",
+    "Outcome",
+    "Skip",
+    "Sweep",
+    "Warn",
+    "XFail",
+    "apply_rule",
+    "combinations_base",
+    "combinations_bf16",
+    "combinations_e4m3",
+    "combinations_fmhca",
+    "combinations_fp16",
+    "combinations_fp16_bench",
+    "combinations_fp16_fp32",
+    "combinations_fp16_sd_bench",
+    "combinations_int8",
+    "combinations_int8_interleaved",
+    "combinations_small",
+    "export_rules",
+    "first_skip",
+    "fmha_harness",
+    "grid",
+    "idfn",
+    "reduced2x_combinations_bf16",
+    "reduced2x_combinations_fp16",
+    "reduced_combinations_bf16",
+    "reduced_combinations_fp16",
+    "rule",
+    "unless",
+    "when",
+]

@@ -1,0 +1,50 @@
+"""The `fmha-harness` command. Each public module here is a subcommand, with `configure` and `execute`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fmha_harness.errors import HarnessError
+from fmha_harness.report.recorder import harness_version
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise HarnessError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fmha-harness", description="A test harness for fused attention kernels.")
+    parser.add_argument("--version", action="version", version=harness_version())
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for info in pkgutil.iter_modules(__path__):
+        if not info.name.startswith("_"):
+            module = importlib.import_module(f"{__name__}.{info.name}")
+            command = commands.add_parser(info.name, help=module.__doc__, description=module.__doc__)
+            command.set_defaults(execute=module.execute)
+            module.configure(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if nothing failed, 1 if a kernel failed, and 2 for wrong usage or set-up."""
+    try:
+        args = _parser().parse_args(argv)
+        code: int = args.execute(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (HarnessError, OSError) as error:
+        print(f"fmha-harness: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("fmha-harness: interrupted", file=sys.stderr)
+        return 130
+    return code

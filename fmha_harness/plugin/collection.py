@@ -1,0 +1,72 @@
+"""Collects `Sweep` objects as tests, and expands only those that can be selected."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.mark.expression import Expression  # pytest has no public way to evaluate -m before collection
+
+from fmha_harness.cases.args import Case
+from fmha_harness.errors import HarnessError
+from fmha_harness.harness import RunningTest
+from fmha_harness.sweep import Entry, Sweep
+
+
+class SweepItem(pytest.Item):
+    """Needs no fixtures, which makes it several times cheaper than a parametrised function."""
+
+    def __init__(self, *, sweep: Sweep, entry: Entry, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.sweep = sweep
+        self.entry = entry
+
+    def runtest(self) -> None:
+        test = RunningTest.current
+        assert test is not None
+        kernel = test.runner.kernel(self.sweep.exe_path)
+        test.record(test.runner.run(self.entry.case, self.entry.rules, kernel))
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class SweepCollection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        base = config.invocation_params.dir
+        self._named_files = {(base / str(arg).partition("::")[0]).resolve() for arg in config.args}
+
+    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: object) -> list[SweepItem] | None:
+        if not isinstance(obj, Sweep) or not collector.funcnamefilter(name):
+            return None
+        try:
+            return list(self._items(collector, name, obj)) if self._is_wanted(obj, collector) else []
+        except HarnessError as error:
+            raise pytest.Collector.CollectError(f"{collector.nodeid}::{name}: {error}") from None
+
+    def pytest_make_parametrize_id(self, val: object) -> str | None:
+        return val.id if isinstance(val, Case) else None
+
+    def _is_wanted(self, sweep: Sweep, collector: pytest.Collector) -> bool:
+        option = self._config.option
+        if not option.markexpr:
+            return (
+                not sweep.on_request or bool(option.keyword) or collector.path.resolve() in self._named_files
+            )
+        marks = {*sweep.mark_names, *(mark.name for mark in collector.iter_markers())}
+        try:
+            expression = Expression.compile(option.markexpr)
+        except Exception:
+            return False  # pytest reports the faulty expression
+        return expression.evaluate(lambda name, /, **_: name in marks)
+
+    def _items(self, collector: pytest.Collector, name: str, sweep: Sweep) -> Iterator[SweepItem]:
+        marks = [getattr(pytest.mark, mark) for mark in sweep.mark_names]
+        for entry in sweep.entries(disable_rules=self._config.option.disable_rules):
+            item = SweepItem.from_parent(collector, name=f"{name}[{entry.name}]", sweep=sweep, entry=entry)
+            for mark in marks:
+                item.add_marker(mark)
+            yield item

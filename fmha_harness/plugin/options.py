@@ -1,0 +1,80 @@
+"""The plugin's command-line options, ini keys and markers."""
+
+from argparse import ArgumentTypeError
+
+import pytest
+
+from fmha_harness.devices.catalogue import find_device
+from fmha_harness.settings import (
+    DEFAULT_CPU_BUDGET,
+    DEFAULT_TIMEOUT,
+    Settings,
+    read_budget,
+    read_count,
+    read_seconds,
+)
+
+MARKERS = {
+    "debug": "four quick tests that show the set-up works",
+    "smoke": "every feature of the binary, in seconds",
+    "fmha": "the nine self-attention sweeps",
+    "fmhca": "the cross-attention sweep",
+    "bench": "shapes for timing",
+}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("fmha", "fused attention kernels").addoption
+    add(
+        "--dry-run", "--dryrun", dest="dryrun", action="store_true", help="print each command; launch nothing"
+    )
+    add(
+        "--disable-rules",
+        "--disable_rules",
+        dest="disable_rules",
+        action="store_true",
+        help="apply only the rules in a test's `rules` parameter or a sweep's variants",
+    )
+    add("--mock-gpu", metavar="NAME", help="show the rules this GPU: sm80, 8.0 or A100")
+    add("--fmha-kernel", metavar="KERNEL", help="the kernel to test; write --fmha-kernel=KERNEL for a path")
+    add(
+        "--fmha-timeout",
+        metavar="S",
+        type=read_seconds,
+        default=DEFAULT_TIMEOUT,
+        help=f"kill a launch after S seconds (default: {DEFAULT_TIMEOUT:g})",
+    )
+    add("--fmha-report", metavar="FILE", help="write a JSON Lines report")
+    add("--fmha-min-executed", metavar="N", type=read_count, help="fail if fewer than N cases are executed")
+    add(
+        "--fmha-cpu-budget",
+        metavar="GFLOP",
+        type=read_budget,
+        default=DEFAULT_CPU_BUDGET,
+        help=f"on a CPU, skip cases above this; `none` lifts it (default: {DEFAULT_CPU_BUDGET:g})",
+    )
+    parser.addini("fmha_min_executed", "the default of --fmha-min-executed", default="0")
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    option, cwd = config.option, config.invocation_params.dir
+    return Settings(
+        root=config.rootpath,
+        cwd=cwd,
+        kernel=option.fmha_kernel,
+        mock=None if option.mock_gpu is None else find_device(option.mock_gpu),
+        dry_run=option.dryrun,
+        disable_rules=option.disable_rules,
+        timeout=option.fmha_timeout,
+        cpu_budget=option.fmha_cpu_budget,
+        workers=getattr(config, "workerinput", {}).get("workercount", 1),
+    )
+
+
+def read_min_executed(config: pytest.Config) -> int:
+    if config.option.fmha_min_executed is not None:
+        return int(config.option.fmha_min_executed)
+    try:
+        return read_count(str(config.getini("fmha_min_executed")))
+    except ArgumentTypeError as error:
+        raise pytest.UsageError(f"fmha_min_executed in {config.inipath}: {error}") from None

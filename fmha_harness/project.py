@@ -1,0 +1,56 @@
+"""A project: somebody's rules, sweeps and pytest set-up. The package carries one to start from."""
+
+import shutil
+from pathlib import Path
+
+from fmha_harness.errors import HarnessError
+
+_PARTS = ("conftest.py", "pytest.ini", "rules/*.py", "tests/sweeps/*.py")
+
+
+def carried_project() -> Path:
+    """Inside the package when installed from a wheel; the checkout itself otherwise."""
+    package = Path(__file__).resolve().parent
+    return package / "_project" if (package / "_project").is_dir() else package.parent
+
+
+def current_root() -> Path:
+    """The nearest folder, from here upwards, whose conftest.py loads our plugin; failing that, here."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if _is_project(folder):
+            return folder
+    return here
+
+
+def rules_folder(root: Path) -> Path:
+    """The project's own rules, or the carried ones where it has none."""
+    own = root / "rules"
+    speaks_of_us = any(b"fmha_harness" in file.read_bytes() for file in own.glob("*.py"))
+    return own if own.is_dir() and (speaks_of_us or _is_project(root)) else carried_project() / "rules"
+
+
+def _is_project(folder: Path) -> bool:
+    conftest = folder / "conftest.py"
+    return conftest.is_file() and b"fmha_harness.plugin" in conftest.read_bytes()
+
+
+def write_project(target: Path) -> list[Path]:
+    """Copies the carried project and returns the new files. It writes nothing if a file would be lost."""
+    source = carried_project()
+    files = [path.relative_to(source) for part in _PARTS for path in sorted(source.glob(part))]
+    present = [file for file in files if (target / file).exists() or (target / file).is_symlink()]
+    clashes = [
+        str(file)
+        for file in present
+        if not (target / file).is_file() or (target / file).read_bytes() != (source / file).read_bytes()
+    ]
+    if clashes:
+        raise HarnessError(
+            f"{target} already has its own {', '.join(clashes)}; nothing was written. Choose another folder."
+        )
+    written = [file for file in files if file not in present]
+    for file in written:
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / file, target / file)
+    return written
