@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup run test test-toolchain lint bench clean tools
+
+run: setup ## Run the debug and smoke sweeps on the bundled kernel
+	$(BIN)/pytest -m "debug or smoke"
+
+setup: .venv/installed ## Make .venv and build bin/
+	$(BIN)/fmha-harness build
+
+test: setup ## Test the harness itself
+	$(BIN)/pytest -n 2 -m "not toolchain" --ignore tests/sweeps
+
+test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel
+	$(BIN)/pytest -n 2 -m toolchain
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup ## Measure the speed and memory targets; use an idle machine
+	@status=0; for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; \
+		exit $$status
+
+clean:
+	rm -rf .venv build dist
+
+tools:
+	@command -v $(PYTHON) >/dev/null || \
+		{ echo "$(PYTHON) is missing: install Python 3.10 or newer, or run make PYTHON=/path/to/python"; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "$(PYTHON) is older than 3.10: run make PYTHON=/path/to/a/newer/python"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || \
+		{ echo "$(PYTHON) has no venv module: install it (on Debian or Ubuntu, the python3-venv package)"; exit 1; }
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || command -v clang++ >/dev/null || \
+		{ echo "a C++17 compiler is missing: install g++ or clang++, or set CXX"; exit 1; }
+
+.venv/installed: pyproject.toml constraints.txt | tools
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torch,dev]'
+	touch $@
