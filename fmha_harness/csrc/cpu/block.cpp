@@ -5,12 +5,14 @@
 
 #include "cpu/convert.h"
 #include "cpu/panel.h"
+#include "cpu/transpose.h"
 
 namespace fmha::cpu {
 namespace {
 
 // Tiles start at multiples of this, so that results depend neither on the block size nor on the threads.
 constexpr int kTileKeys = kKeysPerFp16Rounding;
+static_assert(kTileKeys >= kPanelRows);
 
 // An odd number of cache lines, so that a column of the tile spreads over all the sets of the cache.
 int64_t row_stride(int64_t size) { return (ceil_div<int64_t>(size, 16) | 1) * 16; }
@@ -18,6 +20,15 @@ int64_t row_stride(int64_t size) { return (ceil_div<int64_t>(size, 16) | 1) * 16
 size_t scratch_floats(const fmha_params& p, int rows) {
   const int64_t lines = kTileKeys + ceil_div(rows, kPanelRows) * (p.d + p.dv);
   return size_t(lines * kPanelRows + kTileKeys * (row_stride(p.d) + row_stride(p.dv)));
+}
+
+// A head's rows usually lie a page or more apart, where the hardware does not see the next one coming.
+constexpr int kRowsAhead = 8;
+
+FMHA_INLINE void prefetch_row(int precision, const void* data, int64_t offset, int size) {
+  const int bytes = element_size(precision);
+  const char* row = static_cast<const char*>(data) + offset * bytes;
+  for (int n = 0; n < lesser(size * bytes, 256); n += 64) __builtin_prefetch(row + n);
 }
 
 class Block {
@@ -56,18 +67,20 @@ class Block {
   enum class Pass { kOnline, kTotals, kQuantised };
 
   void load_queries(Panel& panel) {
-    const int d = int(p_.d);
+    const int64_t stride = row_stride(p_.d);
     for (int row = 0; row < kPanelRows; ++row) {
-      // Spare lanes repeat the last row; nothing is stored from them.
-      if (row < panel.rows) {
-        decode_row(p_.precision, p_.q.data, query_offset(p_, p_.q, head_, panel.first + row), d, keys_);
-      }
-      for (int c = 0; c < d; ++c) panel.q[c].of_row(row) = keys_[c];
+      const int i = panel.first + lesser(row, panel.rows - 1);  // spare lanes repeat the last row
+      const int later = lesser(i + kRowsAhead, head_.n_q - 1);
+      prefetch_row(p_.precision, p_.q.data, query_offset(p_, p_.q, head_, later), int(p_.d));
+      decode_row(p_.precision, p_.q.data, query_offset(p_, p_.q, head_, i), int(p_.d), keys_ + row * stride);
     }
+    transpose(keys_, stride, kPanelRows, int(p_.d), &panel.q->of_row(0), kPanelRows);
   }
 
   void decode_tile(const fmha_tensor& tensor, int size, KeyRange range, float* to) {
     for (int j = range.begin; j < range.end; ++j, to += row_stride(size)) {
+      const int later = lesser(j + kRowsAhead, head_.n_kv - 1);
+      prefetch_row(p_.precision, tensor.data, key_offset(p_, tensor, head_, later), size);
       decode_row(p_.precision, tensor.data, key_offset(p_, tensor, head_, j), size, to);
     }
   }
@@ -108,15 +121,25 @@ class Block {
 
   void store_rows(Panel& panel) {
     const int dv = int(p_.dv);
+    Line factor{};
     for (int row = 0; row < panel.rows; ++row) {
+      prefetch_row(out_precision(p_), p_.out.data, query_offset(p_, p_.out, head_, panel.first + row), dv);
       const RowTotal sums = total(panel, row);
       const double normaliser = has(p_, FMHA_INT8_WEIGHTS) ? 1.0 / p_.weight_scale : sums.normaliser;
-      const float factor = float(normaliser * value_scale(p_));
-      const bool empty = panel.sum.of_row(row) == 0;
-      for (int c = 0; c < dv; ++c) values_[c] = empty ? 0 : panel.out[c].of_row(row) * factor;
-      const int i = panel.first + row;
-      encode_row(out_precision(p_), values_, dv, p_.out.data, query_offset(p_, p_.out, head_, i));
-      if (has(p_, FMHA_LSE)) static_cast<float*>(p_.lse.data)[query_offset(p_, p_.lse, head_, i)] = sums.lse;
+      factor.of_row(row) = float(normaliser * value_scale(p_));
+      if (!has(p_, FMHA_LSE)) continue;
+      static_cast<float*>(p_.lse.data)[query_offset(p_, p_.lse, head_, panel.first + row)] = sums.lse;
+    }
+    Line* const out = panel.out;
+    for (int v = 0; v < kVectors; ++v) {
+      const Ints empty = panel.sum[v] == 0;
+      for (int c = 0; c < dv; ++c) out[c][v] = empty ? Floats{} : out[c][v] * factor[v];
+    }
+    const int64_t stride = row_stride(dv);
+    transpose(&out->of_row(0), kPanelRows, dv, panel.rows, values_, stride);
+    for (int row = 0; row < panel.rows; ++row) {
+      const int64_t offset = query_offset(p_, p_.out, head_, panel.first + row);
+      encode_row(out_precision(p_), values_ + row * stride, dv, p_.out.data, offset);
     }
   }
 
@@ -126,7 +149,7 @@ class Block {
   const int count_;
   Panel panels_[kMaxBlockRows / kPanelRows];
   Line* scores_;
-  float *keys_, *values_;  // a tile of each; between sweeps, room for one row of Q or of the output
+  float *keys_, *values_;  // a tile of each; between sweeps, room for a panel's rows of Q or of the output
 };
 
 void attend(const fmha_params& p, const Head& head, int first, int rows, float* scratch) {

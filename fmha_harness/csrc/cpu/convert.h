@@ -7,8 +7,6 @@
 namespace fmha::cpu {
 namespace {
 
-FMHA_INLINE bool is_fp16(int precision) { return precision == FMHA_FP16 || precision == FMHA_FP16_FP32; }
-
 FMHA_INLINE Floats widen_bf16(HalfBits bits) { return Floats(__builtin_convertvector(bits, Bits) << 16); }
 
 FMHA_INLINE HalfBits narrow_bf16(Floats x) {
@@ -37,20 +35,37 @@ FMHA_INLINE HalfBits narrow_fp16(Floats x) {
 }
 #endif
 
+// A shift makes it an fp16 that is 256 times too small, subnormals included.
+FMHA_INLINE Floats widen_e4m3(ByteBits byte_bits) {
+  const HalfBits bits = __builtin_convertvector(byte_bits, HalfBits), rest = bits & 0x7f;
+  return widen_fp16((rest == 0x7f ? rest << 8 : rest << 7) | (bits ^ rest) << 8) * 256;
+}
+
+// Through 16 bits, because GCC widens lane by lane when asked for a bigger step.
+FMHA_INLINE Floats widen_int8(ByteBits bits) {
+  const Bits wide = __builtin_convertvector(__builtin_convertvector(bits, HalfBits), Bits);
+  return __builtin_convertvector(Ints(wide << 24) >> 24, Floats);
+}
+
+template <class Stored, class Widen>
+FMHA_INLINE void decode_vectors(const char* from, int vectors, float* to, Widen widen) {
+  for (int n = 0; n < vectors; ++n) {
+    reinterpret_cast<Floats*>(to)[n] = widen(load_unaligned<Stored>(from + n * sizeof(Stored)));
+  }
+}
+
 // `to` is aligned for vectors. Nothing past the row's last element is read.
 FMHA_INLINE void decode_row(int precision, const void* data, int64_t offset, int size, float* to) {
-  int c = 0;
-  if (element_size(precision) == 2) {
-    const uint16_t* from = static_cast<const uint16_t*>(data) + offset;
-    for (; c + kLanes <= size; c += kLanes) {
-      const HalfBits bits = load_unaligned<HalfBits>(from + c);
-      *reinterpret_cast<Floats*>(to + c) = is_fp16(precision) ? widen_fp16(bits) : widen_bf16(bits);
-    }
-  } else if (precision == FMHA_FP32) {
-    const float* from = static_cast<const float*>(data) + offset;
-    for (; c + kLanes <= size; c += kLanes) *reinterpret_cast<Floats*>(to + c) = load_unaligned<Floats>(from + c);
+  const char* from = static_cast<const char*>(data) + offset * element_size(precision);
+  const int n = size / kLanes;
+  switch (precision) {
+    case FMHA_FP32: decode_vectors<Floats>(from, n, to, [](Floats x) { return x; }); break;
+    case FMHA_BF16: decode_vectors<HalfBits>(from, n, to, [](HalfBits x) { return widen_bf16(x); }); break;
+    case FMHA_E4M3: decode_vectors<ByteBits>(from, n, to, [](ByteBits x) { return widen_e4m3(x); }); break;
+    case FMHA_INT8: decode_vectors<ByteBits>(from, n, to, [](ByteBits x) { return widen_int8(x); }); break;
+    default: decode_vectors<HalfBits>(from, n, to, [](HalfBits x) { return widen_fp16(x); });
   }
-  for (; c < size; ++c) to[c] = load_element(precision, data, offset + c);
+  for (int c = n * kLanes; c < size; ++c) to[c] = load_element(precision, from, c);
 }
 
 FMHA_INLINE void encode_row(int precision, const float* from, int size, void* data, int64_t offset) {
@@ -58,7 +73,7 @@ FMHA_INLINE void encode_row(int precision, const float* from, int size, void* da
   if (element_size(precision) == 2) {
     for (; c + kLanes <= size; c += kLanes) {
       const Floats x = *reinterpret_cast<const Floats*>(from + c);
-      const HalfBits bits = is_fp16(precision) ? narrow_fp16(x) : narrow_bf16(x);
+      const HalfBits bits = precision == FMHA_BF16 ? narrow_bf16(x) : narrow_fp16(x);
       __builtin_memcpy(static_cast<uint16_t*>(data) + offset + c, &bits, sizeof bits);
     }
   }

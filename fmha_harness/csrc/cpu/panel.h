@@ -70,6 +70,7 @@ void hide_keys(const fmha_params& p, const Head& head, const Panel& panel, const
   if (!has(p, FMHA_MASK)) return;
   for (int row = 0; row < panel.rows; ++row) {
     const uint8_t* visible = mask_row(p, head, panel.first + row) + keys.first;
+    if (!__builtin_memchr(visible, 0, size_t(keys.count))) continue;
     for (int j = 0; j < keys.count; ++j) {
       if (!visible[j]) scores[j].of_row(row) = -INFINITY;
     }

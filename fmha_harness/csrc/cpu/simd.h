@@ -30,6 +30,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes), may_alias));
 typedef uint16_t HalfBits __attribute__((vector_size(2 * kLanes), may_alias));
+typedef uint8_t ByteBits __attribute__((vector_size(kLanes), may_alias));
 
 template <class Vector> FMHA_INLINE Vector load_unaligned(const void* from) {
   Vector vector;

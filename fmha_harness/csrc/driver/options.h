@@ -37,7 +37,7 @@ struct Options {
   std::optional<int> out_precision;
 
   bool causal = false, bidirectional = false, custom_mask = false;
-  std::optional<int> window_size, chunk_size;
+  std::optional<int> window_size, causal_chunk_size, chunk_size;
   std::optional<Window> window;
 
   Layout layout = Layout::kPackedQkv;

@@ -41,7 +41,7 @@ fmha_params make_params(const Problem& p, const Tensors& t, Arena& arena, bool o
   feature(FMHA_CAUSAL, p.causal);
   if (feature(FMHA_WINDOW_LEFT, p.window.left.has_value())) params.window_left = *p.window.left;
   if (feature(FMHA_WINDOW_RIGHT, p.window.right.has_value())) params.window_right = *p.window.right;
-  if (feature(FMHA_CHUNKS, o.chunk_size.has_value())) params.chunk_size = *o.chunk_size;
+  if (feature(FMHA_CHUNKS, p.chunk_size.has_value())) params.chunk_size = *p.chunk_size;
   if (feature(FMHA_MASK, o.custom_mask)) params.mask = causal_mask_as_data(p, arena);
   if (feature(FMHA_SOFTCAP, o.softcap > 0)) params.softcap = o.softcap;
   if (feature(FMHA_ALIBI, !p.slopes.empty())) params.alibi_slopes = arena.copy(p.slopes);

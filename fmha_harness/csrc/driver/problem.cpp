@@ -22,10 +22,13 @@ template <class Error> void refuse(std::initializer_list<Refusal> refusals) {
 }
 
 void refuse_nonsense(const Options& o, int b) {
+  const int chunk = o.causal_chunk_size.value_or(0);
   refuse<UsageError>({
       {o.h % o.kv_heads.value_or(1) != 0, "the number of KV heads must divide -h"},
       {o.program == kFmha && o.s_q.value_or(0) > o.s, "-s-q must not be above -s; -x-s-q may be"},
-      {o.chunk_size && o.window_size, "-chunked-attention-size and -sliding-window-size exclude each other"},
+      {(chunk & (chunk - 1)) != 0, "-chunked-attention-size must be a power of two; -x-chunk-size need not"},
+      {chunk && o.window_size, "-chunked-attention-size and -sliding-window-size exclude each other"},
+      {chunk && o.chunk_size, "-chunked-attention-size and -x-chunk-size exclude each other"},
       {o.q_lens && o.q_lens->size() != size_t(b), "-x-q-lens must give one length for each of -b sequences"},
       {o.kv_lens && o.kv_lens->size() != size_t(b), "-x-kv-lens must give one length for each of -b sequences"},
   });
@@ -33,7 +36,7 @@ void refuse_nonsense(const Options& o, int b) {
 
 void refuse_missing_features(const Options& o) {
   refuse<Unsupported>({
-      {o.layout == Layout::kPackedQkv && o.s_q.value_or(o.s) != o.s,
+      {o.layout == Layout::kPackedQkv && o.s_q.value_or(o.s) != o.s && !o.q_lens,
        "-s-q needs -contiguous-q-kv, -separate-q-k-v or -paged-kv"},
       {o.sage_q || o.sage_k || o.sage_v, "this kernel has no SageAttention"},
       {o.skip_softmax_threshold > 0 || o.skip_softmax_stat, "this kernel has no skip-softmax"},
@@ -76,7 +79,8 @@ void narrow(std::optional<int>& side, std::optional<int> limit) {
 }
 
 void set_mask(const Options& o, Problem& p) {
-  p.causal = o.causal || o.causal_alibi || o.chunk_size;
+  p.causal = o.causal || o.causal_alibi || o.causal_chunk_size;
+  p.chunk_size = o.chunk_size ? o.chunk_size : o.causal_chunk_size;
   p.window = o.window.value_or(Window{});
   if (!o.window_size || *o.window_size >= p.s_kv) return;
   if (o.bidirectional) {
@@ -102,7 +106,7 @@ std::vector<float> alibi_slopes(int heads) {
 std::vector<float> draw_sinks(const Problem& p) {
   std::vector<float> sinks(p.h);
   Random random{p.options.seed, kSinks};
-  for (float& sink : sinks) sink = std::log(float(p.s_kv)) + float(random.below(257) - 128) / 64;
+  for (float& sink : sinks) sink = std::log(float(p.s_kv + 1)) + float(random.below(257) - 128) / 64;
   return sinks;
 }
 

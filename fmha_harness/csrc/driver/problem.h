@@ -20,6 +20,7 @@ struct Problem {
 
   bool causal;
   Window window;
+  std::optional<int> chunk_size;
   std::vector<float> slopes, sinks;  // empty when off
 
   int64_t query_rows() const;

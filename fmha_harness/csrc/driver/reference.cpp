@@ -11,11 +11,10 @@ namespace {
 constexpr double kWeightError = 0x1p-18;
 
 bool is_visible(const Problem& p, int64_t at, int64_t j) {
-  const std::optional<int>& chunk = p.options.chunk_size;
   if ((p.causal || p.options.custom_mask) && j > at) return false;
   if (p.window.left && j < at - *p.window.left) return false;
   if (p.window.right && j > at + *p.window.right) return false;
-  return !chunk || (at >= 0 && j / *chunk == at / *chunk);
+  return !p.chunk_size || (at >= 0 && j / *p.chunk_size == at / *p.chunk_size);
 }
 
 // These two go four elements at a time, which is what lets a compiler use vectors at -O2.

@@ -27,7 +27,7 @@ const char* mask_name(const Problem& p) {
   const bool window = p.window.left || p.window.right;
   if (p.options.custom_mask) return "custom_mask";
   if (!p.causal) return window ? "bidirectional_sliding_window" : "padding";
-  return window || p.options.chunk_size ? "sliding_or_chunked_causal" : "causal";
+  return window || p.chunk_size ? "sliding_or_chunked_causal" : "causal";
 }
 
 void print_banner(const Problem& p) {
@@ -68,7 +68,7 @@ void print_findings(const Problem& p, const Findings& f) {
   printf("Infs..........: %" PRId64 "\n", f.infs);
 }
 
-// Of the unmasked products, so that rates can be compared between masks as time saved.
+// Hidden scores count too, so a mask whose tiles are skipped shows as a higher rate.
 double operations(const Problem& p) {
   double pairs = 0;
   for (int b = 0; b < p.b; ++b) pairs += double(p.q_lens[b]) * p.kv_lens[b];
@@ -95,9 +95,9 @@ void print_times(const Problem& p, const Result& result) {
     printf("Elapsed ......: %.6f (%.2fx)\n", fused * 1e3 * p.options.runs, ratio);
   } else if (p.options.verbose) {
     printf("Non-fused time: %.6f ms\nFused time ...: %.6f us\n", unfused * 1e3, fused * 1e6);
-    printf("Tensor core ..: %.2f Tflop/s\nBandwidth ....: %.2f GB/s\n", tflops, gigabytes);
+    printf("Tensor core ..: %.4f Tflop/s\nBandwidth ....: %.2f GB/s\n", tflops, gigabytes);
   } else {
-    printf("Elapsed ......: %.6f us (%.2fx), %.2f Tflop/s, %.2f GB/s\n", fused * 1e6, ratio, tflops, gigabytes);
+    printf("Elapsed ......: %.6f us (%.2fx), %.4f Tflop/s, %.2f GB/s\n", fused * 1e6, ratio, tflops, gigabytes);
   }
 }
 
