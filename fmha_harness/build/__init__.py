@@ -19,7 +19,7 @@ def build(bin_dir: Path, *, cuda: bool | None = None, log: Callable[[str], None]
     With `cuda=None` the CUDA kernel is built if nvcc is found, unless FMHA_CUDA=0.
     """
     toolchain = find_toolchain(cuda)
-    bin_dir = bin_dir.absolute()
+    bin_dir = bin_dir.resolve()
     cache = bin_dir / ".build"
     try:
         cache.mkdir(parents=True, exist_ok=True)

@@ -47,7 +47,8 @@ class Planner:
         # The kernel uses nothing newer than sm80, so one PTX serves all later GPUs and is made only once.
         targets = [f"-gencode=arch=compute_{min(sm, 80)},code=sm_{sm}" for sm in families]
         targets.append("-gencode=arch=compute_80,code=compute_80")
-        host = ("-ccbin", self._toolchain.cxx[-1], "-Xcompiler", "-fPIC,-fvisibility=hidden")
+        compiler = [word for word in self._toolchain.cxx if not word.startswith("-")][-1]  # past any ccache
+        host = ("-ccbin", compiler, "-Xcompiler", "-fPIC,-fvisibility=hidden")
         command = (nvcc.path, "-std=c++17", "-O2", *host, *targets, f"-I{CSRC}", "-c", str(source))
         output = self._output(source.stem, ".o", self._text_of(source), nvcc.version, *command)
         return Step(source.name, command, output, "Set FMHA_CUDA=0 to build for the CPU alone.")

@@ -5,13 +5,16 @@ Outputs are named after their sources and flags, so one cache serves every run a
 
 import dataclasses
 import fcntl
+import functools
 import hashlib
+import os
+import subprocess
 from pathlib import Path
 
 from fmha_harness.build import CSRC
 from fmha_harness.build.plan import Planner
 from fmha_harness.build.steps import run_steps
-from fmha_harness.build.toolchain import find_toolchain
+from fmha_harness.build.toolchain import Toolchain, find_toolchain
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -54,6 +57,7 @@ def _standin_gpu(planner, *grid_flags):
     ]
 
 
+@functools.cache
 def standin_library():
     """The CUDA source on the host, as a library with the C entry point. It takes host memory."""
     planner = _planner()
@@ -72,21 +76,46 @@ def _sanitized(sanitizer):
     return _planner("-O1", "-g1", *SANITIZERS[sanitizer]) if sanitizer else _planner()
 
 
+@functools.cache
 def standin_program(sanitizer=None):
     """An fmha.exe that finds the stand-in GPU. `sanitizer` is None, "address" or "thread"."""
     planner = _sanitized(sanitizer)
-    grid_flags = {None: (), "address": ("-DSTANDIN_ADDRESS",), "thread": ("-DSTANDIN_THREAD", "-fno-sanitize=all")}
+    grid_flags = {
+        None: (),
+        "address": ("-DSTANDIN_ADDRESS",),
+        "thread": ("-DSTANDIN_THREAD", "-fno-sanitize=all"),
+    }
     kernel = [*_standin_gpu(planner, *grid_flags[sanitizer]), *planner.cpu_kernel(), *planner.entry_point()]
     return _make(planner.link("fmha-standin", [*kernel, *planner.driver("fmha")]))
 
 
-def sixteen_lane_library():
-    """The vector width and register blocking of AVX-512, in instructions that every CPU has."""
-    planner = _planner()
+def _sixteen_lanes(planner):
     wide = planner.compile(CSRC / "cpu/block.cpp", "-DFMHA_KERNEL=portable", "-DFMHA_LANES=16", "-Wno-psabi")
-    return _make(planner.link("libfmha-16-lanes", [wide, *_host_kernel(planner)[1:]], "-shared"), ".so")
+    return [wide, *(step for step in _host_kernel(planner) if "-DFMHA_KERNEL=portable" not in step.command)]
 
 
+@functools.cache
+def sixteen_lane_library():
+    """With FMHA_ISA=portable: the vectors and blocking of AVX-512, in instructions that every CPU has."""
+    planner = _planner()
+    return _make(planner.link("libfmha-16-lanes", _sixteen_lanes(planner), "-shared"), ".so")
+
+
+@functools.cache
+def sixteen_lane_program():
+    planner = _planner()
+    return _make(planner.link("fmha-16-lanes", [*_sixteen_lanes(planner), *planner.driver("fmha")]))
+
+
+@functools.cache
+def cross_compiled_program(compiler):
+    """Static, so that an emulator needs no libraries of the other architecture."""
+    macros = subprocess.check_output([compiler, "-x", "c++", "-dM", "-E", os.devnull], text=True)
+    planner = Planner(Toolchain((compiler,), ("-Werror", "-Wno-psabi"), macros, None), CACHE)
+    return _make(planner.link("fmha-cross", [*_host_kernel(planner), *planner.driver("fmha")], "-static"))
+
+
+@functools.cache
 def planted_program():
     """An fmha.exe whose kernel has the fault that the variable PLANTED_FAULT names."""
     planner = _planner()
@@ -94,6 +123,7 @@ def planted_program():
     return _make(planner.link("fmha-planted", [*objects, *planner.driver("fmha")], "-Wl,--wrap=fmha_forward"))
 
 
+@functools.cache
 def flag_properties_program():
     """The property test of the flag parser, under AddressSanitizer and UBSan."""
     planner = _sanitized("address")
@@ -102,6 +132,7 @@ def flag_properties_program():
     return _make(planner.link("flag-properties", [planner.compile(source) for source in sources]))
 
 
+@functools.cache
 def example_library(name):
     planner = _planner()
     return _make(planner.link(name, [planner.compile(ROOT / f"docs/examples/{name}.cpp")], "-shared"), ".so")

@@ -1,6 +1,6 @@
-// Attention for one block of queries: each tile of keys is decoded once, then met by every panel that sees it.
-// Compiled once for each instruction set, with FMHA_KERNEL as its name. It uses no templates of the standard
-// library, for the reason given in kernel/inline.h.
+// Attention for one block of queries: each tile of keys is decoded once, then met by every panel that sees
+// it. Compiled once for each instruction set, with FMHA_KERNEL as its name. It uses no templates of the
+// standard library, for the reason given in kernel/inline.h.
 #include "cpu/block.h"
 
 #include "cpu/convert.h"
@@ -97,7 +97,8 @@ class Block {
         const int first = greater(tile.begin, panel.any.begin), skipped = first - tile.begin;
         const int count = lesser(tile.end, panel.any.end) - first;
         if (count <= 0) continue;
-        compute_logits(p_, head_, rule_, panel, {keys_ + skipped * k_stride, k_stride, first, count}, scores_);
+        compute_logits(p_, head_, rule_, panel, {keys_ + skipped * k_stride, k_stride, first, count},
+                       scores_);
         if (pass == Pass::kQuantised) {
           quantise_weights(rule_, panel, count, scores_);
         } else {

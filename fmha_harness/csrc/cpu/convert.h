@@ -25,7 +25,8 @@ FMHA_INLINE Floats widen_fp16(HalfBits half_bits) {
   const Bits bits = __builtin_convertvector(half_bits, Bits), rest = bits & 0x7fffu;
   const Bits subnormal = Bits(__builtin_convertvector(Ints(rest), Floats) * 0x1p-24f);
   const Bits normal = (rest << 13) + (112u << 23), special = normal + (112u << 23);
-  return Floats((Ints(rest) < 0x400 ? subnormal : Ints(rest) < 0x7c00 ? normal : special) | (bits ^ rest) << 16);
+  const Bits size = Ints(rest) < 0x400 ? subnormal : Ints(rest) < 0x7c00 ? normal : special;
+  return Floats(size | (bits ^ rest) << 16);
 }
 
 FMHA_INLINE HalfBits narrow_fp16(Floats x) {

@@ -40,7 +40,8 @@ int block_rows(const fmha_params& p, int panel_rows, int threads) {
   constexpr int64_t kCacheFloats = 64 * 1024;
   int rows = kMaxBlockRows;
   while (rows > 128 && rows * (p.d + p.dv) > kCacheFloats) rows /= 2;
-  while (rows > 64 && threads > 1 && p.batch * p.heads * ceil_div<int64_t>(p.s_q, rows) < 4 * threads) rows /= 2;
+  const auto tasks = [&] { return p.batch * p.heads * ceil_div<int64_t>(p.s_q, rows); };
+  while (rows > 64 && threads > 1 && tasks() < 4 * threads) rows /= 2;
   return int(lesser<int64_t>(rows, ceil_div<int64_t>(p.s_q, panel_rows) * panel_rows));
 }
 
@@ -79,7 +80,8 @@ void forward(const fmha_params& p) {
     // Last block first: under a causal mask it is the longest, and short ones even out the finish.
     const int first = int(blocks - 1 - task % blocks) * rows;
     if (first >= head.n_q) return;
-    kernel.attend(p, head, first, lesser(rows, head.n_q - first), reinterpret_cast<float*>(scratch[thread].get()));
+    kernel.attend(p, head, first, lesser(rows, head.n_q - first),
+                  reinterpret_cast<float*>(scratch[thread].get()));
   });
 }
 

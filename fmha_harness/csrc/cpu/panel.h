@@ -10,12 +10,12 @@ namespace {
 
 struct Panel {
   int first, rows;
-  Line *q, *out;               // [d] and [dv]
-  KeyRange any, all;           // the keys that some row sees, and that every row sees
+  Line *q, *out;                        // [d] and [dv]
+  KeyRange any, all;                    // the keys that some row sees, and that every row sees
   Ints begin[kVectors], end[kVectors];  // each row's own
-  Line peak, sum;              // the greatest logit so far, and the weights' sum relative to it
-  Line shrink;                 // what the last tile's new peak did to all that came before
-  Line normaliser;             // for FMHA_INT8_WEIGHTS, from the first pass
+  Line peak, sum;                       // the greatest logit so far, and the weights' sum relative to it
+  Line shrink;                          // what the last tile's new peak did to all that came before
+  Line normaliser;                      // for FMHA_INT8_WEIGHTS, from the first pass
 };
 
 // Decoded keys or values, of which a panel uses `count` from key number `first` on.
@@ -61,7 +61,7 @@ void hide_keys(const fmha_params& p, const Head& head, const Panel& panel, const
     for (int j = greater(from, keys.first); j < lesser(to, keys.first + keys.count); ++j) {
       Line& line = scores[j - keys.first];
       FMHA_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        line[v] = (j >= panel.begin[v]) & (j < panel.end[v]) ? line[v] : splat(-INFINITY);
+        line[v] = ((j >= panel.begin[v]) & (j < panel.end[v])) ? line[v] : splat(-INFINITY);
       }
     }
   };

@@ -45,7 +45,8 @@ FMHA_INLINE void product_strip(const float* a, int64_t a_line, int64_t a_step, c
   }
 }
 
-// For each n below `lines`, calls emit(n, v, the sum over k below `depth` of a[n * a_line + k * a_step] * b[k][v]).
+// For each n below `lines`, calls emit(n, v, sum), where sum adds up a[n * a_line + k * a_step] * b[k][v]
+// for all k below `depth`.
 template <class Emit>
 FMHA_INLINE void product(const float* a, int64_t a_line, int64_t a_step, const Line* b, int lines, int depth,
                          Emit emit) {

@@ -1,4 +1,4 @@
-// The tensor-core kernel: a thread block takes 64 queries of one head through the tiles of keys that they see.
+// The tensor-core kernel: a thread block takes 64 queries of one head through the keys that they see.
 #include <type_traits>
 
 #include "cuda/call.cuh"
@@ -63,8 +63,8 @@ template <class Element, int kSize> void launch(fmha_params p) {
   int64_t blocks_per_head = ceil_div<int64_t>(p.s_q, kBlockRows);
   const dim3 grid(unsigned(lesser<int64_t>(p.batch * p.heads * blocks_per_head, INT32_MAX)));
   void* arguments[] = {&p, &blocks_per_head};
-  FMHA_CHECKED(cudaLaunchKernel(attention_kernel<Element, kSize>, grid, dim3(kThreads), arguments, kSharedBytes,
-                                static_cast<cudaStream_t>(p.stream)));
+  FMHA_CHECKED(cudaLaunchKernel(attention_kernel<Element, kSize>, grid, dim3(kThreads), arguments,
+                                kSharedBytes, static_cast<cudaStream_t>(p.stream)));
 }
 
 template <class Element> void launch_for_size(const fmha_params& p) {

@@ -105,7 +105,8 @@ template <class Element, int kSize> class Warp {
       const int origin = alibi_origin(position(head_, i_));
 #pragma unroll 1
       for (int j = greater(first, own_.begin); j < lesser(first + kOwnKeys, own_.end); ++j) {
-        const float x = logit(rule_, logits[j - first], fabsf(float(origin - j)), [](float y) { return tanhf(y); });
+        const float x =
+            logit(rule_, logits[j - first], fabsf(float(origin - j)), [](float y) { return tanhf(y); });
         logits[j - first] = has(p_, FMHA_MASK) && !mask_row(p_, head_, i_)[j] ? -INFINITY : x;
       }
     }

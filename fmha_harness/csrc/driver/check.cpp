@@ -57,7 +57,8 @@ int64_t row_number(const Problem& p, const Tensors& t, int b, int h, int i) {
   return int64_t(t.q_starts[b] + i) * p.h + h;
 }
 
-void compare_row(const Problem& p, const void* out, const ReferenceRow& want, int64_t row, Findings& findings) {
+void compare_row(const Problem& p, const void* out, const ReferenceRow& want, int64_t row,
+                 Findings& findings) {
   ++findings.rows;
   for (int c = 0; c < p.dv; ++c) {
     const float found = load_element(p.out_precision, out, c);

@@ -30,7 +30,8 @@ void refuse_nonsense(const Options& o, int b) {
       {chunk && o.window_size, "-chunked-attention-size and -sliding-window-size exclude each other"},
       {chunk && o.chunk_size, "-chunked-attention-size and -x-chunk-size exclude each other"},
       {o.q_lens && o.q_lens->size() != size_t(b), "-x-q-lens must give one length for each of -b sequences"},
-      {o.kv_lens && o.kv_lens->size() != size_t(b), "-x-kv-lens must give one length for each of -b sequences"},
+      {o.kv_lens && o.kv_lens->size() != size_t(b),
+       "-x-kv-lens must give one length for each of -b sequences"},
   });
 }
 

@@ -97,7 +97,8 @@ void print_times(const Problem& p, const Result& result) {
     printf("Non-fused time: %.6f ms\nFused time ...: %.6f us\n", unfused * 1e3, fused * 1e6);
     printf("Tensor core ..: %.4f Tflop/s\nBandwidth ....: %.2f GB/s\n", tflops, gigabytes);
   } else {
-    printf("Elapsed ......: %.6f us (%.2fx), %.4f Tflop/s, %.2f GB/s\n", fused * 1e6, ratio, tflops, gigabytes);
+    printf("Elapsed ......: %.6f us (%.2fx), %.4f Tflop/s, %.2f GB/s\n", fused * 1e6, ratio, tflops,
+           gigabytes);
   }
 }
 

@@ -61,7 +61,9 @@ int run_or_throw(Program program, int argc, char** argv) {
   std::string command;
   for (int n = 0; n < argc; ++n) command += (n ? " " : "") + std::string(argv[n]);
   const Problem problem = make_problem(parse_flags(program, {argv + (argc > 0), argv + argc}));
-  if (problem.options.deprecated_flash) std::fputs("Warning: -force-flash-attention is deprecated.\n", stderr);
+  if (problem.options.deprecated_flash) {
+    std::fputs("Warning: -force-flash-attention is deprecated.\n", stderr);
+  }
   if (const Status status = cpu::supports(); !status.ok()) throw UsageError(status.reason);
 
   const std::optional<gpu::Info> gpu = problem.options.force_cpu ? std::nullopt : gpu::find();

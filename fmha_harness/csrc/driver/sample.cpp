@@ -39,13 +39,14 @@ std::vector<RowGroup> sample_rows(const Problem& p) {
   const bool everything = work <= kFreeWork;
   const double budget = rows * std::max(kSampledShare, kFreeWork / work);  // in rows
   const int64_t heads = int64_t(sequences.size()) * p.h;
-  const int64_t chosen = everything ? heads : std::min(heads, std::max(kFewestHeads, int64_t(budget / kFewestRows)));
+  const int64_t chosen =
+      everything ? heads : std::min(heads, std::max(kFewestHeads, int64_t(budget / kFewestRows)));
   const int per_head = everything ? p.s_q : std::max(kFewestRows, int(budget / double(chosen)));
 
   std::vector<RowGroup> groups;
   Random random{p.options.seed, kSamples};
   for (int64_t n = 0; n < chosen; ++n) {
-    // One head from each of `chosen` nearly equal runs of heads; the very first and last are always among them.
+    // One head from each of `chosen` nearly equal runs of heads; always the very first and the last.
     const int64_t low = n * (heads / chosen) + std::min(n, heads % chosen);
     const int64_t run = heads / chosen + (n < heads % chosen);
     const int64_t head = n == 0 ? 0 : n == chosen - 1 ? heads - 1 : low + random.below(run);

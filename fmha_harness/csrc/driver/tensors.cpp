@@ -84,7 +84,8 @@ fmha_tensor Tensor::for_kernel() const {
   return {buffer.kernel + base * element_size, batch_stride, head_stride, token_stride};
 }
 
-Tensors::Tensors(const Problem& p, Arena& arena) : q_starts(cumulative(p.q_lens)), kv_starts(cumulative(p.kv_lens)) {
+Tensors::Tensors(const Problem& p, Arena& arena)
+    : q_starts(cumulative(p.q_lens)), kv_starts(cumulative(p.kv_lens)) {
   const int bytes = element_size(p.precision), out_bytes = element_size(p.out_precision);
   // Before any page is touched, so that a hopeless case ends at once.
   require_memory(double(p.query_rows()) * (p.d * bytes + p.dv * out_bytes) +
@@ -107,7 +108,8 @@ Tensors::Tensors(const Problem& p, Arena& arena) : q_starts(cumulative(p.q_lens)
 }
 
 void Tensors::fill(const Problem& p, const Inputs& inputs) const {
-  const auto fill_one = [&](const Tensor& tensor, const Input& input, int heads, const std::vector<int>& lengths) {
+  const auto fill_one = [&](const Tensor& tensor, const Input& input, int heads,
+                            const std::vector<int>& lengths) {
     const int threads = cpu::threads_for(20.0 * heads * input.size() * p.b * lengths[0]);
     cpu::parallel_for(int64_t(p.b) * heads, threads, [&](int64_t task, int) {
       // A task is a run of tokens with all their heads, which lie together in most layouts.

@@ -35,7 +35,8 @@ FMHA_INLINE float decode_fp16(uint16_t bits) {
 
 FMHA_INLINE uint16_t encode_fp16(float x) {
   if (x != x) return 0x7e00;
-  return uint16_t((bit_cast<uint32_t>(x) >> 16 & 0x8000) | lesser(encode_magnitude<10, 15>(fabsf(x)), 0x7c00u));
+  return uint16_t((bit_cast<uint32_t>(x) >> 16 & 0x8000) |
+                  lesser(encode_magnitude<10, 15>(fabsf(x)), 0x7c00u));
 }
 
 FMHA_INLINE float decode_bf16(uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }

@@ -1,4 +1,4 @@
-// Marks a function that the CPU and the CUDA kernel share.
+// The mark of a function that the CPU and the CUDA kernel share, and what both lack without <algorithm>.
 #pragma once
 
 // Always inlined, because the CPU kernel is compiled once for each instruction set: of several out-of-line
@@ -7,6 +7,10 @@
 #define FMHA_INLINE __host__ __device__ __forceinline__
 #else
 #define FMHA_INLINE inline __attribute__((always_inline))
+#endif
+
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "masks and checks rely on Inf and NaN: take -ffast-math or -Ofast out of CXXFLAGS"
 #endif
 
 namespace fmha {

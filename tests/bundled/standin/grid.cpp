@@ -90,7 +90,9 @@ void resume(unsigned thread) {
   grid.scheduler_fiber.arrive_from(lane.fiber);
 }
 
-bool together(const Lane& a, const Lane& b) { return a.stop == b.stop && a.file == b.file && a.line == b.line; }
+bool together(const Lane& a, const Lane& b) {
+  return a.stop == b.stop && a.file == b.file && a.line == b.line;
+}
 
 void run_warp(unsigned first) {
   const Lane& leader = *grid.lanes[first];

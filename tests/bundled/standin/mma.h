@@ -1,5 +1,5 @@
-// A stand-in for WMMA. Each lane holds 2 x 4 elements of a sum, in a scrambled order, so a kernel that assumes
-// any layout fails. No call orders memory between lanes, since CUDA promises none that does.
+// A stand-in for WMMA. Each lane holds 2 x 4 elements of a sum, in a scrambled order, so a kernel that
+// assumes any layout fails. No call orders memory between lanes, since CUDA promises none that does.
 #pragma once
 
 #include <type_traits>

@@ -54,7 +54,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
-  if (status_of(__func__) != cudaSuccess || posix_memalign(data, 256, bytes)) return cudaErrorMemoryAllocation;
+  if (status_of(__func__) != cudaSuccess || posix_memalign(data, 256, bytes))
+    return cudaErrorMemoryAllocation;
   allocations.insert(*data);
   return cudaSuccess;
 }
@@ -67,7 +68,8 @@ cudaError_t cudaFree(void* data) {
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
   const bool up = kind == cudaMemcpyHostToDevice;
-  if (allocations.count(to) != up || allocations.count(from) == up) standin::fault("a copy goes the wrong way");
+  if (allocations.count(to) != up || allocations.count(from) == up)
+    standin::fault("a copy goes the wrong way");
   std::memcpy(to, from, bytes);
   return status_of(__func__);
 }
@@ -95,7 +97,8 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 }
 
 cudaError_t standin::launch(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
-  const bool fits = grid.x >= 1 && grid.x <= INT32_MAX && block.x >= 32 && block.x <= 1024 && block.x % 32 == 0;
+  const bool fits =
+      grid.x >= 1 && grid.x <= INT32_MAX && block.x >= 32 && block.x <= 1024 && block.x % 32 == 0;
   if (!fits || shared_bytes > kSharedBytes) return cudaErrorInvalidConfiguration;
   // A real grid has a block for each task, unless there are billions. With fewer blocks, small cases too
   // take the kernel's loop over tasks.
