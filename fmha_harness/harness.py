@@ -27,6 +27,8 @@ class RunningTest:
 
     runner: Runner
     explain: Callable[[Result], str]
+    alone: bool = False
+    """Whether its launches get a GPU to themselves."""
     results: list[Result] = field(default_factory=list)
     current: ClassVar[RunningTest | None] = None
 
@@ -56,7 +58,7 @@ def fmha_harness(
     cap = extras.pop("gpu_compute_cap", None)
     if device is None and cap is not None and cap != default_compute_cap(test.runner):
         device = find_device(cap) if cap else device_with_cap(0)
-    result = test.runner.run(fmha_arg, rules, kernel, device=device, extras=extras)
+    result = test.runner.run(fmha_arg, rules, kernel, device=device, extras=extras, alone=test.alone)
     test.record(result)
     if result.outcome is Outcome.SKIPPED:
         pytest.skip(result.message)

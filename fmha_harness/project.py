@@ -1,5 +1,6 @@
 """A project: somebody's rules, sweeps and pytest set-up. The package carries one to start from."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -28,6 +29,11 @@ def rules_folder(root: Path) -> Path:
     own = root / "rules"
     speaks_of_us = any(b"fmha_harness" in file.read_bytes() for file in own.glob("*.py"))
     return own if own.is_dir() and (speaks_of_us or _is_project(root)) else carried_project() / "rules"
+
+
+def waiver_file(root: Path) -> Path | None:
+    path = root / "waivers.toml"
+    return path if os.path.lexists(path) else None
 
 
 def _is_project(folder: Path) -> bool:

@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
+import copy
 import os
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fmha_harness.cases.args import Case
-from fmha_harness.devices.device import CPU, Device
+from fmha_harness.devices.device import Device
 from fmha_harness.devices.nvml import Machine
-from fmha_harness.engine.decision import Decision, decide
+from fmha_harness.engine.decision import Decision, Question, decide
 from fmha_harness.engine.discovery import load_rules
 from fmha_harness.engine.rule import Rule, RuleLike, flatten
-from fmha_harness.errors import HarnessError
+from fmha_harness.errors import HarnessError, SetupError
+from fmha_harness.fleet.broker import Broker, Line, LocalLine
+from fmha_harness.fleet.launcher import Launcher
 from fmha_harness.launch.dialect import Reading
-from fmha_harness.launch.kernel import BUILD_GATES, Host, Kernel
+from fmha_harness.launch.kernel import Host, Kernel, open_gates
 from fmha_harness.launch.resolve import DEFAULT_KERNEL, resolve
+from fmha_harness.launch.wrapper import Wrapper
 from fmha_harness.outcome import Outcome
-from fmha_harness.project import rules_folder
+from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.report.result import Result
+from fmha_harness.report.resume import EarlierPasses
 from fmha_harness.settings import Settings
+from fmha_harness.waivers.file import read_waivers
 
 KernelName = str | os.PathLike[str]
 
 
 class Runner:
-    def __init__(self, settings: Settings, machine: Machine) -> None:
+    def __init__(self, settings: Settings, machine: Machine, line: Line | None = None) -> None:
+        """A runner that is one of several gets a `line` to the broker of the first."""
+        if settings.resume and not settings.reuse:
+            raise SetupError("resuming is a kind of reuse; drop one of the two options")
         self.settings = settings
-        gates = frozenset(gate for gate in BUILD_GATES if gate in os.environ)
-        self.host = Host(machine, settings.timeout, gates, _variables(settings, machine))
+        gates = open_gates() if settings.gates is None else settings.gates
+        host = Host(machine, settings.timeout, gates, _thread_limits(settings.workers))
+        self.host = host.on(machine.device) if machine.gpus else host
         self.project_rules = load_rules(rules_folder(settings.root))
-        self._kernels: dict[tuple[str, Path, bool], Kernel] = {}
+        waivers = settings.waivers or waiver_file(settings.root)
+        self.waivers = read_waivers(waivers) if waivers else []
+        self.wrapper = None if settings.wrap is None else Wrapper.parse(settings.wrap)
+        self.earlier = EarlierPasses(() if line else settings.resume, settings.report)
+        self.broker = Broker(self.earlier.records())
+        self.listeners: list[Callable[[Question, Decision], None]] = []
+        """Told of each decision that `run` is about to carry out."""
+        self._launcher = Launcher(line or LocalLine(self.broker), self.wrapper, reuse=settings.reuse)
+        self._kernels: dict[tuple[str, Path, bool, Device], Kernel] = {}
         self._automatic: dict[Kernel, list[Rule]] = {}
 
     def __enter__(self) -> Runner:
@@ -47,6 +64,18 @@ class Runner:
             kernel.close()
         self.host.reaper.close()
 
+    def for_model(self, gpu: Device) -> Runner:
+        """A view of this runner that decides for one of the machine's GPU models, and launches there."""
+        view = copy.copy(self)
+        view.host = self.host.on(gpu)
+        return view
+
+    def mocking(self, device: Device) -> Runner:
+        """A view of this runner whose rules see another device."""
+        view = copy.copy(self)
+        view.settings = replace(self.settings, mock=device)
+        return view
+
     def kernel(self, exe_path: KernelName = DEFAULT_KERNEL, *, dry_run: bool = False) -> Kernel:
         """The kernel for a test that names `exe_path`. Raises SetupError if it can't be launched."""
         dry_run = dry_run or self.settings.dry_run
@@ -58,6 +87,26 @@ class Runner:
         """The device that the rules start with."""
         return self.settings.mock or kernel.hardware(case)
 
+    def questions(
+        self,
+        case: Case,
+        rules: RuleLike,
+        kernel: Kernel,
+        devices: Sequence[Device | None] = (None,),
+        extras: Mapping[str, Any] | None = None,
+    ) -> list[Question]:
+        """The order is the listed rules, the automatic ones, the kernel's declarations and the waivers."""
+        if not isinstance(case, Case):
+            raise HarnessError(f"a case must be an FmhaArgs or an FmhcaArgs; got {case!r}")
+        listed = flatten(rules)
+        automatic = [rule for rule in self._automatic[kernel] if rule not in listed]
+        waivers = [] if self.settings.disable_rules else self.waivers
+        chain = [*listed, *automatic, *kernel.declarations, *waivers]
+        context = {**(extras or {}), "kernel": kernel, "cpu_budget": self.settings.cpu_budget}
+        hardware = None if kernel.dry_run else kernel.hardware(case)
+        seen = [device or self.device(kernel, case) for device in devices]
+        return [Question(case, chain, device, {**context, "hardware": hardware or device}) for device in seen]
+
     def decide(
         self,
         case: Case,
@@ -67,19 +116,7 @@ class Runner:
         device: Device | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> Decision:
-        """Applies the listed rules, then the project's automatic ones, then the kernel's declarations."""
-        if not isinstance(case, Case):
-            raise HarnessError(f"a case must be an FmhaArgs or an FmhcaArgs; got {case!r}")
-        device = device or self.device(kernel, case)
-        context = {
-            **(extras or {}),
-            "kernel": kernel,
-            "hardware": device if kernel.dry_run else kernel.hardware(case),
-            "cpu_budget": self.settings.cpu_budget,
-        }
-        listed = flatten(rules)
-        automatic = [rule for rule in self._automatic[kernel] if rule not in listed]
-        return decide(case, [*listed, *automatic, *kernel.declarations], device, context)
+        return decide(*self.questions(case, rules, kernel, [device], extras)[0])
 
     def run(
         self,
@@ -89,10 +126,16 @@ class Runner:
         *,
         device: Device | None = None,
         extras: Mapping[str, Any] | None = None,
+        alone: bool = False,
     ) -> Result:
-        return self.carry_out(self.decide(case, rules, kernel, device=device, extras=extras), kernel)
+        [question] = self.questions(case, rules, kernel, [device], extras)
+        decision = decide(*question)
+        for listener in self.listeners:
+            listener(question, decision)
+        return self.carry_out(decision, kernel, alone=alone)
 
-    def carry_out(self, decision: Decision, kernel: Kernel) -> Result:
+    def carry_out(self, decision: Decision, kernel: Kernel, *, alone: bool = False) -> Result:
+        """`alone` gives the launch a GPU to itself, as timing needs."""
         case, mock, stop = decision.case, decision.stand_in, decision.stop
         if mock and mock.kernel and not stop:
             kernel = self._resolve(os.fspath(mock.kernel), self.settings.root, kernel.dry_run)
@@ -100,11 +143,11 @@ class Runner:
         result = Result(
             id=case.id,
             outcome=Outcome.DRY_RUN,
-            argv=kernel.command(case),
+            argv=self.command(case, kernel),
             kernel=kernel.name,
             bundled=kernel.bundled,
             device=str(hardware),
-            rules_device=None if decision.device == hardware else str(decision.device),
+            rules_device=None if _same_model(decision.device, hardware) else str(decision.device),
             rules=[step._asdict() for step in decision.steps if step.effect != "none"],
             warnings=[step.reason for step in decision.steps if step.effect == "warn"],
         )
@@ -117,42 +160,53 @@ class Runner:
         if kernel.dry_run:
             return result
 
-        started = time.perf_counter()
-        reading = kernel.launch(case)
-        outcome, message = _settle(reading, decision)
+        launch = self._launcher.launch(kernel, case, alone=alone)
+        outcome, message = _settle(launch.reading, decision)
         return replace(
             result,
             outcome=outcome,
             message=message,
-            seconds=round(time.perf_counter() - started, 6),
+            seconds=launch.seconds,
             executed=not mock,
-            device=_device_that_ran(reading, hardware, kernel),
-            device_uuid=None if _ran_on_cpu(reading) else hardware.uuid,
-            exit_code=reading.exit_code,
-            metrics=reading.metrics,
-            output="" if reading.outcome is Outcome.PASSED else reading.output,
+            reused=launch.reused,
+            resumed=launch.resumed,
+            launch_key=launch.key,
+            attempts=launch.attempts,
+            host=launch.host,
+            device=launch.device,
+            device_uuid=launch.device_uuid,
+            exit_code=launch.reading.exit_code,
+            metrics=launch.reading.metrics,
+            output=launch.reading.output,
             warnings=result.warnings + kernel.warnings(),
         )
 
+    def command(self, case: Case, kernel: Kernel) -> list[str]:
+        """The reproducer, with the wrapper if there is one."""
+        return self._launcher.command(kernel, case)
+
     def _resolve(self, name: str, base: Path, dry_run: bool) -> Kernel:
-        key = (name, base, dry_run)
+        key = (name, base, dry_run, self.host.machine.device)
         if key not in self._kernels:
+            if self.wrapper and not dry_run:
+                self.wrapper.require_program()
             self._kernels[key] = kernel = resolve(name, base, self.host, dry_run=dry_run)
             enabled = [] if self.settings.disable_rules else self.project_rules
             self._automatic[kernel] = [rule for rule in enabled if rule.applies_to(kernel.names)]
         return self._kernels[key]
 
 
-def _variables(settings: Settings, machine: Machine) -> dict[str, str]:
-    variables = {}
-    if machine.device.uuid:
-        # CUDA may number GPUs otherwise than NVML does. The UUID names the one whose rules we applied.
-        variables["CUDA_VISIBLE_DEVICES"] = machine.device.uuid
-    if settings.workers > 1:
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        share = str(max(1, cpus // settings.workers))
-        variables |= {name: share for name in ("FMHA_THREADS", "OMP_NUM_THREADS") if name not in os.environ}
-    return variables
+def _thread_limits(workers: int) -> dict[str, str]:
+    if workers == 1:
+        return {}
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = str(max(1, cpus // workers))
+    return {name: share for name in ("FMHA_THREADS", "OMP_NUM_THREADS") if name not in os.environ}
+
+
+def _same_model(seen: Device, hardware: Device) -> bool:
+    """The kernel may have moved to a twin of the GPU that the rules saw."""
+    return seen == hardware or (seen.uuid is not None and str(seen) == str(hardware))
 
 
 def _settle(reading: Reading, decision: Decision) -> tuple[Outcome, str]:
@@ -169,15 +223,3 @@ def _settle(reading: Reading, decision: Decision) -> tuple[Outcome, str]:
     if reading.outcome is Outcome.PASSED:
         return Outcome.XPASSED, f"the case passed, but {expected}; narrow or remove that rule"
     return reading.outcome, f"{reading.message}; {expected}"
-
-
-def _ran_on_cpu(reading: Reading) -> bool:
-    return (reading.device or "").upper().startswith("CPU")
-
-
-def _device_that_ran(reading: Reading, hardware: Device, kernel: Kernel) -> str:
-    if _ran_on_cpu(reading):
-        return str(CPU)
-    # CUDA can work where NVML does not. Then only our own report lines are believed.
-    ours = kernel.bundled or kernel.kind != "binary"
-    return reading.device if reading.device and ours and not hardware.is_gpu else str(hardware)

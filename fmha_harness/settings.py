@@ -2,6 +2,7 @@
 
 import math
 from argparse import ArgumentTypeError
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +30,18 @@ class Settings:
     """GFLOP for one case."""
     workers: int = 1
     """How many runners share this machine's CPUs."""
+    gates: frozenset[str] | None = None
+    """The build gates that are open. By default, those in the environment."""
+    waivers: Path | None = None
+    """By default the project's `waivers.toml`, if it has one."""
+    wrap: str | None = None
+    """A command, or the name of a preset, under which each launch runs."""
+    reuse: bool = True
+    """Whether identical launches share one outcome."""
+    resume: Sequence[Path] = ()
+    """Reports whose passed launches are not made again."""
+    report: Path | None = None
+    """Where this run's report goes. It may be among `resume` before it exists."""
 
 
 def read_seconds(text: str) -> float:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fmha_harness.errors import HarnessError
-from fmha_harness.report.recorder import harness_version
+from fmha_harness.version import harness_version
 
 
 class _Parser(argparse.ArgumentParser):

@@ -40,6 +40,7 @@ CATALOGUE = tuple(
 )
 _BY_CAP = {device.compute_cap: device for device in reversed(CATALOGUE)}
 ARCHITECTURES = tuple(sorted(_BY_CAP))
+_CAPABILITY = re.compile(r"(?:sm)?([1-9][0-9]?)\.?([0-9])[af]?")
 
 
 def device_with_cap(compute_cap: int) -> Device:
@@ -58,15 +59,26 @@ def find_device(name: str | int | float | Device) -> Device:
     if isinstance(name, Device):
         return name
     key = _key(str(name))
-    if number := re.fullmatch(r"(?:sm)?([1-9][0-9]?)\.?([0-9])[af]?", key):
+    if number := _CAPABILITY.fullmatch(key):
         return device_with_cap(int(number[1] + number[2]))
     for device in (CPU, *CATALOGUE):
         if _key(device.name) == key:
             return device
-    names = [device.name for device in CATALOGUE]
+    names = [device.name for device in CATALOGUE] + [f"sm{cap}" for cap in ARCHITECTURES]
     raise HarnessError(
         f"unknown device {str(name)[:80]!r}; {suggest(name, names)} (or give a capability, as sm80 or 8.0)"
     )
+
+
+def is_architecture(name: str) -> bool:
+    """Whether a name for `find_device` gives a capability, not a model."""
+    return _CAPABILITY.fullmatch(_key(name)) is not None
+
+
+def is_model(device: Device, model: Device) -> bool:
+    """Whether a device is of a catalogued model: `NVIDIA A100-SXM4-40GB` is an A100, but no A10."""
+    named = re.search(rf"\b{re.escape(model.name)}\b", device.name, re.IGNORECASE)
+    return device.compute_cap == model.compute_cap and named is not None
 
 
 def _key(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -24,6 +25,19 @@ class Machine:
     @property
     def device(self) -> Device:
         return self.gpus[0] if self.gpus else CPU
+
+    def gpus_like(self, device: Device) -> tuple[Device, ...]:
+        return tuple(gpu for gpu in self.gpus if str(gpu) == str(device))
+
+    def models(self) -> dict[str, Device]:
+        """The first GPU of each model, under a name that suits a test's id and `-k`."""
+        models: dict[str, Device] = {}
+        for gpu in self.gpus:
+            label = "_".join(re.findall(r"[A-Za-z0-9]+", re.sub("NVIDIA|GeForce|Tesla", "", gpu.name)))
+            if not label or str(models.get(label, gpu)) != str(gpu):
+                label = f"{label}_{gpu.arch}".lstrip("_")  # unreleased models all have one name
+            models.setdefault(label, gpu)
+        return dict(sorted(models.items()))  # like machines agree, whatever their slots
 
     def to_wire(self) -> dict[str, Any]:
         """Plain data, for xdist's workers."""

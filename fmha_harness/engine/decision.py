@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -41,23 +41,58 @@ class Decision:
     """A mock that replaces the launch."""
 
 
+class Question(NamedTuple):
+    """The arguments of `decide`."""
+
+    case: Case
+    rules: Sequence[Rule]
+    device: Device
+    context: Mapping[str, Any]
+
+
 def decide(case: Case, rules: Iterable[Rule], device: Device, context: Mapping[str, Any]) -> Decision:
     """`context` holds what rules can ask for besides `device` and `gpu_compute_cap`."""
-    decision = Decision(case, device)
+    return _go_on(Decision(case, device), rules, context)
+
+
+def decide_each(questions: Sequence[Question]) -> Iterator[Decision]:
+    """Decides questions that differ only in their device. Leading rules that can't see it are asked once."""
+    case, rules, device, context = questions[0]
+    blind = next((index for index, rule in enumerate(rules) if rule.sees_device), len(rules))
+    start, rest = decide(case, rules[:blind], device, context), rules[blind:]
+    if any(step.effect == "mock" for step in start.steps):
+        start, rest = Decision(case, device), rules
+    for _, _, device, context in questions:
+        decision = Decision(start.case, device, start.steps[:], start.stop, start.xfails[:], start.stand_in)
+        yield decision if start.stop else _go_on(decision, rest, context)
+
+
+def hear_all(question: Question) -> Iterator[tuple[Rule, list[Step]]]:
+    """What each rule says, or would have said had no earlier one ended the matter."""
+    decision = Decision(question.case, question.device)
+    for rule in question.rules:
+        decision.steps, decision.stop = [], None
+        yield rule, _go_on(decision, [rule], question.context).steps
+
+
+def _go_on(decision: Decision, rules: Iterable[Rule], context: Mapping[str, Any]) -> Decision:
+    device = decision.device
     _apply(rules, decision, {**context, "device": device, "gpu_compute_cap": device.compute_cap}, None)
     return decision
 
 
 def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], owner: str | None) -> None:
     for rule in rules:
-        name = owner if owner and isinstance(rule, Constant) else rule.name
+        name = owner if owner and isinstance(rule, Constant) else rule.__name__
         try:
             answer = rule.ask(decision.case, context)
             if isinstance(rule, Conditional):
                 if bool(answer) == rule.wanted:
                     _apply(rule.rules, decision, context, name)
                 else:
-                    decision.steps.append(Step(name, "none"))
+                    decision.steps.append(_silence(name))
+            elif answer is None:
+                decision.steps.append(_silence(name))
             else:
                 _record(name, answer, decision, context)
         except KeyboardInterrupt:
@@ -73,9 +108,7 @@ def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], o
 
 
 def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any]) -> None:
-    if answer is None:
-        step = Step(name, "none")
-    elif isinstance(answer, Skip):
+    if isinstance(answer, Skip):
         step = decision.stop = Step(name, "skip", answer.reason)
     elif isinstance(answer, XFail):
         step = Step(name, "xfail", answer.reason)
@@ -102,6 +135,12 @@ def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any])
             f"a changed {type(decision.case).__name__}, Skip(...), XFail(...) or Mock(...)"
         )
     decision.steps.append(step)
+
+
+@lru_cache(maxsize=1024)
+def _silence(name: str) -> Step:
+    """Most answers are this one, and a plan hears millions."""
+    return Step(name, "none")
 
 
 @lru_cache(maxsize=256)

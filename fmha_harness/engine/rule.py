@@ -15,6 +15,7 @@ RuleLike = Any
 """A function of the case, a `Rule`, a verdict such as `Skip(...)`, or a list of these."""
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_DEVICE_PARAMETERS = frozenset({"device", "gpu_compute_cap", "hardware"})
 
 
 class Rule:
@@ -33,6 +34,7 @@ class Rule:
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._asks = [p.name for p in parameters[1:] if p.kind in _NAMED]
         self._needs = {p.name for p in parameters[1:] if p.kind in _NAMED and p.default is p.empty}
+        self.sees_device = self._takes_all or not _DEVICE_PARAMETERS.isdisjoint(self._asks)
 
     @property
     def name(self) -> str:
@@ -45,14 +47,13 @@ class Rule:
         return f"<rule {self.name}>"
 
     def ask(self, case: Any, context: Mapping[str, Any]) -> Any:
-        if not self._needs <= context.keys():
-            missing = min(self._needs - context.keys())
-            raise HarnessError(
-                f"it asks for {missing!r}, which nothing provides; {suggest(missing, context)}"
-            )
-        if self._takes_all:
-            return self.function(case, **context)
-        return self.function(case, **{name: context[name] for name in self._asks if name in context})
+        given = {}
+        for name in self._asks:
+            if name in context:
+                given[name] = context[name]
+            elif name in self._needs:
+                raise HarnessError(f"it asks for {name!r}, which nothing provides; {suggest(name, context)}")
+        return self.function(case, **(context if self._takes_all else given))
 
     def applies_to(self, kernel_names: Iterable[str]) -> bool:
         return any(fnmatchcase(name, glob) for name in kernel_names for glob in self.kernels)
@@ -69,6 +70,7 @@ class Conditional(Rule):
         super().__init__(condition)
         self.wanted = wanted
         self.rules = flatten(rules)
+        self.sees_device |= any(inner.sees_device for inner in self.rules)
         if not self.rules:
             raise HarnessError("when() and unless() need at least one rule after the condition")
         self.__name__ = name or f"{'when' if wanted else 'unless'}_{self.name.strip('<>_')}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
@@ -40,22 +41,33 @@ class BinaryKernel(Kernel):
 
     def launch(self, case: Case) -> Reading:
         completed = run_to_end(lambda: self._start(self.command(case)), self.host.timeout)
-        if completed.returncode is None:
-            return timed_out(completed, self.host.timeout)
-        if completed.returncode == 127 and "error while loading shared libraries" in completed.stderr:
-            raise SetupError(f"{completed.stderr.strip()}; add that library's folder to LD_LIBRARY_PATH")
-        return self.dialect.read(completed)
+        return judge(completed, self.dialect, self.host.timeout)
+
+    def sources(self) -> list[Path]:
+        return [self.path]
 
     def _start(self, argv: list[str]) -> Child:
-        env = {**os.environ, **self.host.variables} if self.host.variables else None
         try:
-            return Child(argv, env, self.host.reaper, keywords=self.dialect.keywords)
+            return start(argv, self.host, self.dialect.keywords)
         except OSError as error:
             _require_executable(self.path)
             raise SetupError(
                 f"{self.path} can't be started ({error.strerror}); "
                 "build it for this machine or, if it is a script, mend its #! line"
             ) from None
+
+
+def start(argv: Sequence[str], host: Host, keywords: Sequence[bytes]) -> Child:
+    env = {**os.environ, **host.variables} if host.variables else None
+    return Child(argv, env, host.reaper, keywords=keywords)
+
+
+def judge(completed: Completed, dialect: Dialect, timeout: float) -> Reading:
+    if completed.returncode is None:
+        return timed_out(completed, timeout)
+    if completed.returncode == 127 and "error while loading shared libraries" in completed.stderr:
+        raise SetupError(f"{completed.stderr.strip()}; add that library's folder to LD_LIBRARY_PATH")
+    return dialect.read(completed)
 
 
 def timed_out(completed: Completed, seconds: float) -> Reading:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import CPU, Device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.engine.rule import Rule
-from fmha_harness.launch.dialect import Reading
+from fmha_harness.launch.dialect import Dialect, Reading
+from fmha_harness.launch.fmha_dialect import FmhaDialect
 from fmha_harness.launch.reaper import Reaper
 
 BUILD_GATES = (
@@ -25,6 +28,10 @@ BUILD_GATES = (
 """The environment variables that say what a build of NVIDIA's binary holds."""
 
 
+def open_gates() -> frozenset[str]:
+    return frozenset(gate for gate in BUILD_GATES if gate in os.environ)
+
+
 @dataclass(frozen=True)
 class Host:
     """What the kernels of one run share."""
@@ -37,6 +44,13 @@ class Host:
     """What launches get on top of our own environment."""
     reaper: Reaper = field(default_factory=Reaper)
 
+    def on(self, gpu: Device) -> Host:
+        """This host, with its launches pinned to one of its GPUs."""
+        gpus = (gpu, *(other for other in self.machine.gpus if other != gpu))
+        # CUDA may number GPUs otherwise than NVML does. The UUID names the one whose rules we applied.
+        variables = {**self.variables, "CUDA_VISIBLE_DEVICES": gpu.uuid or ""}
+        return replace(self, machine=replace(self.machine, gpus=gpus), variables=variables)
+
 
 class Kernel(ABC):
     kind: str
@@ -46,6 +60,8 @@ class Kernel(ABC):
     nvidia = False
     """Whether NVIDIA's limits bind it: true of any binary but the bundled one, and of all in a dry run."""
     can_use_gpu = True
+    dialect: Dialect = FmhaDialect()
+    """What the program of `command` speaks."""
     declarations: Sequence[Rule] = ()
     """Rules that follow from what the kernel says of itself. `--disable-rules` leaves these on."""
 
@@ -77,6 +93,16 @@ class Kernel(ABC):
                 "put nvcc on PATH and run `fmha-harness build`"
             ]
         return []
+
+    def sources(self) -> list[Path]:
+        """The files that define the kernel. Without any, no launch of it is reused or resumed."""
+        return []
+
+    def move_to(self, gpu: Device) -> None:
+        """Sends later launches to another GPU. A warm worker is bound to the old one, so it ends."""
+        if gpu != self.host.machine.device:
+            self.close()
+            self.host = self.host.on(gpu)
 
     @abstractmethod
     def command(self, case: Case) -> list[str]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 from fmha_harness.outcome import Outcome
@@ -20,8 +23,13 @@ class Result:
     seconds: float = 0.0
     rules_device: str | None = None
     reused: bool = False
+    resumed: bool = False
+    """Whether the reused launch was made by an earlier run."""
     executed: bool = False
-    """Whether the kernel under test was launched."""
+    """Whether the outcome comes from a launch of the kernel under test, reused or not."""
+    launch_key: str | None = None
+    attempts: int = 0
+    host: str | None = None
     bundled: bool = False
     device_uuid: str | None = None
     test: str | None = None
@@ -46,3 +54,44 @@ class Result:
         known = {name: value for name, value in line.items() if name in cls.__dataclass_fields__}
         known["outcome"] = Outcome(line["outcome"])
         return cls(**known)
+
+    @classmethod
+    def from_file(cls, line: dict[str, Any]) -> Result:
+        """As `from_json`, for a line that we can't trust. Raises ValueError."""
+        for name, accepts in _SHAPES.items():
+            if name in line and not accepts(line[name]):
+                raise ValueError(f"{name} can't be {reprlib.repr(line[name])}")
+            if name not in line and name in _REQUIRED:
+                raise ValueError(f"the case has no {name}")
+        return cls.from_json(line)
+
+
+def _is(*types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types
+
+
+def _all(container: type, accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: type(value) is container and all(map(accepts, _items(value)))
+
+
+def _items(value: Any) -> Any:
+    return value.values() if isinstance(value, dict) else value
+
+
+def _is_step(value: Any) -> bool:
+    return _all(dict, _is(str))(value) and value.keys() >= {"rule", "effect", "reason"}
+
+
+_REQUIRED = ("id", "outcome", "argv", "kernel", "device", "rules")
+_SHAPES: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("id", "kernel", "device", "message", "output"), _is(str)),
+    **dict.fromkeys(("rules_device", "device_uuid", "test", "launch_key", "host"), _is(str, NoneType)),
+    **dict.fromkeys(("reused", "resumed", "executed", "bundled"), _is(bool)),
+    **dict.fromkeys(("argv", "warnings"), _all(list, _is(str))),
+    "outcome": list(Outcome).__contains__,
+    "rules": _all(list, _is_step),
+    "metrics": _all(dict, _is(int, float)),
+    "seconds": _is(int, float),
+    "attempts": _is(int),
+    "exit_code": _is(int, NoneType),
+}

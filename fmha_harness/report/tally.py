@@ -17,6 +17,11 @@ class Tally:
         self.first_reasons: dict[str, str] = {}
         self.launches: Counter[tuple[str, bool, str]] = Counter()
         """Cases executed, by kernel, whether it is the bundled one, and device."""
+        self.reused = 0
+        """Executed cases that took the outcome of an identical launch in this run."""
+        self.resumed = 0
+        """Those that took it from an earlier run."""
+        self.retried = 0
         self.warnings: dict[str, None] = {}
 
     @property
@@ -31,6 +36,9 @@ class Tally:
         self.outcomes[result.outcome] += 1
         if result.executed:
             self.launches[result.kernel, result.bundled, result.device] += 1
+            self.reused += result.reused and not result.resumed
+            self.resumed += result.resumed
+            self.retried += result.attempts > 1 and not result.reused
         if step := result.stopped_by:
             self.stops[step["rule"]] += 1
             self.first_reasons.setdefault(step["rule"], step["reason"])
@@ -49,5 +57,7 @@ class Tally:
         return {
             "outcomes": {outcome.value: count for outcome, count in self.outcomes.items()},
             "executed": self.executed,
+            "reused": self.reused,
+            "resumed": self.resumed,
             "stopped_by": dict(self.stops),
         }

@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fmha_harness.errors import SetupError
+from fmha_harness.replacing import replace_file
 
 SCHEMA = 1
-_OPENING = b'{"schema":'
+OPENING = b'{"schema":'
+
+ReportLine = tuple[str, dict[str, Any]]
+"""A line's type and its other fields."""
 
 
 class ReportWriter:
-    def __init__(self, path: Path) -> None:
-        """Replaces an earlier report, but no other kind of file."""
+    def __init__(self, path: Path, first_lines: Iterable[ReportLine] = ()) -> None:
+        """Replaces an earlier report, but no other kind of file, and only once `first_lines` are safe."""
         self.path = path
+        self._failure: SetupError | None = None
         with self._explained():
             if path.is_file():
                 with path.open("rb") as existing:
-                    if not _OPENING.startswith(existing.read(len(_OPENING))):
+                    if not OPENING.startswith(existing.read(len(OPENING))):
                         raise SetupError(f"{path} exists and is not a report; choose another file name")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("wb", buffering=0)
+            replace_file(path, (_encode(*line) for line in first_lines))
+            self._file = path.open("ab", buffering=0)
 
     def write(self, line_type: str, fields: dict[str, Any]) -> None:
-        data = json.dumps({"schema": SCHEMA, "type": line_type, **fields}).encode() + b"\n"
+        if self._failure:  # were space freed, later lines would hide the gap
+            raise self._failure
+        data, written = _encode(line_type, fields), 0
         with self._explained():
-            while data:
-                data = data[self._file.write(data) :]
+            try:
+                while written < len(data):
+                    written += self._file.write(data[written:])
+            except OSError:
+                with suppress(OSError):
+                    os.ftruncate(self._file.fileno(), self._file.tell() - written)
+                raise
 
     def close(self) -> None:
         self._file.close()
@@ -40,6 +53,11 @@ class ReportWriter:
         try:
             yield
         except OSError as error:
-            raise SetupError(
+            self._failure = SetupError(
                 f"the report {self.path} can't be written ({error.strerror}); free space or name another"
-            ) from None
+            )
+            raise self._failure from None
+
+
+def _encode(line_type: str, fields: dict[str, Any]) -> bytes:
+    return json.dumps({"schema": SCHEMA, "type": line_type, **fields}).encode() + b"\n"
