@@ -24,6 +24,12 @@ def current_root() -> Path:
     return here
 
 
+def sweeps_root() -> Path:
+    """The current project, or outside any the carried one."""
+    root = current_root()
+    return root if _is_project(root) else carried_project()
+
+
 def rules_folder(root: Path) -> Path:
     """The project's own rules, or the carried ones where it has none."""
     own = root / "rules"

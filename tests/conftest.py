@@ -12,6 +12,7 @@ import pytest
 from _pytest.mark.expression import Expression
 
 from fmha_harness.launch.kernel import BUILD_GATES
+from fmha_harness.plugin.planning import PLANNING
 from fmha_harness.project import write_project
 
 TESTS = Path(__file__).parent
@@ -27,6 +28,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """A run of sweeps, such as `-m debug`, need not import our own tests, and torch with them."""
+    if collection_path in OWN_FOLDERS and config.pluginmanager.has_plugin(PLANNING):
+        return True
     if collection_path in OWN_FOLDERS and config.option.markexpr:
         expression = Expression.compile(config.option.markexpr)
         marks = [None, *OWN_MARKERS]

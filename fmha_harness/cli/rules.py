@@ -1,19 +1,48 @@
-"""List the project's rules."""
+"""List the project's rules, audit them, or start a new one."""
 
 import argparse
+import os
+import shlex
 from pathlib import Path
 
+from fmha_harness.cli._scope import add_scope_options, read_scope, tell, whole_project
 from fmha_harness.engine.discovery import load_rules
-from fmha_harness.project import current_root, rules_folder
+from fmha_harness.errors import HarnessError
+from fmha_harness.launch.kernel import BUILD_GATES
+from fmha_harness.planning.audit import audit
+from fmha_harness.project import current_root, rules_folder, waiver_file
 from fmha_harness.report.text import table
+from fmha_harness.rule_template import write_rule
+from fmha_harness.waivers.file import read_waivers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no options."""
+    parser.set_defaults(action=_list, waivers=None)
+    actions = parser.add_subparsers(metavar="ACTION")
+
+    def add(name: str, action: object) -> argparse.ArgumentParser:
+        command = actions.add_parser(name, help=action.__doc__, description=action.__doc__)
+        command.set_defaults(action=action)
+        return command
+
+    add("list", _list).add_argument("--waivers", metavar="FILE", type=Path, help="in place of waivers.toml")
+    add_scope_options(add("audit", _audit), default_gates="all")
+    add("new", _new).add_argument("name", metavar="NAME", help="in lower case, such as no_wide_heads")
 
 
 def execute(args: argparse.Namespace) -> int:
-    folder = rules_folder(current_root())
+    code: int = args.action(args)
+    return code
+
+
+def _list(args: argparse.Namespace) -> int:
+    """List the rules and the waivers (the default)."""
+    root = current_root()
+    folder, file = rules_folder(root), args.waivers or waiver_file(root)
+    waivers = [
+        (w.name, type(w.verdict).__name__.lower(), f"{w.expires}{' (expired)' * w.expired}", w.verdict.reason)
+        for w in (read_waivers(file) if file else ())
+    ]
     rows = [
         (
             rule.name,
@@ -26,4 +55,33 @@ def execute(args: argparse.Namespace) -> int:
     print(
         f"{len(rows)} rules in {folder}", *table(["rule", "file", "applies", "what it does"], rows), sep="\n"
     )
+    if waivers:
+        print("", *table(["waiver", "action", "expires", "reason"], waivers), sep="\n")
+    return 0
+
+
+def _audit(args: argparse.Namespace) -> int:
+    """Find idle and shadowed rules, expired waivers and untested features."""
+    found = audit(read_scope(args, whole_project(BUILD_GATES)))
+    tell(found.notices)
+    print(
+        *table(["rule", "where", "finding"], found.findings) if found.findings else ["No findings."], sep="\n"
+    )
+    if found.accepted:
+        print(f"Accepted by fmha_audit_accept: {', '.join(finding.rule for finding in found.accepted)}")
+    print("\nFeatures that no verified case exercises:")
+    for where, names in (("in no sweep", found.in_no_sweep), *found.unexercised.items()):
+        print(f"  {where}: {' '.join(names) or '-'}")
+    return 1 if found.findings else 0
+
+
+def _new(args: argparse.Namespace) -> int:
+    """Write a working rule and its test."""
+    root = current_root()
+    if rules_folder(root) != root / "rules":
+        raise HarnessError(
+            "there is no project with a rules/ folder here; make one with `fmha-harness init DIR`"
+        )
+    rule, test = map(os.path.relpath, write_rule(root, args.name))
+    print(f"Wrote {rule} and {test}. Edit both, then:\n  pytest {shlex.quote(test)} && fmha-harness plan")
     return 0

@@ -20,7 +20,7 @@ class Request(NamedTuple):
 
 
 class Leases:
-    """A client holds one lease at most. Requests are served in order, so small ones can't starve a big one."""
+    """A client holds one lease at most. Requests are served in order, so a big one can't be starved."""
 
     def __init__(self) -> None:
         self._held: dict[Hashable, tuple[str, Request]] = {}

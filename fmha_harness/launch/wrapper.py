@@ -26,7 +26,8 @@ _EXIT_OPTION = "--error-exitcode"
 _TAKE_EXIT_OPTION = ("compute-sanitizer", "valgrind")
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: [1-9].*")
 _FIRST_FINDING = re.compile(
-    r"^(?:==\d+==|=========) +((?:Invalid|Uninitialized|Conditional jump|Use of|Barrier|Error:|Program hit).*)",
+    r"^(?:==\d+==|=========) +"
+    r"((?:Invalid|Uninitialized|Conditional jump|Use of|Barrier|Error:|Program hit).*)",
     re.MULTILINE,
 )
 
@@ -77,7 +78,7 @@ class Wrapper:
             completed = run_to_end(lambda: start(argv, kernel.host, keywords), kernel.host.timeout)
         except OSError as error:
             raise SetupError(
-                f"the wrapper {argv[0]} can't be started ({error.strerror}); if it is a script, mend its #! line"
+                f"the wrapper {argv[0]} can't be started ({error.strerror}); mend its #! line"
             ) from None
         reading = judge(completed, kernel.dialect, kernel.host.timeout)
         finding = self._finding(completed, reading, kernel)

@@ -1,13 +1,25 @@
 """The pytest plugin. A project's conftest.py loads it with `pytest_plugins = ["fmha_harness.plugin"]`."""
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import pytest
 
 from fmha_harness.devices.nvml import Machine, detect
+from fmha_harness.engine.decision import Decision, Question
 from fmha_harness.errors import HarnessError
+from fmha_harness.fleet.probing import candidate
+from fmha_harness.launch.kernel import open_gates
 from fmha_harness.plugin.collection import SweepCollection
 from fmha_harness.plugin.controller import Controller
 from fmha_harness.plugin.execution import Execution
+from fmha_harness.plugin.news import Announce, WorkerNews
 from fmha_harness.plugin.options import MARKERS, add_options, read_settings
+from fmha_harness.plugin.planning import PLANNING
+from fmha_harness.plugin.sharding import Sharding
+from fmha_harness.plugin.targets import Targets
+from fmha_harness.plugin.workers import NEWS
 from fmha_harness.runner import Runner
 
 
@@ -18,17 +30,48 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    if config.option.help or config.option.markers:
+    if config.option.help or config.option.markers or config.pluginmanager.has_plugin(PLANNING):
         return
     worker = getattr(config, "workerinput", None)
     try:
-        runner = Runner(
-            read_settings(config), Machine.from_wire(worker["fmha_machine"]) if worker else detect()
-        )
-        config.add_cleanup(runner.close)
-        config.pluginmanager.register(SweepCollection(config), "fmha-collection")
-        config.pluginmanager.register(Execution(runner), "fmha-execution")
-        if worker is None:
-            config.pluginmanager.register(Controller(config, runner), "fmha-controller")
+        runner, announce = _as_worker(config, worker["fmha"]) if worker else _as_controller(config)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
+    targets, register = Targets.of_machine(runner), config.pluginmanager.register
+    register(targets, "fmha-targets")
+    register(SweepCollection(config, targets), "fmha-collection")
+    register(Execution(targets), "fmha-execution")
+    if config.option.fmha_shard:
+        register(Sharding(config.option.fmha_shard, targets, announce), "fmha-sharding")
+    if config.option.fmha_probe_skips:
+        runner.listeners.append(partial(_announce_skip, announce))
+
+
+def _as_controller(config: pytest.Config) -> tuple[Runner, Announce]:
+    runner = Runner(read_settings(config), detect())
+    config.add_cleanup(runner.close)
+    controller = Controller(config, runner)
+    config.pluginmanager.register(controller, "fmha-controller")
+    return runner, controller.hear
+
+
+def _as_worker(config: pytest.Config, given: dict[str, Any]) -> tuple[Runner, Announce]:
+    """A remote worker finds its own GPUs, and ssh does not pass on the controller's build gates."""
+    settings = replace(
+        read_settings(config), workers=given["neighbours"], gates=open_gates() | given["gates"]
+    )
+    runner = Runner(
+        settings, Machine.from_wire(given["machine"]) if given["machine"] else detect(), given["line"]
+    )
+    config.add_cleanup(runner.close)
+
+    def announce(subject: str, body: object) -> None:
+        given["line"].send((NEWS, (subject, body)))
+
+    config.pluginmanager.register(WorkerNews(runner, announce), "fmha-news")
+    return runner, announce
+
+
+def _announce_skip(announce: Announce, question: Question, decision: Decision) -> None:
+    if skipped := candidate(question, decision):
+        announce("skipped", tuple(skipped))

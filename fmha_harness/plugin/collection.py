@@ -12,6 +12,8 @@ from _pytest.mark.expression import Expression  # pytest has no public way to ev
 from fmha_harness.cases.args import Case
 from fmha_harness.errors import HarnessError
 from fmha_harness.harness import RunningTest
+from fmha_harness.plugin.kernel_tests import case_parameter, is_kernel_function
+from fmha_harness.plugin.targets import LABEL, Targets
 from fmha_harness.sweep import Entry, Sweep
 
 
@@ -27,15 +29,26 @@ class SweepItem(pytest.Item):
         test = RunningTest.current
         assert test is not None
         kernel = test.runner.kernel(self.sweep.exe_path)
-        test.record(test.runner.run(self.entry.case, self.entry.rules, kernel))
+        test.record(test.runner.run(self.entry.case, self.entry.rules, kernel, alone=test.alone))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
 
 
+def is_kernel_test(item: pytest.Item) -> bool:
+    if isinstance(item, pytest.Function):
+        return is_kernel_function(item.function, item.fixturenames)
+    return isinstance(item, SweepItem)
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    return item.entry.case if isinstance(item, SweepItem) else case_parameter(item)
+
+
 class SweepCollection:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, targets: Targets) -> None:
         self._config = config
+        self._labels = list(targets.runners)
         base = config.invocation_params.dir
         self._named_files = {(base / str(arg).partition("::")[0]).resolve() for arg in config.args}
 
@@ -66,7 +79,10 @@ class SweepCollection:
     def _items(self, collector: pytest.Collector, name: str, sweep: Sweep) -> Iterator[SweepItem]:
         marks = [getattr(pytest.mark, mark) for mark in sweep.mark_names]
         for entry in sweep.entries(disable_rules=self._config.option.disable_rules):
-            item = SweepItem.from_parent(collector, name=f"{name}[{entry.name}]", sweep=sweep, entry=entry)
-            for mark in marks:
-                item.add_marker(mark)
-            yield item
+            for label in self._labels:  # innermost, so that no model's GPUs idle while another's work
+                own = f"{name}[{entry.name}-{label}]" if label else f"{name}[{entry.name}]"
+                item = SweepItem.from_parent(collector, name=own, sweep=sweep, entry=entry)
+                item.stash[LABEL] = label
+                for mark in marks:
+                    item.add_marker(mark)
+                yield item

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
 
 from fmha_harness.errors import SetupError
+from fmha_harness.fleet.probing import Prober, Skipped
 from fmha_harness.launch.resolve import DEFAULT_KERNEL
 from fmha_harness.outcome import Outcome
 from fmha_harness.plugin.options import read_min_executed
+from fmha_harness.plugin.workers import Workers, has_remote_workers
 from fmha_harness.report import text
 from fmha_harness.report.recorder import Recorder
 from fmha_harness.report.result import Result
@@ -27,16 +30,35 @@ class Controller:
         self._lists_only = any(
             config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan")
         )
+        self._remote = has_remote_workers(config)
         self._kernel = self._describe_kernel()
-        report = None if self._lists_only else config.option.fmha_report
-        self._recorder = Recorder(runner, runner.settings.cwd / Path(report).expanduser() if report else None)
+        self._prober = self._make_prober()
+        self._recorder = Recorder(runner, None if self._lists_only else runner.settings.report)
+        self._workers = Workers(config, runner, self.hear)
+        config.pluginmanager.register(self._workers, "fmha-workers")
+        self._shard: dict[str, Any] | None = None
+        self._shard_recorded = False
         self._session: pytest.Session | None = None
         self._commands: list[str] = []
         self._saw_kernel_test = False
         self._stopped = False
         self._errors: list[str] = []
 
+    def _make_prober(self) -> Prober | None:
+        size = self._config.option.fmha_probe_skips
+        if size and self._runner.settings.dry_run:
+            raise SetupError("--fmha-probe-skips launches cases, and --dry-run launches nothing; drop one")
+        if size and self._remote:
+            raise SetupError(
+                "--fmha-probe-skips launches on this machine; run it on one of the workers' machines"
+            )
+        return Prober(self._runner, size) if size and not self._lists_only else None
+
     def _describe_kernel(self) -> str:
+        if self._remote:
+            return f"{self._runner.settings.kernel or DEFAULT_KERNEL} (on the workers' machines)"
+        if self._runner.wrapper and not (self._lists_only or self._runner.settings.dry_run):
+            self._runner.wrapper.require_program()
         try:
             return self._runner.kernel().describe()
         except SetupError:
@@ -47,18 +69,29 @@ class Controller:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["fmha_machine"] = self._runner.host.machine.to_wire()
-        self._runner.close()  # the workers launch; we only had to describe the kernel
+    def hear(self, subject: str, body: Any) -> None:
+        """News from whoever runs the tests. Under xdist it comes in other threads, so it is only kept."""
+        if subject == "shard":
+            self._shard = body
+        elif self._prober:
+            self._prober.add(Skipped(*body))
 
     def pytest_report_header(self) -> list[str]:
-        settings = self._runner.settings
+        runner, settings = self._runner, self._runner.settings
+        resumed = f"{len(runner.earlier)} passed launches in {', '.join(map(str, settings.resume))}"
+        extras = {
+            "waivers": len(runner.waivers),
+            "shard": self._config.option.fmha_shard,
+            "wrapper": runner.wrapper,
+            "resume": settings.resume and resumed,
+        }
+        device = "see the summary, for remote workers" if self._remote else text.device_header(runner)
         modes = ", dry run" * settings.dry_run + ", rules disabled" * settings.disable_rules
         return [
-            f"fmha device: {text.device_header(self._runner)}",
+            f"fmha device: {device}",
             f"fmha kernel: {self._kernel}{modes}",
             f"fmha build gates: {' '.join(sorted(self._runner.host.gates)) or 'none set'}",
+            *(f"fmha {name}: {value}" for name, value in extras.items() if value),
         ]
 
     @pytest.hookimpl(tryfirst=True)
@@ -68,15 +101,34 @@ class Controller:
             if self._stopped:  # other workers met it before they heard of the stop
                 report.outcome, report.longrepr = "skipped", (report.location[0], 0, "the run was stopped")
             self._stop("the kernel can't be launched")
-        for line in vars(report).pop("fmha_results", ()):
-            result = Result.from_json(line)
-            if result.outcome is Outcome.DRY_RUN:
-                self._commands.append(text.command_line(result.argv, self._runner.settings.cwd))
-            try:
+        if report.passed and report.when != "call":
+            return
+        results = [Result.from_json(line) for line in vars(report).pop("fmha_results", ())]
+        with self._recording():
+            for result in results:
+                if result.outcome is Outcome.DRY_RUN:
+                    self._commands.append(text.command_line(result.argv, self._runner.settings.cwd))
                 self._recorder.add(result)
-            except SetupError as error:
-                self._errors[:] = [str(error)]
-                self._stop("the report can't be written")
+            untold = not results or (report.failed and not any(r.outcome.fails for r in results))
+            if untold and (results or self._shard or getattr(report, "fmha_test", False)):
+                self._recorder.note("test", {"test": report.nodeid, "status": report.outcome})
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            if self._shard and not self._shard_recorded:
+                self._shard_recorded = True
+                self._recorder.note("shard", self._shard)
+        except SetupError as error:
+            self._give_up(error)
+        try:
+            yield
+        except SetupError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: SetupError) -> None:
+        self._errors[:] = [str(error)]
+        self._stop("the report can't be written")
 
     def _stop(self, reason: str) -> None:
         self._stopped = True
@@ -90,12 +142,18 @@ class Controller:
         return None if status is None else (status, _LETTERS[status], (status.upper(), {"yellow": True}))
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._shard and self._shard["total"]:
+            exitstatus = session.exitstatus = pytest.ExitCode.OK  # there are more shards than tests
         ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         complete = ended and not (session.shouldfail or session.shouldstop)
-        try:
+        with self._recording():
+            for result in self._workers.abandoned() if complete else ():
+                complete = False
+                self._recorder.add(result)
+            for rule, result in self._prober.probe() if self._prober and complete else ():
+                self._recorder.note("probe", {"skipped_by": rule, **result.to_json()})
+        with self._recording():
             self._recorder.close(complete=complete)
-        except SetupError as error:
-            self._errors[:] = [str(error)]
         if complete and not self._is_exempt() and (shortfall := self._recorder.tally.shortfall(self._least)):
             self._errors.append(shortfall)
         # A failure that a test caught and swallowed still fails the run.
@@ -105,7 +163,7 @@ class Controller:
     def _is_exempt(self) -> bool:
         """Whether the run may execute few cases: the user chose them, or chose no kernel test at all."""
         option, outcomes = self._config.option, self._recorder.tally.outcomes
-        chosen = option.keyword or any("::" in str(arg) for arg in self._config.args)
+        chosen = option.keyword or option.fmha_shard or any("::" in str(arg) for arg in self._config.args)
         no_kernel_test = not (self._saw_kernel_test or outcomes) and option.fmha_min_executed is None
         return bool(chosen or no_kernel_test or self._lists_only or option.dryrun)
 
@@ -116,5 +174,10 @@ class Controller:
         if self._recorder.tally.outcomes:
             terminalreporter.section("fmha")
             terminalreporter.write_line("\n".join(text.summary(self._recorder.tally)))
+        if machine := self._workers.remote_machine():
+            terminalreporter.write_line(f"the workers' machines have {machine}")
+        if self._prober:
+            terminalreporter.section("fmha probes of skipped cases")
+            terminalreporter.write_line("\n".join(self._prober.summary()))
         for error in self._errors:
             terminalreporter.write_line(f"FAILED: {error}", red=True, bold=True)

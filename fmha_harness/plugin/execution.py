@@ -12,10 +12,10 @@ from fmha_harness.engine.rule import RuleLike
 from fmha_harness.errors import SetupError
 from fmha_harness.harness import RunningTest, default_compute_cap
 from fmha_harness.outcome import Outcome
-from fmha_harness.plugin.collection import SweepItem
+from fmha_harness.plugin.collection import is_kernel_test
+from fmha_harness.plugin.targets import Targets
 from fmha_harness.report import text
 from fmha_harness.report.result import Result
-from fmha_harness.runner import Runner
 
 _RESULTS = pytest.StashKey[list[Result]]()
 
@@ -23,8 +23,10 @@ _RESULTS = pytest.StashKey[list[Result]]()
 class Execution:
     """Results travel to the controller as plain attributes of the report, which xdist carries."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, targets: Targets) -> None:
+        self._targets = targets
+        self._runner = next(iter(targets.runners.values()))
+        self._several_gpus = len(self._runner.host.machine.gpus) > 1
 
     @pytest.fixture
     def dryrun(self) -> bool:
@@ -37,9 +39,9 @@ class Execution:
         return self._runner.settings.disable_rules
 
     @pytest.fixture
-    def gpu_compute_cap(self) -> int:
+    def gpu_compute_cap(self, request: pytest.FixtureRequest) -> int:
         """The capability of the GPU, or of --mock-gpu: 80 for 8.0, and 0 on a CPU."""
-        return default_compute_cap(self._runner)
+        return default_compute_cap(self._targets.runner(request.node))
 
     @pytest.fixture
     def mock_gpu_compute_cap(self) -> int:
@@ -53,7 +55,8 @@ class Execution:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        outer, test = RunningTest.current, RunningTest(self._runner, self._explain)
+        alone = item.get_closest_marker("bench") is not None
+        outer, test = RunningTest.current, RunningTest(self._targets.runner(item), self._explain, alone)
         RunningTest.current, item.stash[_RESULTS] = test, test.results
         try:
             return (yield)
@@ -65,8 +68,7 @@ class Execution:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        if call.when == "setup":
-            report.fmha_test = isinstance(item, SweepItem) or "fmha_arg" in getattr(item, "fixturenames", ())
+        report.fmha_test = is_kernel_test(item)
         if call.when != "call":
             return report
         results = item.stash.get(_RESULTS, [])
@@ -78,7 +80,19 @@ class Execution:
         elif results:
             self._reconcile(report, results, item, raised=call.excinfo is not None)
             report.fmha_results = [result.to_json() | {"test": item.nodeid} for result in results]
+            if item.config.getoption("xmlpath", None):
+                item.user_properties += [pair for result in results for pair in self._properties(result)]
         return report
+
+    def _properties(self, result: Result) -> list[tuple[str, str]]:
+        command = text.reproducer(result, self._runner.settings.cwd, several_gpus=self._several_gpus)
+        reuse = [("fmha_reused", "resumed" if result.resumed else "true")] * result.reused
+        return [
+            ("fmha_outcome", result.outcome.value),
+            ("fmha_reproduce", command),
+            ("fmha_device", result.device),
+            *reuse,
+        ]
 
     def _reconcile(self, report: Any, results: list[Result], item: pytest.Item, *, raised: bool) -> None:
         """Makes pytest's verdict on a test and the outcomes of its cases agree."""
@@ -104,8 +118,7 @@ class Execution:
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, reason)
 
     def _explain(self, result: Result) -> str:
-        several = len(self._runner.host.machine.gpus) > 1
-        return text.failure(result, self._runner.settings.cwd, several_gpus=several)
+        return text.failure(result, self._runner.settings.cwd, several_gpus=self._several_gpus)
 
 
 def _fail(report: Any, message: str) -> None:

@@ -1,10 +1,14 @@
 """The plugin's command-line options, ini keys and markers."""
 
+import os
 from argparse import ArgumentTypeError
+from pathlib import Path
 
 import pytest
 
 from fmha_harness.devices.catalogue import find_device
+from fmha_harness.fleet.shards import read_shard
+from fmha_harness.launch.wrapper import PRESETS
 from fmha_harness.settings import (
     DEFAULT_CPU_BUDGET,
     DEFAULT_TIMEOUT,
@@ -14,12 +18,13 @@ from fmha_harness.settings import (
     read_seconds,
 )
 
+AUDIT_ACCEPT = "fmha_audit_accept"
 MARKERS = {
     "debug": "four quick tests that show the set-up works",
     "smoke": "every feature of the binary, in seconds",
     "fmha": "the nine self-attention sweeps",
     "fmhca": "the cross-attention sweep",
-    "bench": "shapes for timing",
+    "bench": "shapes for timing; each launch gets a GPU to itself",
 }
 
 
@@ -53,11 +58,36 @@ def add_options(parser: pytest.Parser) -> None:
         default=DEFAULT_CPU_BUDGET,
         help=f"on a CPU, skip cases above this; `none` lifts it (default: {DEFAULT_CPU_BUDGET:g})",
     )
+    add("--fmha-waivers", metavar="FILE", help="read this waiver file in place of the project's waivers.toml")
+    add("--fmha-shard", metavar="I/N", type=read_shard, help="run the I-th of N shards, counted from 1")
+    add(
+        "--fmha-resume",
+        metavar="REPORT",
+        action="append",
+        default=[],
+        help="don't launch what passed there with the same kernel, device and command; may be repeated",
+    )
+    add("--fmha-no-reuse", action="store_true", help="launch identical commands again, as to look for a race")
+    add("--fmha-wrap", metavar="COMMAND", help=f"run each launch under a command, or {', '.join(PRESETS)}")
+    add(
+        "--fmha-probe-skips",
+        metavar="N",
+        type=read_count,
+        default=0,
+        help="at the end, launch N of the skipped cases and report those that pass",
+    )
+    parser.addini(
+        AUDIT_ACCEPT, "rules that `fmha-harness rules audit` does not hold against you", type="args"
+    )
     parser.addini("fmha_min_executed", "the default of --fmha-min-executed", default="0")
 
 
 def read_settings(config: pytest.Config) -> Settings:
     option, cwd = config.option, config.invocation_params.dir
+
+    def path(name: str) -> Path:
+        return cwd / os.path.expanduser(name)
+
     return Settings(
         root=config.rootpath,
         cwd=cwd,
@@ -67,7 +97,11 @@ def read_settings(config: pytest.Config) -> Settings:
         disable_rules=option.disable_rules,
         timeout=option.fmha_timeout,
         cpu_budget=option.fmha_cpu_budget,
-        workers=getattr(config, "workerinput", {}).get("workercount", 1),
+        waivers=None if option.fmha_waivers is None else path(option.fmha_waivers),
+        wrap=option.fmha_wrap,
+        reuse=not option.fmha_no_reuse,
+        resume=[path(name) for name in option.fmha_resume],
+        report=path(option.fmha_report) if option.fmha_report else None,
     )
 
 

@@ -45,11 +45,11 @@ class Tally:
         if len(self.warnings) < _MOST_WARNINGS:
             self.warnings.update(dict.fromkeys(result.warnings))
 
-    def shortfall(self, least: int) -> str | None:
+    def shortfall(self, least: int, option: str = "--fmha-min-executed") -> str | None:
         """Why the run proves too little, if it does."""
         if self.executed >= least:
             return None
-        text = f"{self.executed} cases were executed, but at least {least} must be (--fmha-min-executed)"
+        text = f"{self.executed} cases were executed, but at least {least} must be ({option})"
         stops = ", ".join(f"{rule} ({count})" for rule, count in self.stops.most_common())
         return f"{text}; stopped by {stops}" if stops else text
 

@@ -1,0 +1,1 @@
+"""What the rules do to the sweeps on any set of GPUs, found without launching anything."""
