@@ -19,6 +19,7 @@ from fmha_harness.cases.builders import (
     reduced_combinations_bf16,
     reduced_combinations_fp16,
 )
+from fmha_harness.contract.claims import kernel
 from fmha_harness.devices.device import Device
 from fmha_harness.engine.discovery import export_rules
 from fmha_harness.engine.rule import rule, unless, when
@@ -59,6 +60,7 @@ __all__ = [
     "fmha_harness",
     "grid",
     "idfn",
+    "kernel",
     "reduced2x_combinations_bf16",
     "reduced2x_combinations_fp16",
     "reduced_combinations_bf16",

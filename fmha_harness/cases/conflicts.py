@@ -9,6 +9,8 @@ _EXCLUSIVE = (
     ("bidirectional", "chunked_attention_size"),
     ("alibi", "alibi_non_causal"),
     ("custom_mask", "mask_pattern"),
+    ("force_cpu", "torch_device"),
+    ("recipe", "kv_precision"),
 )
 _EXCLUSIVE_INDICES = [[FmhaFields._fields.index(name) for name in group] for group in _EXCLUSIVE]
 
@@ -21,6 +23,8 @@ def refuse_conflicts(case: FmhaFields) -> None:
             raise CaseError(f"{first} and {second} exclude each other; keep one")
     if case.num_kv_heads is not None and case.num_head % case.num_kv_heads:
         raise CaseError(f"num_kv_heads={case.num_kv_heads} must divide num_head={case.num_head}")
+    if (case.dropout_p or 0) >= 1:
+        raise CaseError(f"dropout_p={case.dropout_p} must be below 1")
     chunk = case.chunked_attention_size
     if chunk is not None and chunk & (chunk - 1):
         raise CaseError(f"chunked_attention_size={chunk} must be a power of two; chunk_size takes any size")

@@ -27,7 +27,10 @@ PRECISION = Choice(
     e4m3_fp16="-e4m3-fp16",
     e4m3_fp32="-e4m3-fp32",
     fp32="-x-fp32",
+    e5m2="-x-e5m2",
+    hif8="-x-hif8",
 )
+KV_PRECISION = Choice("kv_", e4m3="-x-kv-e4m3", int8="-x-kv-int8", int4="-x-kv-int4")
 LAYOUT = Choice(
     packed_qkv="", contiguous_q_kv="-contiguous-q-kv", separate_q_k_v="-separate-q-k-v", paged_kv="-paged-kv"
 )
@@ -133,6 +136,12 @@ class FmhaFields(NamedTuple):
     seed: _Seed = None
     probe: Annotated[str | None, Name("-x-probe", "probe_")] = None
     force_cpu: _ForceCpu = False
+    torch_device: Annotated[str | None, Name("-x-device", "on_")] = None
+    recipe: Annotated[str | None, Name("-x-recipe", "recipe_")] = None
+    quantizer: Annotated[str | None, Name("-x-quantizer", "quant_")] = None
+    kv_precision: Annotated[str | None, KV_PRECISION] = None
+    backward: Annotated[bool, Switch("-x-backward", "backward")] = False
+    dropout_p: Annotated[float | None, Real("-x-dropout", "drop", least=0)] = None
     extra_flags: _ExtraFlags = ()
 
 

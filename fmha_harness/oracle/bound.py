@@ -1,0 +1,126 @@
+"""How far a correct kernel may be from the reference, element by element. docs/oracle.md derives it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmha_harness.oracle.inputs import Batch, Inputs
+from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.reference import Block, against_keys, over_values
+from fmha_harness.precision.formats import FP32
+
+FALSE_ALARM = 1e-7
+"""The chance, for one probe of one case, that independent roundings add up beyond the bound."""
+_HEADROOM = 1.25
+"""Keeps a perfectly rounded result at a margin of 0.8, so that margins near 1 mean something."""
+_NARROW_STEP = 8
+"""Tensor cores add this many products exactly before they round to a 16-bit accumulator."""
+
+
+class Bound(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    drift: Tensor
+    """For each row, the relative error that may have the same sign everywhere."""
+
+
+class WeightErrors(NamedTuple):
+    """Half-widths. The weights' are absolute; the rest are relative, and one for each row."""
+
+    weights: Tensor
+    underflow: Tensor
+    summed: Tensor
+    """Of the weights' sum against the sink, from errors in the scores."""
+    drift: Tensor
+
+
+def spread(elements: int) -> float:
+    """How many half-widths a sum of uniform errors stays within, for all of so many elements."""
+    return math.sqrt(2 * math.log(2 * max(elements, 1) / FALSE_ALARM) / 3)
+
+
+def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int) -> Bound:
+    arithmetic, size = problem.arithmetic, block.out.abs()
+    errors = weight_errors(problem, inputs, batch, block, elements, worst=inputs.probe.coded)
+    drift = errors.drift + block.sink_weight * errors.summed.clamp(max=30).expm1()
+    if inputs.probe.coded:
+        noise = over_values(errors.weights, block.v, torch.abs_) + size * errors.weights.sum(-1, keepdim=True)
+    else:
+        squares = errors.weights.square_()
+        variance = over_values(squares, block.v, torch.square) + size.square() * squares.sum(-1, keepdim=True)
+        # Equal weights all round the same way, and so do all that underflow.
+        level = block.v.sum(2, dtype=torch.float32).abs()[:, :, None, None] / max(block.v.shape[2], 1)
+        noise = spread(elements) * variance.sqrt() + size * arithmetic.weights.roundoff
+        noise += errors.underflow * (size + level)
+    noise += size * drift
+    rounding = _HEADROOM * ((size + noise) * arithmetic.output.roundoff).clamp(min=arithmetic.output.tiny)
+    lse = errors.summed + errors.drift + errors.underflow + arithmetic.weights.roundoff
+    return Bound((noise + rounding) * block.visible.any(-1, keepdim=True), lse, drift + 2 * errors.underflow)
+
+
+def weight_errors(
+    problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int, *, worst: bool
+) -> WeightErrors:
+    """With `worst`, each weight's error is its largest, for a sum in which nothing cancels."""
+    arithmetic, p = problem.arithmetic, block.weights
+    terms = (block.q != 0).sum(-1, keepdim=True).double()
+    reach = terms.sqrt().clamp(1, spread(elements))  # from a score's half-width to its largest error
+    lse_size = block.lse.nan_to_num(neginf=0.0).abs()
+    score, common = _score_errors(problem, inputs, batch, block, terms, reach, lse_size)
+
+    # Only differences of scores matter. Measured from a key that has most of the weight, its own is zero.
+    leading = score * (p > 0.5)
+    lead = leading.sum(-1, keepdim=True)
+    score = score.sub_(leading, alpha=2).add_(lead)
+    relative = score.mul_(2 * reach).clamp_(max=60).expm1_().mul_(0.5)  # covers renormalising as well
+    absolute = relative.mul_(p)
+    summed = absolute.sum(-1, keepdim=True) + common + reach * lead
+
+    steps = block.visible.sum(-1, keepdim=True).double() / (_NARROW_STEP if arithmetic.narrow else 1)
+    u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
+    summing = u_sum * (4 + steps.sqrt()) * (spread(elements) if worst else 1)
+    tiny = arithmetic.weights.tiny
+    underflow = p.clamp(max=tiny).mul_(_HEADROOM * (p < tiny / arithmetic.weights.roundoff))
+    if not worst:
+        absolute /= reach
+    absolute.addcmul_(p, summing + arithmetic.weights.roundoff).add_(underflow)
+    drift = u_sum * steps / 2 + 4 * arithmetic.softmax.roundoff * (lse_size + 2)
+    return WeightErrors(absolute, underflow.sum(-1, keepdim=True), summed, drift)
+
+
+def _score_errors(
+    problem: Problem,
+    inputs: Inputs,
+    batch: Batch,
+    block: Block,
+    terms: Tensor,
+    reach: Tensor,
+    lse_size: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The half-width of each score's own error, and the error that all scores of a row share."""
+    arithmetic, u_q = problem.arithmetic, inputs.q_roundoff
+    q_size = (block.q * problem.scale).abs_().clamp_(min=arithmetic.query.tiny / u_q) * (block.q != 0)
+    shift = q_size.new_zeros(problem.d) if batch.k_shift is None else batch.k_shift.double()
+    common = u_q * (q_size @ shift.abs())[..., None]
+    size = against_keys(q_size.square_(), block.k, lambda k: k.sub_(shift).square_()).sqrt_()
+
+    steps = terms if arithmetic.accumulator is FP32 else terms / _NARROW_STEP
+    u_dot = arithmetic.accumulator.roundoff * (2 + steps.sqrt())
+    raw_size = block.raw.abs()
+    error = size.mul_(u_q + u_dot).addcmul_(raw_size, u_dot)
+    u_softmax = arithmetic.softmax.roundoff
+    if problem.softcap:
+        error += common
+        nearest = raw_size.addcmul_(error, -reach).clamp_(min=0).div_(problem.softcap)
+        error *= 1 - nearest.tanh_().square_()
+        # fp32 kernels build tanh from exp, whose error is absolute.
+        error += 4 * FP32.roundoff * problem.softcap
+        common = torch.zeros_like(common)
+    row = 2 * lse_size + 4
+    if block.slopes is not None:  # a causal kernel may add slope * j in place of the distance
+        row = row + block.slopes * max(batch.q.shape[2], batch.k.shape[2])
+    return error.add_(block.scores.abs(), alpha=2 * u_softmax).add_(u_softmax * row), common

@@ -1,0 +1,108 @@
+"""The material from which a probe builds Q, K and V for one group of sequences."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fmha_harness.cases.meaning import Group
+from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.precision.formats import FP32, Format
+
+
+@dataclass(frozen=True)
+class Draw:
+    problem: Problem
+    group: Group
+    generator: torch.Generator
+    mask: Tensor | None
+
+    @property
+    def q_shape(self) -> tuple[int, int, int, int]:
+        return self.group.sequences, self.problem.heads, self.group.queries, self.problem.d
+
+    @property
+    def k_shape(self) -> tuple[int, int, int, int]:
+        return self.group.sequences, self.problem.kv_heads, self.group.keys, self.problem.d
+
+    @property
+    def v_shape(self) -> tuple[int, int, int, int]:
+        return (*self.k_shape[:3], self.problem.dv)
+
+    @property
+    def unit(self) -> float:
+        """A value for Q that makes `scale * unit` about 1 and that a kernel can scale almost exactly.
+
+        With Q in powers of two times this, the allowance for rounding `scale * q` nearly vanishes.
+        """
+        return exact_unit(self.problem.scale, self.problem.arithmetic.query)[0]
+
+    @property
+    def loudest_value(self) -> float:
+        """As large a V as every correct kernel can sum."""
+        return 0.25 if self.problem.arithmetic.narrow else min(self.problem.format.largest / 4, 2.0**20)
+
+    def zeros(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self.generator.device)
+
+    def indices(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.generator.device)
+
+    def normal(self, shape: tuple[int, ...], deviation: float = 1.0) -> Tensor:
+        """Already in the input format, to keep long sequences small."""
+        values = self.zeros(shape).normal_(0, deviation, generator=self.generator)
+        return values.to(dtype_of(self.problem.format))
+
+    def uniform(self, shape: tuple[int, ...], low: float, high: float) -> Tensor:
+        return self.zeros(shape).uniform_(low, high, generator=self.generator)
+
+    def integers(self, shape: tuple[int, ...], count: int) -> Tensor:
+        """From 0 to count - 1."""
+        return torch.randint(max(count, 1), shape, generator=self.generator, device=self.generator.device)
+
+    def signs(self, shape: tuple[int, ...]) -> Tensor:
+        return self.zeros(shape).random_(2, generator=self.generator).mul_(2).sub_(1)
+
+    def noise_q(self) -> Tensor:
+        """Standard normal, unless the scale would push scores beyond a deviation of 16."""
+        deviation = abs(self.problem.scale) * math.sqrt(self.problem.d)
+        return self.normal(self.q_shape, min(1.0, 16 / deviation) if deviation else 1.0)
+
+    def exact_q(self) -> Tensor:
+        """Random signs, sized so that keys of deviation 1 give scores of deviation about 1."""
+        return self.signs(self.q_shape).mul_(self.unit * 2.0 ** -math.floor(math.log2(self.problem.d) / 2))
+
+    def by_row(self, choices: list[float]) -> Tensor:
+        """[batch, heads, queries]: the choices in turn, from a random start."""
+        batch, heads, queries, _ = self.q_shape
+        turn = self.indices(batch * heads).view(batch, heads, 1) + self.indices(queries)
+        table = torch.tensor(choices, dtype=torch.float32, device=turn.device)
+        return table[(turn + self.integers((1,), len(choices))) % len(choices)]
+
+    def coded_values(self, code: Tensor, size: float) -> Tensor:
+        """V in which key j is zero but for channel `code[j]`, rotated and sized differently for each head."""
+        heads = (*self.v_shape[:2], 1, 1)
+        channel = (code[:, None] + self.integers(heads, self.problem.dv)) % self.problem.dv
+        amplitude = self.uniform(heads, size / 2, size).expand(channel.shape)
+        return self.zeros(self.v_shape).scatter_(3, channel, amplitude)
+
+
+@lru_cache(maxsize=256)
+def exact_unit(scale: float, format: Format) -> tuple[float, float]:
+    """A q for which `scale * q`, and that times log2(e), round best; and the larger relative error."""
+    if scale == 0:
+        return 1.0, format.roundoff
+    significand, error = 1.0, format.roundoff
+    if format is not FP32:
+        candidates = torch.arange(1, 2, 2 * format.roundoff, dtype=torch.float64)
+        fraction = abs(math.frexp(scale)[0])
+        products = torch.stack([candidates * fraction, candidates * fraction * math.log2(math.e)])
+        errors = (products.to(dtype_of(format)).double() / products - 1).abs().amax(0)
+        best = int(errors.argmin())
+        significand, error = float(candidates[best]), max(float(errors[best]), format.roundoff / 64)
+    exponent = min(max(-math.frexp(scale * significand)[1], -8), 6)
+    return math.copysign(significand * 2.0**exponent, scale), error

@@ -1,0 +1,62 @@
+"""The reference and its bound, put together for the rows that are checked."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fmha_harness.cases.meaning import Group
+from fmha_harness.oracle.bound import bound
+from fmha_harness.oracle.inputs import Batch, Inputs
+from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.reference import blocks
+from fmha_harness.oracle.sampling import sample_rows
+
+
+@dataclass(frozen=True)
+class Expected:
+    """For one group. All but `rows` are [batch, heads, checked row, dv or 1], in float64."""
+
+    rows: Tensor
+    out: Tensor
+    bound: Tensor
+    lse: Tensor
+    lse_bound: Tensor
+    drift: Tensor
+    concentration: Tensor
+    """The sum of the squared weights: 1 where one key has them all."""
+    keys_seen: Tensor
+
+
+def expect(problem: Problem, inputs: Inputs) -> list[Expected]:
+    rows = [sample_rows(problem, group, inputs.seed) for group in problem.groups]
+    checked = sum(group.sequences * len(some) for group, some in zip(problem.groups, rows, strict=True))
+    elements = checked * problem.heads * problem.dv
+    return [
+        _expect(problem, inputs, *parts, elements)
+        for parts in zip(problem.groups, inputs.batches, rows, strict=True)
+    ]
+
+
+def _expect(
+    problem: Problem, inputs: Inputs, group: Group, batch: Batch, rows: Tensor, elements: int
+) -> Expected:
+    shape = (group.sequences, problem.heads, len(rows))
+    widths = (problem.dv, problem.dv, 1, 1, 1, 1, 1)
+    wholes = [torch.empty(*shape, width, dtype=torch.float64, device=rows.device) for width in widths]
+    for block in blocks(problem, inputs, batch, rows):
+        limits = bound(problem, inputs, batch, block, elements)
+        concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
+        seen = block.visible.sum(-1, keepdim=True).expand(block.lse.shape)
+        parts = (block.out, limits.out, block.lse, limits.lse, limits.drift, concentration, seen)
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[block.index] = part.flatten(1, 2)
+    expected = Expected(rows, *wholes)
+    if batch.nan_rows is not None:
+        spoilt = batch.nan_rows[rows] & (expected.keys_seen > 0)
+        expected.out.masked_fill_(spoilt, math.nan)
+        expected.lse.masked_fill_(spoilt, math.nan)
+    return expected

@@ -1,0 +1,29 @@
+"""What the oracle says about a kernel."""
+
+from dataclasses import dataclass, field
+
+
+class Fault(Exception):
+    """The kernel broke the contract.
+
+    `kind` is one word: value, nan, bias, lse, guard, input, repeat or return.
+    """
+
+    def __init__(self, kind: str, message: str, details: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.details = details or []
+
+
+@dataclass
+class Evidence:
+    """What was compared, over all probes so far."""
+
+    probes: list[str] = field(default_factory=list)
+    tested: int = 0
+    failed: int = 0
+    infs: int = 0
+    margin: float = 0.0
+    """The worst error over its bound."""
+    rows_checked: int = 0
+    rows: int = 0

@@ -1,0 +1,110 @@
+"""Tensors inside poisoned buffers, so that a stray read spoils the result and a stray write shows."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fmha_harness.oracle.finding import Fault
+
+POISON = 0xFF
+"""In every byte, this is NaN in each floating-point format and -1 in each integer one."""
+FAR = 1 << 31
+"""The offset, in elements, that a 32-bit index can't reach."""
+_ALIGNMENT = 256
+_LARGEST_BAND = 1 << 16
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """Equal NaNs compare equal this way."""
+    return tensor.view(_BITS[tensor.element_size()])
+
+
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def scattered_strides(shape: Sequence[int], draw: random.Random) -> list[int]:
+    """Any order of the outer axes, with gaps. Rows stay as aligned as they were, as GPU kernels need."""
+    strides, extent = [1] * len(shape), shape[-1] + draw.choice((0, 16, 32))
+    for axis in draw.sample(range(len(shape) - 1), len(shape) - 1):
+        strides[axis] = extent
+        extent *= shape[axis] + draw.randint(1, 2)
+    return strides
+
+
+def far_strides(shape: Sequence[int]) -> list[int]:
+    """The last slice of the outermost axis lies beyond 2^31, though each stride may fit in 32 bits."""
+    strides = contiguous_strides(shape)
+    axis = next((axis for axis, size in enumerate(shape[:-1]) if size > 1), None)
+    if axis is not None:
+        strides[axis] = max(strides[axis], (FAR // (shape[axis] - 1) // _ALIGNMENT + 1) * _ALIGNMENT)
+    return strides
+
+
+class Guarded:
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[int],
+        *,
+        skipped: int = 0,
+    ) -> None:
+        """`view` starts poisoned. It has `skipped` more slices at its start, which are never touched."""
+        self.name = name
+        whole = (shape[0] + skipped, *shape[1:])
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(whole, strides, strict=True) if size)
+        row = (strides[-2] if len(strides) > 1 else 1) * dtype.itemsize
+        band = _round_up(min(128 * row, _LARGEST_BAND))
+        self._buffer = torch.empty(
+            2 * band + _round_up(extent * dtype.itemsize), dtype=torch.uint8, device=device
+        )
+        self.view = self._buffer.view(dtype).as_strided(whole, tuple(strides), band // dtype.itemsize)
+        self._live = bits(self.view)[skipped:]
+        self._values: Tensor | None = None
+        # The gigabytes between far slices are left alone, so on a CPU they take no memory.
+        sparse = extent > FAR and extent > 4 * math.prod(shape)
+        self._poisoned = (self._buffer[:band], self._buffer[-band:]) if sparse else (self._buffer,)
+        for part in self._poisoned:
+            part.fill_(POISON)
+        if sparse:
+            self.poison()
+
+    def poison(self) -> None:
+        self._live.fill_(-1)
+
+    def fill(self, values: Tensor) -> None:
+        self._values = bits(values.to(self._buffer.device))
+        self._live.copy_(self._values)
+
+    def negate(self) -> None:
+        """Flips every sign bit in place, poisoned slots of a paged cache aside."""
+        assert self._values is not None
+        sign = torch.iinfo(self._values.dtype).min
+        self._values = self._values.where(self._values == -1, self._values ^ sign)
+        self._live.copy_(self._values)
+
+    def check_unchanged(self) -> None:
+        if self._values is not None and not torch.equal(self._live, self._values):
+            changed = int((self._live != self._values).sum())
+            raise Fault("input", f"the kernel changed {changed} elements of its input {self.name}")
+
+    def check_surroundings(self) -> None:
+        """This ends the tensor's use: it is poisoned again, so that all of the buffer must be poison."""
+        self.poison()
+        for part in self._poisoned:
+            if part.min() != POISON:
+                written = int((part != POISON).sum())
+                raise Fault("guard", f"the kernel wrote {written} bytes outside of {self.name}")
+
+
+def _round_up(size: int) -> int:
+    return (size // _ALIGNMENT + 1) * _ALIGNMENT

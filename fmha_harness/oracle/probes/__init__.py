@@ -1,0 +1,52 @@
+"""Probes: inputs built to expose one kind of fault. Each file here holds some; there is no registry."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fmha_harness.oracle.draw import Draw
+
+
+class Values(NamedTuple):
+    """Q, K and V as [batch, heads, length, dim]. They are rounded to the input format afterwards."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    k_shift: Tensor | None = None
+    """A part [dim] that all keys share. Softmax ignores it, and so does the bound."""
+    nan_at: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
+    """Where the kernel is given NaN in place of the values, for each of Q, K and V."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    name: str
+    build: Callable[[Draw], Values]
+    order: int
+    exact_q: bool = False
+    """Q holds only zeros and powers of two times `Draw.unit`."""
+    coded: bool = False
+    """V follows the position, so errors may add up where random signs would cancel them."""
+    memory: str = "contiguous"
+    """`contiguous`, `strided` or `far`."""
+    repeats: bool = False
+    tests_bias: bool = False
+    on_request: bool = False
+    """Runs only when `-x-probe` names it."""
+    when_large: bool = False
+    """Runs even on cases that are too large for every probe."""
+
+
+@cache
+def all_probes() -> dict[str, Probe]:
+    modules = [importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)]
+    probes = [value for module in modules for value in vars(module).values() if isinstance(value, Probe)]
+    return {probe.name: probe for probe in sorted(probes, key=lambda probe: probe.order)}

@@ -1,0 +1,46 @@
+"""Position-coded V: the output spells which keys were seen, and with what weight."""
+
+import torch
+
+from fmha_harness.oracle.draw import Draw
+from fmha_harness.oracle.masks import key_range
+from fmha_harness.oracle.probes import Probe, Values
+
+
+def _flat(draw: Draw) -> Values:
+    """Q = 0, so each channel counts its visible keys. V is large, so that a 16-bit sum overflows."""
+    v = draw.coded_values(draw.indices(draw.group.keys), draw.loudest_value)
+    return Values(draw.zeros(draw.q_shape), draw.normal(draw.k_shape), v)
+
+
+def _edges(draw: Draw) -> Values:
+    """Each row favours the keys just inside and outside its mask, so one key counts among thousands."""
+    (_, queries, keys), d = draw.group, draw.problem.d
+    rows, key = draw.indices(queries), draw.indices(keys)
+    first, last = key_range(draw.problem.masking, rows, queries, keys)
+    targets = torch.stack([first - 1, first, last, last + 1, draw.integers((queries,), keys)], 1)
+    q = draw.zeros(draw.q_shape[2:]).scatter_(1, targets % d, 8 * draw.unit)
+    k = draw.zeros(draw.k_shape[2:]).scatter_(1, key[:, None] % d, 1.0)
+    return Values(q.expand(draw.q_shape), k.expand(draw.k_shape), draw.coded_values(key // d + key % d, 1.0))
+
+
+def _weights(draw: Draw) -> Values:
+    """Each channel shows a single key's weight, over scores some 10 apart. Exposes an inexact exp."""
+    (batch, _, keys), dv = draw.group, draw.problem.dv
+    q, k, v = draw.zeros(draw.q_shape), draw.zeros(draw.k_shape), draw.zeros(draw.v_shape)
+    used = min(draw.problem.d, 2)  # a second, finer channel makes scores that 16 bits can't hold
+    q[..., -1] = draw.by_row([draw.unit, -draw.unit, 2 * draw.unit])
+    q[..., -used] = q[..., -1]
+    k[..., -used] = draw.uniform(draw.k_shape[:3], -0.1, 0.1)
+    k[..., -1] = draw.uniform(draw.k_shape[:3], -6, 6)
+    if keys:
+        # Half of the keys are near the end, which is all that a short window over a long cache sees.
+        back = draw.integers((batch, draw.problem.kv_heads, 1, dv), keys)
+        back[..., ::2] %= draw.group.queries + 16
+        v.scatter_(2, keys - 1 - back, min(draw.loudest_value, 1024.0))
+    return Values(q, k, v)
+
+
+FLAT = Probe(name="flat", build=_flat, order=10, exact_q=True, coded=True)
+EDGES = Probe(name="edges", build=_edges, order=20, exact_q=True, coded=True, when_large=True)
+WEIGHTS = Probe(name="weights", build=_weights, order=35, exact_q=True, coded=True)

@@ -1,0 +1,99 @@
+"""A case, spelt out for one kernel: actual lengths, the layout, and the precision of each step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.meaning import Group, Masking, masking, sequence_groups
+from fmha_harness.contract.claims import Claims
+from fmha_harness.contract.limits import is_paged, page_size, precision_run
+from fmha_harness.precision.formats import FORMATS, FP16, FP32, Format, input_format
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The coarsest format that a correct kernel may use at each step."""
+
+    query: Format
+    """Of `scale * q`."""
+    weights: Format
+    output: Format
+    accumulator: Format
+    """Of the two matmuls, and of the sum of weights."""
+    softmax: Format = FP32
+
+    @property
+    def narrow(self) -> bool:
+        """Whether scores or sums are held in 16 bits, so that probes must keep them in range."""
+        return min(self.accumulator.bits, self.softmax.bits) < 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    case: FmhaArgs
+    claims: Claims
+    groups: tuple[Group, ...]
+    heads: int
+    kv_heads: int
+    d: int
+    dv: int
+    scale: float
+    softcap: float | None
+    masking: Masking
+    layout: str
+    page_size: int
+    precision: str
+    format: Format
+    """In which the probes' values are drawn."""
+    arithmetic: Arithmetic
+    device: torch.device
+    """The kernel's."""
+
+    @property
+    def oracle_device(self) -> torch.device:
+        """The kernel's device, where that has float64."""
+        return self.device if self.device.type == "cuda" else torch.device("cpu")
+
+    @property
+    def has_alibi(self) -> bool:
+        return self.case.alibi or self.case.alibi_non_causal
+
+
+def dtype_of(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.storage)
+    return dtype
+
+
+def spell_out(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
+    groups = sequence_groups(case)
+    precision = precision_run(case, claims)
+    format = input_format(precision)
+    accumulator = FP16 if precision == "fp16" else FP32 if format is FP32 else FORMATS[claims.accumulator]
+    return Problem(
+        case=case,
+        claims=claims,
+        groups=groups,
+        heads=case.num_head,
+        kv_heads=case.num_kv_heads or case.num_head,
+        d=case.head_dim,
+        dv=case.head_dim_v or case.head_dim,
+        scale=case.head_dim**-0.5 if case.scale_bmm1 is None else case.scale_bmm1,
+        softcap=case.softcap or None,
+        masking=masking(case),
+        layout=_layout(case, claims, ragged=len(groups) > 1),
+        page_size=page_size(case, claims),
+        precision=precision,
+        format=format,
+        arithmetic=Arithmetic(format, format, format, accumulator),
+        device=device,
+    )
+
+
+def _layout(case: FmhaArgs, claims: Claims, *, ragged: bool) -> str:
+    if is_paged(case, claims):
+        return "paged"
+    unpaged = [layout for layout in claims.layouts if layout != "paged"]
+    return "thd" if ragged and "thd" in unpaged else unpaged[0]

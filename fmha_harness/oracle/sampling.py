@@ -1,0 +1,33 @@
+"""Which query rows get a reference, when all of them would cost too much."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from fmha_harness.cases.meaning import Group
+from fmha_harness.oracle.problem import Problem
+
+WORK_BUDGET = {"cpu": 1 << 29, "cuda": 1 << 35}
+"""For one probe: rows x keys x (d + dv), over all heads and sequences."""
+_TILES = (16, 32, 64, 128, 256)
+
+
+def sample_rows(problem: Problem, group: Group, seed: int) -> Tensor:
+    """All rows, or the edges of the first and last tiles, then other tiles' edges and random rows."""
+    device = problem.oracle_device
+    work = sum(g.sequences * g.queries * max(g.keys, 16) for g in problem.groups)
+    work *= problem.heads * max(problem.d + problem.dv, 128)
+    wanted = group.queries * WORK_BUDGET[device.type] // max(work, 1)
+    if wanted >= group.queries:
+        return torch.arange(group.queries, device=device)
+    tiles = (*_TILES, *problem.claims.tiles)
+    edges = {0, group.queries, group.queries - group.keys, 1 << 15, 1 << 16}
+    edges.update(edge for tile in tiles for edge in (tile, (group.queries - 1) // tile * tile))
+    draw = random.Random(seed)
+    for _ in range(max(2, wanted // 4)):
+        tile = draw.choice(tiles)
+        edges.add(draw.randrange(group.queries) // tile * tile)
+    rows = {row for edge in edges for row in (edge - 1, edge) if 0 <= row < group.queries}
+    rows.update(draw.sample(range(group.queries), min(max(4, wanted - len(rows)), group.queries)))
+    return torch.tensor(sorted(rows), device=device)

@@ -1,0 +1,89 @@
+"""The kernel under test, as the oracle calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.contract.claims import OFF, declaration_of, named_parameters
+from fmha_harness.contract.limits import refusal
+from fmha_harness.errors import SetupError
+from fmha_harness.oracle.problem import Problem, spell_out
+
+_MEANS_OFF = (None, 0, (None, None), (-1, -1))
+_ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mps")
+
+
+class KernelRaised(Exception):
+    """Its cause is the kernel's exception, as opposed to one of ours."""
+
+
+class Subject:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        declaration = declaration_of(function)
+        self.claims, self._refuses = declaration.claims, declaration.refuses
+        self.has_own_limits = self._refuses is not None
+        parameters = [parameter for parameter in named_parameters(function) if parameter.name in OFF]
+        self.needs_out = any(p.name == "out" and p.default is p.empty for p in parameters)
+        # A default that means "off" is the kernel's own way to say so, and is left to apply.
+        self._off = {p.name: OFF[p.name] for p in parameters if p.default not in _MEANS_OFF}
+
+    def refusal(self, case: FmhaArgs) -> str | None:
+        return refusal(case, self.claims) or (self._refuses(case) if self._refuses else None) or None
+
+    def device(self, case: FmhaArgs) -> torch.device:
+        wanted = ("cpu",) if case.force_cpu else self.claims.devices or (*_ACCELERATORS, "cpu")
+        for name in wanted:
+            module = getattr(torch, name, None)
+            if hasattr(module, "is_available") and torch.get_device_module(name).is_available():
+                return torch.device(name)
+        raise SetupError(
+            f"the kernel needs {' or '.join(wanted)}, which torch {torch.__version__} does not find here; "
+            "use a machine and a build of torch that have it"
+        )
+
+    def problem(self, case: FmhaArgs) -> Problem:
+        return spell_out(case, self.claims, self.device(case))
+
+    def call(self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]) -> Any:
+        """Waits for the device, so that an asynchronous error or hang is charged to this call."""
+        named = {name: value for name, value in features.items() if name in self.claims.features}
+        try:
+            with _poisoned_allocations(problem.device, qkv[0]):
+                result = self.function(*qkv, **self._off | named)
+            synchronize(problem.device)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # sys.exit too
+            raise KernelRaised from error
+        return result
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device.type).synchronize()
+
+
+@contextmanager
+def _poisoned_allocations(device: torch.device, q: torch.Tensor) -> Iterator[None]:
+    """Makes the kernel's own `torch.empty` hold NaN, so that an unwritten element can't be right by luck."""
+    if device.type != "cpu":
+        # The caching allocator hands this block out again. Deterministic mode would change the kernels.
+        torch.full((q.numel() * q.element_size(),), 0xFF, dtype=torch.uint8, device=device)
+        yield
+        return
+    # The public switch also imports the compiler, which takes seconds.
+    before = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])

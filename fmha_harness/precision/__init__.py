@@ -1,0 +1,1 @@
+"""Number formats and what is built on them."""
