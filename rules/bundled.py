@@ -20,7 +20,7 @@ def bundled_kernel_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: De
         ),
         ((case.num_grouped_heads or 1) > 1, "the bundled kernel has no -num-grouped-heads"),
         (case.skip_softmax_threshold or case.skip_softmax_stat, "the bundled kernel has no skip-softmax"),
-        (case.probe or case.mask_pattern or case.chunk_size, "this needs the oracle: name bin/libfmha.so"),
+        (case.probe or case.mask_pattern, "this needs the oracle: name bin/libfmha.so"),
         (gpu and least is None, f"the bundled GPU path has no {case.precision}"),
         (
             gpu and hardware.compute_cap < (least or 0),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
+from fmha_harness.contract.claims import Claims
 from fmha_harness.devices.device import CPU, Device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.engine.rule import Rule
@@ -62,6 +64,10 @@ class Kernel(ABC):
     can_use_gpu = True
     dialect: Dialect = FmhaDialect()
     """What the program of `command` speaks."""
+    claims: Claims | None = None
+    """What a kernel that our oracle checks says of itself."""
+    versions: Mapping[str, str] = {}
+    """Of the libraries that such a kernel loaded, such as `torch`; and under `cpu`, the instruction set."""
     declarations: Sequence[Rule] = ()
     """Rules that follow from what the kernel says of itself. `--disable-rules` leaves these on."""
 
@@ -78,6 +84,10 @@ class Kernel(ABC):
     def gate(self, name: str) -> bool:
         """Whether a build gate is open. Gates bind NVIDIA's binary and dry runs; for others all are open."""
         return name in self.host.gates or not (self.nvidia or self.dry_run)
+
+    def version(self, library: str) -> tuple[int, ...]:
+        """Such as (2, 13, 0), for comparing. Empty for a library that the kernel did not load."""
+        return tuple(map(int, re.findall(r"\d+", self.versions.get(library, ""))[:3]))
 
     def hardware(self, case: Case) -> Device:
         """What would really run the case."""

@@ -3,13 +3,33 @@
 import os
 from pathlib import Path
 
+from fmha_harness.contract.names import absolute, adapter_names, adapter_target, is_library
+from fmha_harness.errors import SetupError, suggest
 from fmha_harness.launch.binary import BinaryKernel
 from fmha_harness.launch.kernel import Host, Kernel
+from fmha_harness.launch.warm import WarmKernel
 
 DEFAULT_KERNEL = "bin/fmha.exe"
 
 
 def resolve(name: str, base: Path, host: Host, *, dry_run: bool) -> Kernel:
     """A relative path in `name` is taken from `base`."""
-    path = Path(os.path.abspath(base / os.path.expanduser(name)))
-    return BinaryKernel(name, path, host, dry_run=dry_run)
+    if is_for_oracle(name, base):
+        return WarmKernel(name, base, host, dry_run=dry_run)
+    return BinaryKernel(name, absolute(name, base), host, dry_run=dry_run)
+
+
+def is_for_oracle(name: str, base: Path) -> bool:
+    """Whether the name is of a Python kernel or a library, and not of an executable."""
+    path, bare = absolute(name, base), not {"/", "."}.intersection(name)
+    if is_library(name):
+        return True
+    if path.suffix == ".py" and not (path.is_file() and os.access(path, os.X_OK)):
+        raise SetupError(f"name the function too, as in {name}:attention")
+    if path.is_file():
+        return False
+    if ":" in path.name or (bare and adapter_target(name)):
+        return True
+    if bare and not path.exists():
+        raise SetupError(f"{name!r} is neither a file nor an adapter; {suggest(name, adapter_names())}")
+    return False

@@ -1,0 +1,88 @@
+"""Put a kernel through a tier of cases, chosen to hurt, and say what was verified."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.contract.claims import PRECISIONS, Claims
+from fmha_harness.devices.nvml import detect
+from fmha_harness.errors import SetupError
+from fmha_harness.project import current_root
+from fmha_harness.report import text
+from fmha_harness.report.recorder import Recorder
+from fmha_harness.runner import Runner
+from fmha_harness.settings import (
+    DEFAULT_CPU_BUDGET,
+    DEFAULT_TIMEOUT,
+    Settings,
+    read_budget,
+    read_count,
+    read_seconds,
+)
+from fmha_harness.tiers.build import TIERS, build_tier
+from fmha_harness.tiers.progress import Progress
+
+_BINARY_CLAIMS = Claims(precisions=PRECISIONS)
+"""A binary claims nothing. Every value is offered to it, and its rules decide."""
+_SMOKE_TIMEOUT = 60.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function, lib.so or a binary")
+    add("--tier", choices=list(TIERS), default="smoke", help="default: smoke")
+    add("--report", metavar="FILE", type=Path, help="write a JSON Lines report")
+    add("-x", "--exitfirst", action="store_true", help="stop at the first failure")
+    add("--seed", metavar="N", type=read_count, default=0, help="picks the combinations and the inputs")
+    add(
+        "--timeout",
+        "--fmha-timeout",
+        metavar="S",
+        type=read_seconds,
+        help=f"for one case (default: {_SMOKE_TIMEOUT:g} in the smoke tier, else {DEFAULT_TIMEOUT:g})",
+    )
+    add(
+        "--cpu-budget",
+        metavar="GFLOP",
+        type=read_budget,
+        default=DEFAULT_CPU_BUDGET,
+        help=f"on a CPU, skip cases above this; `none` lifts it (default: {DEFAULT_CPU_BUDGET:g})",
+    )
+    add("--disable-rules", action="store_true", help="apply only the kernel's own claims")
+
+
+def execute(args: argparse.Namespace) -> int:
+    settings = Settings(
+        root=current_root(),
+        kernel=args.kernel,
+        timeout=args.timeout or (_SMOKE_TIMEOUT if args.tier == "smoke" else DEFAULT_TIMEOUT),
+        cpu_budget=args.cpu_budget,
+        disable_rules=args.disable_rules,
+        report=args.report,
+    )
+    with Runner(settings, detect()) as runner:
+        kernel = runner.kernel()
+
+        def admits(case: FmhaArgs) -> bool:
+            return runner.decide(case, (), kernel).stop is None
+
+        cases = build_tier(args.tier, kernel.claims or _BINARY_CLAIMS, admits, seed=args.seed)
+        recorder = Recorder(runner, args.report)
+        print(f"kernel: {kernel.describe()}\ndevice: {text.device_header(runner)}")
+        print(f"tier:   {args.tier}, seed {args.seed}, {len(cases)} cases", flush=True)
+        progress = Progress(len(cases), settings.cwd)
+        try:
+            for case in cases:
+                result = runner.run(case, (), kernel)
+                recorder.add(result)
+                progress.add(case, result)
+                if args.exitfirst and result.outcome.fails:
+                    break
+        finally:
+            recorder.close(complete=progress.done == len(cases))
+            print(*progress.summary(recorder.tally), sep="\n")
+    if not recorder.tally.executed and not recorder.tally.failed:
+        raise SetupError("no case was launched, so nothing is verified; see what was left out, above")
+    return 1 if recorder.tally.failed else 0

@@ -1,0 +1,36 @@
+"""Run one case as the fmha binary would. This is the reproducer of every case that the oracle checks."""
+
+import argparse
+import os
+import resource
+import sys
+from pathlib import Path
+
+from fmha_harness.contract.names import absolute
+from fmha_harness.launch.resolve import is_for_oracle
+from fmha_harness.worker.loader import load
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function or lib.so"
+    )
+    parser.add_argument("flags", metavar="FLAGS", nargs=argparse.REMAINDER, help="fmha's flags; -h is heads")
+
+
+def execute(args: argparse.Namespace) -> int:
+    """The kernel runs in this very process, where a debugger or a sanitizer can see it."""
+    if not is_for_oracle(args.kernel, Path.cwd()):
+        path = absolute(args.kernel, Path.cwd())
+        os.execv(path, [str(path), *args.flags])
+    subject = load(args.kernel, Path.cwd())
+    from fmha_harness.worker.execute import execute as answer_for
+
+    answer = answer_for(subject, args.flags)
+    for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
+        if text:
+            print(text.rstrip(), file=stream, flush=True)
+    if answer.code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+    return answer.code

@@ -1,0 +1,1 @@
+"""Tiers: the cases that `check` tries, as covering arrays over what the kernel takes."""

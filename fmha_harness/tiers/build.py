@@ -1,0 +1,90 @@
+"""Builds a tier's cases for one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, islice, product, zip_longest
+from typing import NamedTuple
+
+import covertable
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.meaning import flops
+from fmha_harness.contract.claims import Claims
+from fmha_harness.tiers import specials
+from fmha_harness.tiers.axes import HARD_LENGTHS, Axes, Setting, axes
+
+Admits = Callable[[FmhaArgs], bool]
+
+
+class Tier(NamedTuple):
+    arrays: list[tuple[bool, int]]
+    """For each covering array: whether it uses the wide axes, and its strength."""
+    specials: list[Setting]
+
+
+TIERS = {
+    "smoke": Tier([(False, 2)], specials.SMOKE),
+    "standard": Tier([(False, 2), (True, 2)], specials.SMOKE + specials.STANDARD),
+    "full": Tier([(False, 2), (True, 2), (False, 3)], specials.SMOKE + specials.STANDARD + specials.FULL),
+}
+_MOST_TRIES = 3000
+
+
+def build_tier(
+    name: str, claims: Claims, admits: Admits, *, seed: int = 0, fixed: Setting | None = None
+) -> list[FmhaArgs]:
+    """Each value alone, then the combinations, cheapest first. `fixed` holds for every case.
+
+    A value that the kernel refuses even alone appears only alone, so the report shows why it is left out.
+    """
+    tier = TIERS[name]
+    common = {"seed": seed or None, **(fixed or {})}
+    plain = _plainest(axes(claims, wide=False), common, admits)
+
+    def varied(**changes: Setting) -> FmhaArgs:
+        return _case(common, (plain | changes).values())
+
+    alone: list[FmhaArgs] = []
+    combined = [varied(lengths={}, special=special) for special in tier.specials]
+    for wide, strength in tier.arrays:
+        offered = axes(claims, wide=wide)
+        cases = {axis: [varied(**{axis: setting}) for setting in offered[axis]] for axis in offered}
+        alone += [case for turn in zip_longest(*cases.values()) for case in turn if case]
+        taken = {axis: list(compress(offered[axis], map(admits, cases[axis]))) for axis in offered}
+        combined += [_case(common, row) for row in _cover(taken, strength, seed)]
+        # In the array one feature can hide another, as a window hides a causal mask's fault on long keys.
+        for axis, shape in product(taken.keys() - {"lengths", "head size"}, HARD_LENGTHS):
+            others = [setting for setting in taken[axis] if setting != plain[axis]]
+            chosen = others if wide or axis == "precision" else others[:: max(len(others) - 1, 1)]
+            combined += filter(admits, (varied(lengths=shape, **{axis: setting}) for setting in chosen))
+    return list(dict.fromkeys(alone + sorted(combined, key=lambda case: (flops(case), case.id))))
+
+
+def _case(common: Setting, settings: Iterable[Setting]) -> FmhaArgs:
+    fields: Setting = {}
+    for setting in (*settings, common):
+        fields |= setting
+    return FmhaArgs(**fields)
+
+
+def _plainest(all_axes: Axes, common: Setting, admits: Admits) -> dict[str, Setting]:
+    """The first value of each axis, or the nearest to that which the kernel takes: some are causal only."""
+    first = {axis: settings[0] for axis, settings in all_axes.items()}
+    varied = ("lengths", "heads", "precision", "head size", "causal")
+    for choice in islice(product(*(all_axes[axis][:8] for axis in varied)), _MOST_TRIES):
+        plain = first | dict(zip(varied, choice, strict=True))
+        if admits(_case(common, plain.values())):
+            return plain
+    return first
+
+
+def _cover(taken: Axes, strength: int, seed: int) -> Iterator[list[Setting]]:
+    if not all(taken.values()):
+        return
+    varied = {axis: settings for axis, settings in taken.items() if any(s != settings[0] for s in settings)}
+    if len(varied) < 2:
+        return
+    factors = {axis: list(range(len(settings))) for axis, settings in varied.items()}
+    for row in covertable.make(factors, strength=min(strength, len(factors)), salt=str(seed)):
+        yield [settings[row.get(axis, 0)] for axis, settings in taken.items()]

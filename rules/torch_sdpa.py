@@ -1,0 +1,30 @@
+"""Faults in torch's scaled_dot_product_attention. docs/adapters.md has a reproducer for each."""
+
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
+from fmha_harness.cases.meaning import sequence_groups
+
+_LANES = {"AVX512": 16, "AVX2": 8}
+
+
+@rule(kernels=["torch-sdpa", "torch-sdpa-flash"])
+def torch_swallows_nan_queries(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device) -> XFail | None:
+    """From torch 2.5, CPU flash gives zeros for a NaN query with fewer keys than a vector has lanes."""
+    case = case.as_fmha()
+    if case.probe != "nan_query" or hardware.is_gpu or kernel.version("torch") < (2, 5):
+        return None
+    if case.seq_len < _LANES.get(kernel.versions["cpu"], 4) and case.head_dim_v in (None, case.head_dim):
+        return XFail(
+            "a NaN query gives zeros (pytorch#141128; seen in 2.13)", match="is 0, but should be nan"
+        )
+    return None
+
+
+@rule(kernels="torch-sdpa*")
+def torch_sums_q_without_keys(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> XFail | None:
+    """With no keys, torch 2.13 returns NaN in place of zeros if the sum of Q overflows fp16."""
+    case = case.as_fmha()
+    if not case.precision.startswith("fp16") or case.probe or kernel.version("torch") < (2, 13):
+        return None
+    if any(group.queries and not group.keys for group in sequence_groups(case)):
+        return XFail("no keys and a large Q give NaN in fp16 (seen in 2.13)", match=r"0 of 0 keys\).* is nan")
+    return None
