@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -34,6 +35,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 if nothing failed, 1 if a kernel failed, and 2 for wrong usage or set-up."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a rule's reason may not fit the locale
     try:
         args = _parser().parse_args(argv)
         code: int = args.execute(args)

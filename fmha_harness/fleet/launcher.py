@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import platform
 import time
@@ -15,7 +14,7 @@ from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import CPU, Device
 from fmha_harness.fleet.broker import Line
 from fmha_harness.fleet.estimates import memory_needed
-from fmha_harness.fleet.fingerprint import Fingerprint
+from fmha_harness.fleet.fingerprint import Fingerprint, Variables
 from fmha_harness.fleet.leases import Request
 from fmha_harness.launch.dialect import Reading
 from fmha_harness.launch.kernel import Kernel
@@ -32,7 +31,7 @@ class Launcher:
         self._reuse = reuse
         self._fingerprints: dict[Kernel, Fingerprint] = {}
         self._warm: set[Kernel] = set()
-        self._first_environment = dict(os.environ)
+        self._variables = Variables()
 
     def command(self, kernel: Kernel, case: Case) -> list[str]:
         return [*(self._wrapper.argv if self._wrapper else ()), *kernel.command(case)]
@@ -59,16 +58,10 @@ class Launcher:
         content = self._fingerprints[kernel].current()
         facts = (
             (harness_version(), kernel.name, content, str(kernel.hardware(case)), platform.machine()),
-            (type(case).__name__, case.to_flags(), str(self._wrapper), alone, self._variables()),
+            sorted(kernel.versions.items()),
+            (type(case).__name__, tuple(case), str(self._wrapper), alone, self._variables.current()),
         )
-        return content and hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-
-    def _variables(self) -> list[tuple[str, str | None]]:
-        """Ours, and those that a test has changed. The rest differ between shells that mean the same."""
-        now, first = dict(os.environ), self._first_environment
-        names = {name for name, _ in now.items() ^ first.items() if not name.startswith("PYTEST_")}
-        names.update(name for name in now if name.startswith("FMHA_") and name != "FMHA_THREADS")
-        return [(name, now.get(name)) for name in sorted(names)]
+        return content and hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def _launch(self, kernel: Kernel, case: Case, key: str | None, alone: bool) -> Launch:
         launch = self._attempt(kernel, case, alone)

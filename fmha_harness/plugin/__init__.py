@@ -10,6 +10,7 @@ from fmha_harness.devices.nvml import Machine, detect
 from fmha_harness.engine.decision import Decision, Question
 from fmha_harness.errors import HarnessError
 from fmha_harness.fleet.probing import candidate
+from fmha_harness.fleet.shards import read_shard
 from fmha_harness.launch.kernel import open_gates
 from fmha_harness.plugin.collection import SweepCollection
 from fmha_harness.plugin.controller import Controller
@@ -42,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
     register(SweepCollection(config, targets), "fmha-collection")
     register(Execution(targets), "fmha-execution")
     if config.option.fmha_shard:
-        register(Sharding(config.option.fmha_shard, targets, announce), "fmha-sharding")
+        register(Sharding(read_shard(config.option.fmha_shard), targets, announce), "fmha-sharding")
     if config.option.fmha_probe_skips:
         runner.listeners.append(partial(_announce_skip, announce))
 

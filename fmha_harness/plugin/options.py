@@ -59,7 +59,12 @@ def add_options(parser: pytest.Parser) -> None:
         help=f"on a CPU, skip cases above this; `none` lifts it (default: {DEFAULT_CPU_BUDGET:g})",
     )
     add("--fmha-waivers", metavar="FILE", help="read this waiver file in place of the project's waivers.toml")
-    add("--fmha-shard", metavar="I/N", type=read_shard, help="run the I-th of N shards, counted from 1")
+    add(
+        "--fmha-shard",
+        metavar="I/N",
+        type=lambda text: str(read_shard(text)),  # older xdist sends options to workers, as plain data only
+        help="run the I-th of N shards, counted from 1",
+    )
     add(
         "--fmha-resume",
         metavar="REPORT",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -34,6 +35,9 @@ class WholeSweep(pytest.Item):
 
     def runtest(self) -> None:
         self._planning.plan_sweep(self)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
 
 
 class Planning:
@@ -95,6 +99,9 @@ class Planning:
         elif report.skipped:
             self.notices.append(f"{report.nodeid} skipped itself, so its cases are not counted")
 
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.errors.append(f"pytest failed with {excinfo.exconly()}; `pytest --dry-run` may show where")
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
         self._item, self._visits = item, 0
@@ -125,8 +132,11 @@ class Planning:
                 self._count_as_skipped(item, Step("pytest.skip", "skip", error.msg or "no reason given"))
         elif error is not None:
             cause = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
-            problem = f"{item.nodeid.partition('[')[0]} failed in a dry run: {cause.splitlines()[0]}"
-            (self.notices if self._visits else self.errors).append(problem)
+            problem = (
+                f"{item.nodeid.partition('[')[0]} failed in a dry run: {' '.join(cause.splitlines()[:1])}"
+            )
+            decided = self._visits and not isinstance(error, HarnessError)
+            (self.notices if decided else self.errors).append(problem)
         return (yield)
 
     def _count_as_skipped(self, item: pytest.Item, stop: Step) -> None:

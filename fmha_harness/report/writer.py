@@ -29,8 +29,12 @@ class ReportWriter:
                 with path.open("rb") as existing:
                     if not OPENING.startswith(existing.read(len(OPENING))):
                         raise SetupError(f"{path} exists and is not a report; choose another file name")
-            replace_file(path, (_encode(*line) for line in first_lines))
+            stream = path.exists() and not path.is_file()  # a pipe's reader would not wait for a second open
+            if not stream:
+                replace_file(path, (_encode(*line) for line in first_lines))
             self._file = path.open("ab", buffering=0)
+        for line in first_lines if stream else ():
+            self.write(*line)
 
     def write(self, line_type: str, fields: dict[str, Any]) -> None:
         if self._failure:  # were space freed, later lines would hide the gap

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime
@@ -95,7 +96,7 @@ def _read_date(file: TomlFile, entry: _Entry) -> date:
 def _text(file: TomlFile, entry: _Entry) -> str:
     if not isinstance(entry.value, str) or not entry.value.strip():
         raise file.error(entry.place, f"{entry.place[-1]} must be some text, in quotes")
-    return " ".join(entry.value.split())
+    return " ".join(unicodedata.normalize("NFC", entry.value).split())
 
 
 def _table(file: TomlFile, entry: _Entry, known: Sequence[str]) -> dict[str, _Entry]:
