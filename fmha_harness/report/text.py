@@ -90,10 +90,14 @@ def summary(tally: Tally) -> list[str]:
         lines.append("")
     for (kernel, bundled, device), count in tally.launches.items():
         lines.append(f"executed {count} on {device}: {kernel}" + (" (the bundled kernel)" if bundled else ""))
+    return lines + launch_notes(tally) + [f"warning: {printable(warning)}" for warning in tally.warnings]
+
+
+def launch_notes(tally: Tally) -> list[str]:
+    """The cases that did not get exactly one launch of their own."""
     notes = (
         (tally.reused, "reused", "an identical launch in this run gave the outcome"),
         (tally.resumed, "resumed", "passed in an earlier run with the same kernel, device and command"),
         (tally.retried, "retried", "ran out of memory, and so ran once more with the GPU to itself"),
     )
-    lines += [f"{word} {count}: {meaning}" for count, word, meaning in notes if count]
-    return lines + [f"warning: {printable(warning)}" for warning in tally.warnings]
+    return [f"{word} {count}: {meaning}" for count, word, meaning in notes if count]

@@ -150,6 +150,18 @@ def test_only_a_pass_of_the_same_kernel_device_and_command_is_resumed(
     assert resumed()[1] == everything
 
 
+def test_check_resumes_and_wraps_too(project, launched):
+    def check(*args):
+        return project.cli("check", "bin/fmha.exe", "--report=r.jsonl", "--resume=r.jsonl", *args)
+
+    assert check().returncode == 0
+    count = len(launched())
+    assert (f"resumed {count}: " in check().stdout, launched()) == (True, [])
+    project.executable("objects", '"$@"; exit 3')
+    assert check("--wrap=./objects", "-x").returncode == 1
+    assert project.cases("r.jsonl")[-1]["outcome"] == "sanitizer"
+
+
 def test_a_rebuilt_library_that_the_binary_links_invalidates_its_passes(project):
     def build(source, *options):
         project.write("source.cpp", source)
