@@ -1,7 +1,8 @@
 """Combinations of fields that have no meaning. What one kernel can't do is a rule, not a conflict."""
 
 from fmha_harness.cases.fields import FmhaFields
-from fmha_harness.errors import CaseError
+from fmha_harness.errors import CaseError, suggest
+from fmha_harness.precision.recipes import QUANTIZERS, find_recipe
 
 _EXCLUSIVE = (
     ("causal", "sliding_or_chunked_causal", "bidirectional", "custom_mask"),
@@ -25,6 +26,10 @@ def refuse_conflicts(case: FmhaFields) -> None:
         raise CaseError(f"num_kv_heads={case.num_kv_heads} must divide num_head={case.num_head}")
     if (case.dropout_p or 0) >= 1:
         raise CaseError(f"dropout_p={case.dropout_p} must be below 1")
+    if case.recipe is not None:
+        find_recipe(case.recipe)
+    if case.quantizer is not None and case.quantizer not in QUANTIZERS:
+        raise CaseError(f"quantizer={case.quantizer!r} is not known; {suggest(case.quantizer, QUANTIZERS)}")
     chunk = case.chunked_attention_size
     if chunk is not None and chunk & (chunk - 1):
         raise CaseError(f"chunked_attention_size={chunk} must be a power of two; chunk_size takes any size")

@@ -6,9 +6,11 @@ import argparse
 from pathlib import Path
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.claims import PRECISIONS, Claims
+from fmha_harness.contract.claims import Claims
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import SetupError
+from fmha_harness.launch.wrapper import PRESETS
+from fmha_harness.precision.recipes import find_recipe
 from fmha_harness.project import current_root
 from fmha_harness.report import text
 from fmha_harness.report.recorder import Recorder
@@ -24,7 +26,7 @@ from fmha_harness.settings import (
 from fmha_harness.tiers.build import TIERS, build_tier
 from fmha_harness.tiers.progress import Progress
 
-_BINARY_CLAIMS = Claims(precisions=PRECISIONS)
+_BINARY_CLAIMS = Claims(precisions=("fp16_fp32", "bf16", "fp32", "fp16"))
 """A binary claims nothing. Every value is offered to it, and its rules decide."""
 _SMOKE_TIMEOUT = 60.0
 
@@ -50,7 +52,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_CPU_BUDGET,
         help=f"on a CPU, skip cases above this; `none` lifts it (default: {DEFAULT_CPU_BUDGET:g})",
     )
+    add("--backward", action="store_true", help="check the gradients too")
+    add("--recipe", metavar="NAME", help="a precision recipe, such as bf16_with_fp8_mixed")
+    add("--device", metavar="TYPE", help="a device type of torch, such as cpu, cuda, xpu or mps")
     add("--disable-rules", action="store_true", help="apply only the kernel's own claims")
+    add("--resume", metavar="REPORT", type=Path, action="append", default=[], help="take over its passes")
+    add("--wrap", metavar="COMMAND", help=f"run each case under a command, or {', '.join(PRESETS)}")
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -61,14 +68,18 @@ def execute(args: argparse.Namespace) -> int:
         cpu_budget=args.cpu_budget,
         disable_rules=args.disable_rules,
         report=args.report,
+        resume=args.resume,
+        wrap=args.wrap,
     )
+    recipe = None if args.recipe is None else find_recipe(args.recipe).name
+    fixed = {"backward": args.backward, "recipe": recipe, "torch_device": args.device}
     with Runner(settings, detect()) as runner:
         kernel = runner.kernel()
 
         def admits(case: FmhaArgs) -> bool:
             return runner.decide(case, (), kernel).stop is None
 
-        cases = build_tier(args.tier, kernel.claims or _BINARY_CLAIMS, admits, seed=args.seed)
+        cases = build_tier(args.tier, kernel.claims or _BINARY_CLAIMS, admits, seed=args.seed, fixed=fixed)
         recorder = Recorder(runner, args.report)
         print(f"kernel: {kernel.describe()}\ndevice: {text.device_header(runner)}")
         print(f"tier:   {args.tier}, seed {args.seed}, {len(cases)} cases", flush=True)
@@ -82,7 +93,7 @@ def execute(args: argparse.Namespace) -> int:
                     break
         finally:
             recorder.close(complete=progress.done == len(cases))
-            print(*progress.summary(recorder.tally), sep="\n")
+            print(*text.launch_notes(recorder.tally), *progress.summary(recorder.tally), sep="\n")
     if not recorder.tally.executed and not recorder.tally.failed:
         raise SetupError("no case was launched, so nothing is verified; see what was left out, above")
     return 1 if recorder.tally.failed else 0

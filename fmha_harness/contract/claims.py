@@ -9,6 +9,8 @@ from difflib import get_close_matches
 from typing import Any, TypeVar, overload
 
 from fmha_harness.errors import HarnessError, suggest
+from fmha_harness.precision.policies import LEVELS
+from fmha_harness.precision.recipes import PER_TENSOR, QUANTIZERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +30,7 @@ OFF: dict[str, Any] = {
     "q_scale": 1.0,
     "k_scale": 1.0,
     "v_scale": 1.0,
+    "scale_block": None,
     "dropout_p": 0.0,
     "out": None,
     "return_lse": False,
@@ -40,7 +43,8 @@ LAYOUT_PARAMETERS = {
     "thd": ("cu_seqlens_q", "cu_seqlens_kv"),
     "paged": ("block_table", "kv_lens"),
 }
-PRECISIONS = ("fp16_fp32", "bf16", "fp32", "fp16")
+PRECISIONS = ("fp16_fp32", "bf16", "fp32", "fp16", "e4m3", "e5m2", "int8", "hif8")
+KV_PRECISIONS = ("e4m3", "int8", "int4")
 _ATTRIBUTE = "fmha_declaration"
 
 
@@ -61,6 +65,13 @@ class Claims:
     propagates_nan: bool = False
     ignores_masked_nan: bool = False
     differentiable: bool = True
+    level: str = "O1"
+    kv_precisions: tuple[str, ...] = ()
+    """Of a quantized cache beside a 16-bit Q."""
+    quantizers: tuple[str, ...] = PER_TENSOR
+    output: str = "bf16"
+    """What 8-bit inputs give, unless the kernel fills `out` or the case says otherwise."""
+    scales_weights: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -96,6 +107,11 @@ def kernel(
     propagates_nan: bool = False,
     ignores_masked_nan: bool = False,
     differentiable: bool = True,
+    level: str = "O1",
+    kv_precisions: str | Iterable[str] = (),
+    quantizers: str | Iterable[str] = PER_TENSOR,
+    output: str = "bf16",
+    scales_weights: bool = False,
     refuses: Callable[[Any], str | None] | None = None,
     **unknown: Any,
 ) -> Any:
@@ -117,6 +133,11 @@ def kernel(
         propagates_nan=bool(propagates_nan),
         ignores_masked_nan=bool(ignores_masked_nan),
         differentiable=bool(differentiable),
+        level=_names("level", level, LEVELS)[0],
+        kv_precisions=_names("KV precision", kv_precisions, KV_PRECISIONS),
+        quantizers=_names("quantizer", quantizers, QUANTIZERS),
+        output=_names("output", output, ("bf16", "fp16"))[0],
+        scales_weights=bool(scales_weights),
     )
     if not claims.precisions:
         raise HarnessError(f"@kernel needs at least one precision; choose from {', '.join(PRECISIONS)}")

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fmha_harness.oracle.arithmetic import Arithmetic
+from fmha_harness.oracle.draw import HEADROOM
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, against_keys, over_values
@@ -15,8 +17,6 @@ from fmha_harness.precision.formats import FP32
 
 FALSE_ALARM = 1e-7
 """The chance, for one probe of one case, that independent roundings add up beyond the bound."""
-_HEADROOM = 1.25
-"""Keeps a perfectly rounded result at a margin of 0.8, so that margins near 1 mean something."""
 _NARROW_STEP = 8
 """Tensor cores add this many products exactly before they round to a 16-bit accumulator."""
 
@@ -26,6 +26,8 @@ class Bound(NamedTuple):
     lse: Tensor
     drift: Tensor
     """For each row, the relative error that may have the same sign everywhere."""
+    denominator: Tensor
+    """For each row, the relative error of the sum of its weights. All its channels share that."""
 
 
 class WeightErrors(NamedTuple):
@@ -47,19 +49,27 @@ def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements
     arithmetic, size = problem.arithmetic, block.out.abs()
     errors = weight_errors(problem, inputs, batch, block, elements, worst=inputs.probe.coded)
     drift = errors.drift + block.sink_weight * errors.summed.clamp(max=30).expm1()
+    denominator = errors.weights.sum(-1, keepdim=True)
     if inputs.probe.coded:
-        noise = over_values(errors.weights, block.v, torch.abs_) + size * errors.weights.sum(-1, keepdim=True)
+        noise = over_values(errors.weights, block.v, torch.abs_) + size * denominator
     else:
         squares = errors.weights.square_()
         variance = over_values(squares, block.v, torch.square) + size.square() * squares.sum(-1, keepdim=True)
         # Equal weights all round the same way, and so do all that underflow.
         level = block.v.sum(2, dtype=torch.float32).abs()[:, :, None, None] / max(block.v.shape[2], 1)
-        noise = spread(elements) * variance.sqrt() + size * arithmetic.weights.roundoff
+        noise = spread(elements) * variance.sqrt() + size * arithmetic.weight_roundoff
         noise += errors.underflow * (size + level)
     noise += size * drift
-    rounding = _HEADROOM * ((size + noise) * arithmetic.output.roundoff).clamp(min=arithmetic.output.tiny)
-    lse = errors.summed + errors.drift + errors.underflow + arithmetic.weights.roundoff
-    return Bound((noise + rounding) * block.visible.any(-1, keepdim=True), lse, drift + 2 * errors.underflow)
+    if arithmetic.decoding:
+        noise += arithmetic.output.tiny  # a decoded value may underflow
+    rounding = HEADROOM * ((size + noise) * arithmetic.output.roundoff).clamp(min=arithmetic.output.tiny)
+    lse = errors.summed + errors.drift + errors.underflow + arithmetic.weight_roundoff
+    return Bound(
+        (noise + rounding) * block.visible.any(-1, keepdim=True),
+        lse,
+        drift + 2 * errors.underflow,
+        denominator,
+    )
 
 
 def weight_errors(
@@ -83,13 +93,24 @@ def weight_errors(
     steps = block.visible.sum(-1, keepdim=True).double() / (_NARROW_STEP if arithmetic.narrow else 1)
     u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
     summing = u_sum * (4 + steps.sqrt()) * (spread(elements) if worst else 1)
-    tiny = arithmetic.weights.tiny
-    underflow = p.clamp(max=tiny).mul_(_HEADROOM * (p < tiny / arithmetic.weights.roundoff))
+    underflow = _underflow(arithmetic, block)
     if not worst:
         absolute /= reach
-    absolute.addcmul_(p, summing + arithmetic.weights.roundoff).add_(underflow)
+    absolute.addcmul_(p, summing + arithmetic.weight_roundoff).add_(underflow)
     drift = u_sum * steps / 2 + 4 * arithmetic.softmax.roundoff * (lse_size + 2)
     return WeightErrors(absolute, underflow.sum(-1, keepdim=True), summed, drift)
+
+
+def _underflow(arithmetic: Arithmetic, block: Block) -> Tensor:
+    """Each weight's absolute error beyond the roundoff, where it is small for its format."""
+    p, format = block.weights, arithmetic.weights
+    unit = p.new_tensor(1 / (arithmetic.normalised_scale or 1))  # the weight that the format stores as 1
+    if arithmetic.weight_scale and not arithmetic.normalised_scale and p.shape[-1]:
+        unit = p.amax(-1, keepdim=True).maximum(block.sink_weight) / arithmetic.weight_scale
+    error = p.minimum(format.tiny * unit).mul_(p < format.tiny / format.roundoff * unit)
+    for below, more in format.tapers:
+        error.addcmul_(p, p < below * unit, value=more)
+    return error.mul_(HEADROOM)
 
 
 def _score_errors(

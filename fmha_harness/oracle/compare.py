@@ -39,6 +39,11 @@ def compare(
             sampled = len(wanted.rows) < group.queries
             found = (output.out[:, :, wanted.rows] if sampled else output.out).double()
             judge("output", found, wanted.out, wanted.bound, evidence, place)
+            if inputs.probe.coded and problem.case.epsilon != 0:
+                _check_one_denominator(found, wanted, evidence, place)
+            if not evidence.decisive:
+                evidence.decisive = bool((wanted.out.abs() > wanted.bound).any())
+                evidence.all_zero &= not wanted.out.nan_to_num(0).any()
             if sampled and batch.nan_rows is None:
                 _check_range(output.out, batch.v, place)
             if output.lse is not None:
@@ -93,6 +98,23 @@ def judge(what: str, found: Tensor, wanted: Tensor, limit: Tensor, evidence: Evi
     raise Fault(kind, f"{failed} of {ratio.numel()} elements are wrong; {lines[0]}", lines[1:])
 
 
+def _check_one_denominator(found: Tensor, wanted: Expected, evidence: Evidence, place: _Place) -> None:
+    """Half of a coded probe's bound is for the denominator. One value of it must fit the whole row."""
+    shared = wanted.denominator.where(wanted.denominator < 0.25, 0)
+    own = (wanted.bound - shared * wanted.out.abs()) * (1 + 2 * shared)
+    gain, slack = (found - wanted.out) / wanted.out, own / wanted.out.abs()
+    least = (gain - slack).nan_to_num(-math.inf, -math.inf).amax(-1, keepdim=True)
+    most = (gain + slack).nan_to_num(math.inf, None, math.inf).amin(-1, keepdim=True)
+    reach = shared / (1 - shared)
+    middle = ((least.maximum(-reach) + most.minimum(reach)) / 2).clamp(-reach, reach)
+    apart = Evidence()  # these elements are counted already, and a fitted value has no margin to speak of
+    try:
+        judge("output", found, wanted.out * (1 + middle), own, apart, place)
+    except Fault as fault:
+        evidence.failed, evidence.margin = apart.failed, apart.margin
+        raise Fault("value", f"no one denominator fits a whole row: {fault}", fault.details) from None
+
+
 def _check_lse(found: Tensor, wanted: Expected, evidence: Evidence, place: _Place) -> None:
     # An empty row's LSE is -inf, or its sink: the contract can be read either way.
     found = found.where((wanted.keys_seen > 0) | (found != -math.inf), wanted.lse)
@@ -127,7 +149,9 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
         + arithmetic.weights.roundoff * math.sqrt(float(wanted.concentration[live].mean()) / distinct_rows)
         + 4 * max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
     )
-    relative = ((found - wanted.out) / wanted.out).where(live, 0)
+    if arithmetic.decoding:  # V has few distinct values, and a coarse grid has a second-order bias
+        allowed += 2 * arithmetic.decoding + arithmetic.weights.roundoff**2
+    relative = ((found - wanted.out) / wanted.out).where(wanted.out != 0, 0)
     for errors, words in ((relative, ("away from", "towards")), (relative * wanted.out.sign(), None)):
         mean = float(errors.sum()) / (rows * problem.dv)
         evidence.margin = max(evidence.margin, abs(mean) / allowed)

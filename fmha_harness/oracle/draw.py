@@ -13,6 +13,9 @@ from fmha_harness.cases.meaning import Group
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.precision.formats import FP32, Format
 
+HEADROOM = 1.25
+"""On errors that a correct kernel makes in full. They then give a margin of 0.8, not 1."""
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -103,6 +106,9 @@ def exact_unit(scale: float, format: Format) -> tuple[float, float]:
         products = torch.stack([candidates * fraction, candidates * fraction * math.log2(math.e)])
         errors = (products.to(dtype_of(format)).double() / products - 1).abs().amax(0)
         best = int(errors.argmin())
-        significand, error = float(candidates[best]), max(float(errors[best]), format.roundoff / 64)
+        significand, error = (
+            float(candidates[best]),
+            max(HEADROOM * float(errors[best]), format.roundoff / 64),
+        )
     exponent = min(max(-math.frexp(scale * significand)[1], -8), 6)
     return math.copysign(significand * 2.0**exponent, scale), error

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from fmha_harness.cases.meaning import flops
+from fmha_harness.contract.limits import is_quantized
 from fmha_harness.errors import CaseError, suggest
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import Probe, all_probes
 from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.recipe_error import recipe_error
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 
@@ -58,6 +60,8 @@ def examine(subject: Subject, problem: Problem) -> Examination:
 def _try(subject: Subject, problem: Problem, probe: Probe, evidence: Evidence) -> None:
     inputs = draw_inputs(problem, probe)
     expected = expect(problem, inputs)
+    if probe.name == "noise" and is_quantized(problem.case):
+        evidence.recipe_error = recipe_error(problem, inputs, expected)
     if problem.case.epsilon == 0:
         expected = [_exact(wanted) for wanted in expected]
     evidence.rows_checked = max(evidence.rows_checked, sum(wanted.lse.numel() for wanted in expected))

@@ -29,6 +29,7 @@ class Expected:
     concentration: Tensor
     """The sum of the squared weights: 1 where one key has them all."""
     keys_seen: Tensor
+    denominator: Tensor
 
 
 def expect(problem: Problem, inputs: Inputs) -> list[Expected]:
@@ -45,13 +46,22 @@ def _expect(
     problem: Problem, inputs: Inputs, group: Group, batch: Batch, rows: Tensor, elements: int
 ) -> Expected:
     shape = (group.sequences, problem.heads, len(rows))
-    widths = (problem.dv, problem.dv, 1, 1, 1, 1, 1)
+    widths = (problem.dv, problem.dv, 1, 1, 1, 1, 1, 1)
     wholes = [torch.empty(*shape, width, dtype=torch.float64, device=rows.device) for width in widths]
     for block in blocks(problem, inputs, batch, rows):
         limits = bound(problem, inputs, batch, block, elements)
         concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
         seen = block.visible.sum(-1, keepdim=True).expand(block.lse.shape)
-        parts = (block.out, limits.out, block.lse, limits.lse, limits.drift, concentration, seen)
+        parts = (
+            block.out,
+            limits.out,
+            block.lse,
+            limits.lse,
+            limits.drift,
+            concentration,
+            seen,
+            limits.denominator,
+        )
         for whole, part in zip(wholes, parts, strict=True):
             whole[block.index] = part.flatten(1, 2)
     expected = Expected(rows, *wholes)

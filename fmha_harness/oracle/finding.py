@@ -27,3 +27,8 @@ class Evidence:
     """The worst error over its bound."""
     rows_checked: int = 0
     rows: int = 0
+    decisive: bool = False
+    """Whether an output of zeros would have failed."""
+    all_zero: bool = True
+    """Whether zeros were the right answer throughout."""
+    recipe_error: float | None = None

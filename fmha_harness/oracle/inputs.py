@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fmha_harness.contract.limits import is_quantized
 from fmha_harness.oracle.draw import Draw, exact_unit
 from fmha_harness.oracle.masks import draw_mask
 from fmha_harness.oracle.probes import Probe
 from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.quantize import GAINS, quantize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,10 @@ class Batch:
     mask: Tensor | None = None
     k_shift: Tensor | None = None
     nan_rows: Tensor | None = None
+    scales: tuple[float | Tensor, ...] = ()
+    """For decoding each of `fed`, where they are quantized."""
+    originals: tuple[Tensor, ...] = ()
+    """The values before quantizing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,13 +61,17 @@ def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
         batches.append(_batch(Draw(problem, group, generator, mask), probe))
     draw = Draw(problem, problem.groups[0], generator, None)
     exact = exact_unit(problem.scale, problem.arithmetic.query)[1]
+    roundoff = exact if probe.exact_q else problem.arithmetic.query.roundoff
+    if is_quantized(problem.case):
+        batches = _quantized(problem, batches, seed)
+        roundoff = 2 * problem.arithmetic.decoding  # of Q and of K, which no choice of values makes exact
     return Inputs(
         probe=probe,
         seed=seed,
         batches=batches,
         slopes=_slopes(draw) if problem.has_alibi else None,
         sinks=_sinks(draw) if problem.case.sinks else None,
-        q_roundoff=exact if probe.exact_q else problem.arithmetic.query.roundoff,
+        q_roundoff=roundoff,
     )
 
 
@@ -81,6 +91,27 @@ def _batch(draw: Draw, probe: Probe) -> Batch:
         k_shift=values.k_shift,
         nan_rows=values.nan_at[0],
     )
+
+
+def _quantized(problem: Problem, batches: list[Batch], seed: int) -> list[Batch]:
+    originals = [[batch.fed[which] * gain for batch in batches] for which, gain in enumerate(GAINS)]
+    encoded = quantize(problem, originals, seed)
+    result = []
+    for batch, q, k, v, *before in zip(batches, *encoded, *originals, strict=True):
+        shifted = batch.k_shift is not None and k.decoded.numel()
+        result.append(
+            Batch(
+                q=q.decoded,
+                k=k.decoded,
+                v=v.decoded,
+                fed=(q.data, k.data, v.data),
+                mask=batch.mask,
+                k_shift=k.decoded[0, 0, 0] * (batch.k_shift != 0) if shifted else None,
+                scales=(q.scale, k.scale, v.scale),
+                originals=tuple(before),
+            )
+        )
+    return result
 
 
 def _slopes(draw: Draw) -> Tensor:

@@ -15,6 +15,7 @@ from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.memory import FAR, Guarded, bits, contiguous_strides, far_strides, scattered_strides
 from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.quantize import scale_block
 
 _SPARE_PAGES = 3
 
@@ -86,6 +87,8 @@ class Call:
         ):
             if values is not None:
                 self.features[name] = self._place(name, values).view
+        if batches[0].scales:
+            self._scales()
         self._shape = (*self.qkv[0].view.shape[:-1], problem.dv)
         self._dtype = dtype_of(problem.arithmetic.output)
         self._out = self._allocate("out", self._shape, self._dtype) if with_out else None
@@ -163,6 +166,13 @@ class Call:
     def _integers(self, name: str, values: list[int] | Tensor) -> None:
         self.features[name] = self._place(name, torch.as_tensor(values, dtype=torch.int32)).view
 
+    def _scales(self) -> None:
+        self.features["scale_block"] = scale_block(self._problem)
+        for which, name in enumerate(("q_scale", "k_scale", "v_scale")):
+            scales = [batch.scales[which] for batch in self._batches]
+            tensors = [scale for scale in scales if isinstance(scale, Tensor)]
+            self.features[name] = self._place(name, torch.cat(tensors)).view if tensors else scales[0]
+
     def _mask(self) -> Tensor | None:
         """With ragged lengths it is padded with true, so that only the lengths hide the padding."""
         masks = [batch.mask for batch in self._batches if batch.mask is not None]
@@ -181,7 +191,7 @@ class Call:
         table[torch.arange(table.shape[1]) < pages[:, None]] = order[:-1]
         slots = (table[..., None] * size + torch.arange(size)).flatten(1)
         slots = slots[torch.arange(slots.shape[1]) < lengths[:, None]]
-        smallest_page = size * self._problem.kv_heads * min(self._problem.d, self._problem.dv)
+        smallest_page = size * self._problem.kv_heads * min(k[0].shape[-1], v[0].shape[-1])
         skipped = FAR // smallest_page + 1 if self._memory == "far" else 0
         self._integers("block_table", table + skipped)
         self._integers("kv_lens", lengths)

@@ -9,26 +9,9 @@ import torch
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.meaning import Group, Masking, masking, sequence_groups
 from fmha_harness.contract.claims import Claims
-from fmha_harness.contract.limits import is_paged, page_size, precision_run
-from fmha_harness.precision.formats import FORMATS, FP16, FP32, Format, input_format
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """The coarsest format that a correct kernel may use at each step."""
-
-    query: Format
-    """Of `scale * q`."""
-    weights: Format
-    output: Format
-    accumulator: Format
-    """Of the two matmuls, and of the sum of weights."""
-    softmax: Format = FP32
-
-    @property
-    def narrow(self) -> bool:
-        """Whether scores or sums are held in 16 bits, so that probes must keep them in range."""
-        return min(self.accumulator.bits, self.softmax.bits) < 32
+from fmha_harness.contract.limits import is_paged, page_size, precision_run, wide_format
+from fmha_harness.oracle.arithmetic import Arithmetic, arithmetic_of
+from fmha_harness.precision.formats import Format
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +52,6 @@ def dtype_of(format: Format) -> torch.dtype:
 
 def spell_out(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
     groups = sequence_groups(case)
-    precision = precision_run(case, claims)
-    format = input_format(precision)
-    accumulator = FP16 if precision == "fp16" else FP32 if format is FP32 else FORMATS[claims.accumulator]
     return Problem(
         case=case,
         claims=claims,
@@ -85,9 +65,9 @@ def spell_out(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
         masking=masking(case),
         layout=_layout(case, claims, ragged=len(groups) > 1),
         page_size=page_size(case, claims),
-        precision=precision,
-        format=format,
-        arithmetic=Arithmetic(format, format, format, accumulator),
+        precision=precision_run(case, claims),
+        format=wide_format(case, claims),
+        arithmetic=arithmetic_of(case, claims),
         device=device,
     )
 

@@ -37,7 +37,8 @@ class Subject:
         return refusal(case, self.claims) or (self._refuses(case) if self._refuses else None) or None
 
     def device(self, case: FmhaArgs) -> torch.device:
-        wanted = ("cpu",) if case.force_cpu else self.claims.devices or (*_ACCELERATORS, "cpu")
+        chosen = "cpu" if case.force_cpu else case.torch_device
+        wanted = (chosen,) if chosen else self.claims.devices or (*_ACCELERATORS, "cpu")
         for name in wanted:
             module = getattr(torch, name, None)
             if hasattr(module, "is_available") and torch.get_device_module(name).is_available():

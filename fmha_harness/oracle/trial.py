@@ -60,7 +60,8 @@ class Trial:
                 _require_same_bits(first, second)
         except Fault as fault:
             raise Fault("repeat", f"on a second, identical call, {fault}", fault.details) from None
-        if self._inputs.probe.memory != "contiguous" or not self.calls[0].qkv[0].view.is_floating_point():
+        has_sign_bits = all(guarded.view.is_floating_point() for guarded in self.calls[0].qkv)
+        if self._inputs.probe.memory != "contiguous" or not has_sign_bits:
             return
         # New values at the same addresses: -Q and -K give the same scores, and -V the opposite output.
         for call in self.calls:

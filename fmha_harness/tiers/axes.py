@@ -38,12 +38,26 @@ HARD_LENGTHS = (lengths(3, 4099), lengths(70, 33, 2))
 """Each feature also meets these alone."""
 
 
+def _precisions(claims: Claims) -> list[Setting]:
+    """Each precision, each format of the cache, and each quantizer once."""
+    settings = each("precision", *claims.precisions)
+    half = [precision for precision in claims.precisions if "16" in precision]
+    if half:
+        caches = enumerate(claims.kv_precisions)
+        settings += [{"precision": half[i % len(half)], "kv_precision": cache} for i, cache in caches]
+    for quantizer in claims.quantizers:
+        precision = "hif8" if quantizer.startswith("hif8") else "e4m3"
+        if quantizer != "current" and precision in claims.precisions:
+            settings.append({"precision": precision, "quantizer": quantizer})
+    return settings
+
+
 def _lengths(wide: bool, tiles: tuple[int, ...]) -> list[Setting]:
     # Queries, keys and batch.
     shapes = [(96, 96, 2), (1, 1, 3), (7, 7, 3), (63, 63, 1), (64, 64, 2), (65, 65, 1), (129, 129, 1)]
     shapes += [
         (1, 257, 2),
-        (3, 4099, 1),
+        (3, 2100, 1),
         (17, 1100, 1),
         (33, 127, 2),
         (128, 256, 1),
@@ -85,7 +99,7 @@ def axes(claims: Claims, *, wide: bool) -> Axes:
     pages = claims.page_sizes or (16, 1, 64, *(48, 256) * wide)
     paged = [{"layout": "paged_kv", "tokens_per_block": size} for size in pages]
     return {
-        "precision": each("precision", *claims.precisions),
+        "precision": _precisions(claims),
         "lengths": _lengths(wide, claims.tiles),
         "head size": _head_dims(wide, claims.head_dims),
         "heads": [

@@ -11,6 +11,7 @@ import covertable
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.meaning import flops
 from fmha_harness.contract.claims import Claims
+from fmha_harness.precision.recipes import with_recipe
 from fmha_harness.tiers import specials
 from fmha_harness.tiers.axes import HARD_LENGTHS, Axes, Setting, axes
 
@@ -41,6 +42,8 @@ def build_tier(
     tier = TIERS[name]
     common = {"seed": seed or None, **(fixed or {})}
     plain = _plainest(axes(claims, wide=False), common, admits)
+    if common.get("recipe"):
+        plain["precision"] = {}
 
     def varied(**changes: Setting) -> FmhaArgs:
         return _case(common, (plain | changes).values())
@@ -49,6 +52,8 @@ def build_tier(
     combined = [varied(lengths={}, special=special) for special in tier.specials]
     for wide, strength in tier.arrays:
         offered = axes(claims, wide=wide)
+        if common.get("recipe"):
+            offered["precision"] = [{}]
         cases = {axis: [varied(**{axis: setting}) for setting in offered[axis]] for axis in offered}
         alone += [case for turn in zip_longest(*cases.values()) for case in turn if case]
         taken = {axis: list(compress(offered[axis], map(admits, cases[axis]))) for axis in offered}
@@ -65,7 +70,7 @@ def _case(common: Setting, settings: Iterable[Setting]) -> FmhaArgs:
     fields: Setting = {}
     for setting in (*settings, common):
         fields |= setting
-    return FmhaArgs(**fields)
+    return with_recipe(FmhaArgs(**fields))
 
 
 def _plainest(all_axes: Axes, common: Setting, admits: Admits) -> dict[str, Setting]:

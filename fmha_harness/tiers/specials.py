@@ -40,6 +40,7 @@ STANDARD: list[Setting] = [
     ),
     *(lengths(1025, 1025) | heads(1) | more for more in ({}, _CAUSAL, {"window": (511, 0)})),
     *(lengths(33, 33) | dims(d) for d in (1, 3, 104, 512)),
+    lengths(40, 40) | {"precision": "int8", "scale_softmax": 127.0},
     lengths(1, 32769) | heads(4, 1),
 ]
 

@@ -19,6 +19,7 @@ from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import KernelRaised, Subject, synchronize
 from fmha_harness.oracle.timing import time_runs, visible_flops
 from fmha_harness.outcome import Outcome
+from fmha_harness.precision.recipes import with_recipe
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
@@ -35,13 +36,13 @@ class Answer:
     stdout: str = ""
     stderr: str = ""
     outcome: Outcome | None = None
-    """Set where the kernel gave no result to judge."""
+    """Set where there is no result to judge."""
     spent: bool = False
     """The process can't be trusted with another case."""
 
 
 def read_case(flags: Sequence[str]) -> FmhaArgs:
-    return (FmhcaArgs if "-s-kv" in flags else FmhaArgs).from_flags(flags).as_fmha()
+    return with_recipe((FmhcaArgs if "-s-kv" in flags else FmhaArgs).from_flags(flags).as_fmha())
 
 
 def execute(subject: Subject, flags: Sequence[str]) -> Answer:
@@ -78,7 +79,8 @@ def _run(subject: Subject, problem: Problem, *, verbose: bool) -> Answer:
     failed = bool(result and result.fault)
     timed = not failed and (case.skip_checks or case.runs or case.warm_up_runs is not None or not verbose)
     times = time_runs(subject, problem) if timed else []
-    verdict = ("Checks", "DISABLED" if result is None else "FAILED" if failed else "SUCCESS")
+    blind = bool(result and not (failed or result.evidence.decisive or result.evidence.all_zero))
+    verdict = ("Checks", "DISABLED" if result is None or blind else "FAILED" if failed else "SUCCESS")
     lines: list[tuple[str, object]] = [verdict]
     if verbose:
         lines = [("Device", device_name(problem.device)), *(_evidence(result) if result else []), verdict]
@@ -88,7 +90,10 @@ def _run(subject: Subject, problem: Problem, *, verbose: bool) -> Answer:
         timing = [("Fused time ", f"{median:.6f} us"), ("Tensor core ", rate)]
         lines += timing if verbose else [("Elapsed ", f"{median:.6f} us, {rate}")]
     banner = f"case={case.id} layout={problem.layout} precision={problem.precision}"
-    return Answer(int(failed), "\n".join([banner, *(f"{label:.<14}: {value}" for label, value in lines)]))
+    report = "\n".join([banner, *(f"{label:.<14}: {value}" for label, value in lines)])
+    if blind:
+        return Answer(0, report, "at this precision and length even zeros would pass", Outcome.UNVERIFIED)
+    return Answer(int(failed), report)
 
 
 def _evidence(result: Examination) -> list[tuple[str, object]]:
@@ -101,6 +106,8 @@ def _evidence(result: Examination) -> list[tuple[str, object]]:
         ("Infs", evidence.infs),
         ("Margin", f"{evidence.margin:.6g}"),
     ]
+    if evidence.recipe_error is not None:
+        lines.append(("Recipe error", f"{evidence.recipe_error:.4g}"))
     if result.fault:
         lines.append(("Fault", f"{result.fault.kind} in probe {evidence.probes[-1]}"))
         lines.append(("Reason", f"probe {evidence.probes[-1]}: {result.fault}"))

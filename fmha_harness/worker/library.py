@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import kernel
+from fmha_harness.contract.limits import is_quantized
 from fmha_harness.errors import HarnessError
 from fmha_harness.oracle.layouts import query_layout
 from fmha_harness.oracle.memory import Guarded, contiguous_strides
@@ -20,7 +21,7 @@ from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import Subject
 
 _VERSION = 1
-_PRECISIONS = {"fp32": 0, "fp16": 1, "fp16_fp32": 2, "bf16": 3}
+_PRECISIONS = {"fp32": 0, "fp16": 1, "fp16_fp32": 2, "bf16": 3, "e4m3": 4, "int8": 5}
 _UNSUPPORTED, _OUT_OF_MEMORY = 1, 3
 _ANY_ADDRESS = 256
 
@@ -121,6 +122,9 @@ class LibrarySubject(Subject):
             block_table: Any = None,
             kv_lens: Any = None,
             return_lse: Any = None,
+            q_scale: float = 1.0,
+            k_scale: float = 1.0,
+            v_scale: float = 1.0,
         ) -> Any:
             return self._forward(locals())
 
@@ -170,6 +174,7 @@ class LibrarySubject(Subject):
             params.mask = _tensor(given["mask"], "bhsd")
         if given["block_table"] is not None:
             params.block_table_stride = given["block_table"].stride(0)
+        params.q_scale, params.k_scale, params.v_scale = (given[f"{name}_scale"] for name in "qkv")
         lse = None
         if given["return_lse"]:
             shape = q.shape[1::-1] if q_layout == "thd" else q.shape[:3]
@@ -209,6 +214,8 @@ def _describe(problem: Problem, precision: str) -> Params:
         Feature.ALIBI: problem.has_alibi,
         Feature.SINKS: case.sinks,
         Feature.LSE: case.save_softmax,
+        Feature.DECODE_SCALES | Feature.OUT_PRECISION: is_quantized(case),
+        Feature.INT8_WEIGHTS: problem.arithmetic.normalised_scale,
         Feature.PACKED_Q: query_layout(problem) == "thd",
         Feature.PACKED_KV: problem.layout == "thd",
         Feature.KV_LENS | Feature.PAGED_KV: paged,
@@ -230,6 +237,11 @@ def _describe(problem: Problem, precision: str) -> Params:
         window_left=left or 0,
         window_right=right or 0,
         chunk_size=mask.chunk_size or 0,
+        q_scale=1,
+        k_scale=1,
+        v_scale=1,
+        weight_scale=problem.arithmetic.normalised_scale or 0,
+        out_precision=_PRECISIONS[problem.format.name],
         page_size=problem.page_size if paged else 0,
     )
 

@@ -97,7 +97,8 @@ def test_smoke_touches_every_field_that_the_bundled_binary_has():
         f for f, default in FmhaArgs()._asdict().items() if all(getattr(c, f) == default for c in cases)
     }
     lacked = "sage_block_q sage_block_k sage_block_v skip_softmax_threshold skip_softmax_stat chunk_size"
-    no_feature = "num_grouped_heads force_non_warp_specialization skip_checks mask_pattern probe extra_flags"
+    no_feature = "torch_device recipe quantizer kv_precision backward dropout_p "
+    no_feature += "num_grouped_heads force_non_warp_specialization skip_checks mask_pattern probe extra_flags"
     assert untouched <= {*lacked.split(), *no_feature.split()}
 
 

@@ -14,11 +14,11 @@ torch.set_num_threads(1)
 
 
 @cache
-def tier(name, claims, seed=0):
+def tier(name, claims, seed=0, **fixed):
     def admits(case):
         return refusal(case, claims) is None and flops(case) < 1e10
 
-    return [case for case in build_tier(name, claims, admits, seed=seed) if admits(case)]
+    return [case for case in build_tier(name, claims, admits, seed=seed, fixed=fixed) if admits(case)]
 
 
 def failures(function, cases=None):

@@ -1,0 +1,190 @@
+"""The oracle beside three other suites' methods, on the zoo, and its false alarms over many seeds."""
+
+import argparse
+import sys
+from collections import defaultdict
+from functools import partial
+
+import torch
+from _measure import ROOT, judge
+
+from fmha_harness.adapters import emulated
+from fmha_harness.oracle.examine import probes_for
+from fmha_harness.oracle.expected import expect
+from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.inputs import draw_inputs
+from fmha_harness.oracle.layouts import unpack
+from fmha_harness.oracle.masks import visibility
+from fmha_harness.oracle.probes import Probe, Values, all_probes
+from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.trial import Trial
+from fmha_harness.precision.recipes import RECIPES
+from fmha_harness.report.text import markdown_table
+
+sys.path.insert(0, str(ROOT / "tests/oracle"))
+import zoo
+from in_process import failures, tier
+
+
+def small_integers(draw):
+    q, k, v = (
+        draw.integers(s, n) - n // 2 for s, n in ((draw.q_shape, 5), (draw.k_shape, 3), (draw.v_shape, 5))
+    )
+    return Values(q, k, v / 8)
+
+
+def one_epsilon(problem, found, wanted, baseline):
+    epsilon = 0.025 if problem.precision == "bf16" else 0.015
+    error, size = (found - wanted).abs(), found.abs() + wanted.abs()
+    return not (error.where(size <= epsilon, error / size) > epsilon).any() and not found.isnan().any()
+
+
+def allclose(problem, found, wanted, baseline):
+    tolerance = {"bf16": 2e-2, "fp32": 1e-4}.get(problem.precision, 4e-3)
+    return torch.allclose(found, wanted, tolerance, tolerance)
+
+
+def twice_the_baseline(problem, found, wanted, baseline):
+    floor = 2 * problem.format.roundoff * wanted.abs().max()
+    return bool((found - wanted).abs().max() <= 2 * (baseline() - wanted).abs().max() + floor)
+
+
+def plain_low_precision(problem, inputs, batch):
+    """Attention with every step in the input type."""
+    group, (queries, keys) = problem.heads // problem.kv_heads, (batch.q.shape[2], batch.k.shape[2])
+    k, v = (tensor.repeat_interleave(group, 1).float() for tensor in (batch.k, batch.v))
+    scores = ((batch.q * problem.scale).float() @ k.mT).to(batch.q.dtype)
+    if problem.softcap:
+        scores = (scores / problem.softcap).tanh() * problem.softcap
+    if inputs.slopes is not None:
+        distance = (torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)).abs()
+        scores = scores - (inputs.slopes[:, None, None] * distance).to(scores.dtype)
+    visible = visibility(problem.masking, torch.arange(queries), queries, keys)
+    scores = scores.where(visible if batch.mask is None else visible & batch.mask, -torch.inf)
+    if inputs.sinks is not None:
+        scores = torch.cat(
+            [scores, inputs.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1
+        )
+    return (scores.softmax(-1).nan_to_num(0)[..., :keys].float() @ v).to(batch.q.dtype).double()
+
+
+METHODS = {
+    "small integers, one epsilon": (Probe(name="integers", build=small_integers, order=0), one_epsilon),
+    "randn, allclose": (all_probes()["noise"], allclose),
+    "twice the baseline's error": (all_probes()["noise"], twice_the_baseline),
+}
+
+
+def outputs_without_guards(subject, problem, inputs):
+    """One call on contiguous tensors, with zeros where the oracle has poison."""
+    outputs, trial = [], Trial(subject, problem, inputs)
+    batches = iter(inputs.batches)
+    for call in trial.calls:
+        for guarded in call._guarded:
+            if guarded.view.is_floating_point():
+                guarded._buffer.view(guarded.view.dtype).nan_to_num_(0)
+        own = [next(batches).q for _ in call._batches]
+        outputs += unpack(call.split(trial.launch(call))[0].double(), own, call._q_layout)
+    return outputs
+
+
+def by_case(subjects, seed):
+    """Kernels that get the same case share its inputs and its reference."""
+    groups = defaultdict(list)
+    for name, subject in subjects.items():
+        for case in tier("smoke", subject.claims, seed):
+            groups[case].append(name)
+    return groups.items()
+
+
+def flagged_by_others(kernels):
+    subjects, flagged = {name: Subject(make()) for name, make in kernels.items()}, defaultdict(set)
+    for case, names in by_case(subjects, 0):
+        problem = subjects[names[0]].problem(case)
+        for probe in {probe for probe, _ in METHODS.values()} if case.probe is None else ():
+            inputs = draw_inputs(problem, probe)
+            expected = expect(problem, inputs)
+            for name in names:
+                unsure = [m for m, (own, _) in METHODS.items() if own is probe and name not in flagged[m]]
+                try:
+                    found = unsure and outputs_without_guards(
+                        subjects[name], subjects[name].problem(case), inputs
+                    )
+                except KernelRaised:
+                    found = None
+                for method in unsure:
+                    if found is None or not all(
+                        METHODS[method][1](
+                            problem, out, want.out, partial(plain_low_precision, problem, inputs, batch)
+                        )
+                        for out, want, batch in zip(found, expected, inputs.batches, strict=True)
+                        if out.numel()
+                    ):
+                        flagged[method].add(name)
+    return flagged
+
+
+def score():
+    flagged = flagged_by_others(zoo.FAULTS | zoo.CORRECT)
+    flagged["this oracle"] = {name for name, make in zoo.FAULTS.items() if next(failures(make()), None)}
+    methods = [*METHODS, "this oracle"]
+    kinds = {**zoo.KINDS, "all faults": zoo.FAULTS}
+    rows = [
+        [kind, len(names), *(len(flagged[m] & set(names)) for m in methods)] for kind, names in kinds.items()
+    ]
+    print(*markdown_table(["kind", "planted", *methods], rows), sep="\n")
+    print("false alarms:", {method: sorted(flagged[method] & set(zoo.CORRECT)) for method in METHODS})
+    return judge("share of faults caught", len(flagged["this oracle"]) / len(zoo.FAULTS), at_least=1)
+
+
+def false_alarms(seeds):
+    subjects = {name: Subject(make()) for name, make in zoo.CORRECT.items()}
+    evidence, alarms, runs = Evidence(), 0, 0
+    for seed in seeds:
+        for case, names in by_case(subjects, seed):
+            problems = {name: subjects[name].problem(case) for name in names}
+            runs += len(names)
+            for probe in probes_for(problems[names[0]]):
+                inputs = draw_inputs(problems[names[0]], probe)
+                expected = expect(problems[names[0]], inputs)
+                for name in names:
+                    try:
+                        Trial(subjects[name], problems[name], inputs).check(expected, evidence, repeat=True)
+                    except Fault as fault:
+                        alarms += 1
+                        print(f"{name} on {case.id}, probe {probe.name}: {fault}")
+        print(
+            f"to seed {seed}: {runs} cases, {alarms} false alarms, worst margin {evidence.margin:.3f}",
+            flush=True,
+        )
+    return not alarms
+
+
+def false_alarms_in_8_bits(seeds):
+    """Each seed takes another tenth of each recipe's smoke tier."""
+    claims, alarms, runs = Subject(emulated.attention).claims, 0, 0
+    for seed in seeds:
+        for recipe in RECIPES:
+            cases = tier("smoke", claims, seed, recipe=recipe)[seed % 10 :: 10]
+            runs += len(cases)
+            for case, answer in failures(emulated.attention, cases):
+                alarms += 1
+                print(case.id, answer.stdout, answer.stderr)
+        print(f"to seed {seed}: {runs} cases under {len(RECIPES)} recipes, {alarms} false alarms", flush=True)
+    return not alarms
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=["score", "alarms", "recipes"], help="default: all three")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--first-seed", type=int, default=0)
+    args = parser.parse_args()
+    chosen = range(args.first_seed, args.first_seed + args.seeds)
+    parts = {
+        "score": score,
+        "alarms": partial(false_alarms, chosen),
+        "recipes": partial(false_alarms_in_8_bits, chosen),
+    }
+    results = [run() for name, run in parts.items() if args.part in (None, name)]
+    sys.exit(not all(results))

@@ -1,0 +1,53 @@
+from itertools import combinations, product
+
+import pytest
+from in_process import tier
+
+from fmha_harness import HarnessError, kernel
+from fmha_harness.contract.claims import Claims
+from fmha_harness.tiers.axes import axes
+from fmha_harness.tiers.build import build_tier
+
+CLAIMS = Claims(
+    features=("scale", "causal", "softcap"), layouts=("bhsd",), head_dims=((32, 32), (64, 64)), tiles=(80,)
+)
+
+
+@pytest.mark.parametrize(("name", "strength"), [("smoke", 2), ("full", 3)])
+def test_every_combination_of_claimed_values_is_met(name, strength):
+    offered, cases = axes(CLAIMS, wide=False), tier(name, CLAIMS)
+    claimed = ["precision", "lengths", "head size", "heads", "causal", "scale", "softcap"]
+
+    def having(setting):
+        return {i for i, case in enumerate(cases) if all(getattr(case, f) == v for f, v in setting.items())}
+
+    holders = [[having(setting) for setting in offered[axis]] for axis in claimed]
+    for some in combinations(holders, strength):
+        assert all(set.intersection(*sets) for sets in product(*some))
+
+
+def test_tiers_are_seeded_nested_and_follow_declared_tiles():
+    smoke = tier("smoke", CLAIMS)
+    assert smoke == tier.__wrapped__("smoke", CLAIMS)
+    assert {case._replace(seed=None) for case in tier("smoke", CLAIMS, 1)} != set(smoke)
+    assert set(smoke) < set(tier("standard", CLAIMS)) < set(tier("full", CLAIMS))
+    assert {79, 81, 120} <= {case.seq_len for case in smoke}
+
+
+def test_a_causal_only_kernel_still_gets_a_whole_tier():
+    assert sum(case.causal for case in build_tier("smoke", CLAIMS, lambda case: case.causal)) > 100
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"precisions": ["bfloat16"]}, "no precision 'bfloat16'"),
+        ({"layout": "bhds"}, "did you mean"),
+        ({"head_dim": 64}, "did you mean 'head_dims'"),
+        ({"tiles": [0]}, "above 0"),
+        ({"level": "O3"}, "no level 'O3'"),
+    ],
+)
+def test_a_bad_declaration_is_refused(declared, message):
+    with pytest.raises(HarnessError, match=message):
+        kernel(**declared)
