@@ -20,8 +20,24 @@ from fmha_harness.errors import HarnessError, SetupError, suggest
 if TYPE_CHECKING:
     from fmha_harness.oracle.subject import Subject
 
-_EXTRAS = {"torch": "torch"}
+_EXTRAS = {
+    "torch": "torch",
+    "onnx": "onnxruntime",
+    "onnxruntime": "onnxruntime",
+    "jax": "jax",
+    "triton": "triton",
+    "flashinfer": "flashinfer",
+}
 """The extra of ours that installs each optional module."""
+_FIXES = {
+    **{
+        name: f"install it, or reinstall fmha-harness with the extra [{extra}]"
+        for name, extra in _EXTRAS.items()
+    },
+    # These are compiled against the installed torch, which an extra can't ask for.
+    "flash_attn": "run `pip install flash-attn --no-build-isolation`",
+    "flash_attn_interface": "build it from the `hopper` folder of the flash-attention repository",
+}
 
 
 def load(name: str, base: Path) -> Subject:
@@ -82,13 +98,8 @@ def _import_file(path: Path) -> ModuleType:
 def _explain(error: BaseException) -> str:
     if isinstance(error, HarnessError):
         return str(error)
-    if (
-        isinstance(error, ModuleNotFoundError)
-        and (missing := (error.name or "").partition(".")[0]) in _EXTRAS
-    ):
-        return (
-            f"{missing} is missing; install it, or reinstall fmha-harness with the extra [{_EXTRAS[missing]}]"
-        )
+    if isinstance(error, ModuleNotFoundError) and error.name in _FIXES:
+        return f"{error.name} is missing; {_FIXES[error.name]}"
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
     ours = str(Path(__file__).parent)

@@ -1,0 +1,92 @@
+"""FlashAttention-3, built from the `hopper` folder of flash-attention: dense, packed and paged."""
+
+import flash_attn_interface
+from torch import Tensor
+
+from fmha_harness import FmhaArgs, kernel
+from fmha_harness.adapters._band import Window
+from fmha_harness.adapters._flash import answer, longest, options
+
+
+def _refusal(case: FmhaArgs) -> str | None:
+    if case.head_dim % 8 or case.head_dim > 256:
+        return "flash-attn 3 needs a d that is a multiple of 8, up to 256"
+    if case.head_dim_v not in (None, case.head_dim) and (case.head_dim, case.head_dim_v) != (192, 128):
+        return "this adapter takes dv = d, or 192 and 128"
+    if case.backward and (case.chunk_size or case.chunked_attention_size):
+        return "flash-attn 3 has no backward pass for chunks"
+    return None
+
+
+@kernel(layout="bshd", devices="cuda", refuses=_refusal)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    chunk_size: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    result = flash_attn_interface.flash_attn_func(
+        *(q, k, v),
+        attention_chunk=chunk_size or 0,
+        deterministic=True,  # of the backward pass
+        return_attn_probs=return_lse,
+        **options(scale, softcap, causal, window),
+    )
+    return answer(result, return_lse)
+
+
+@kernel(devices="cuda", refuses=_refusal)
+def varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    chunk_size: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    result = flash_attn_interface.flash_attn_varlen_func(
+        *(q, k, v, cu_seqlens_q, cu_seqlens_kv, longest(cu_seqlens_q), longest(cu_seqlens_kv)),
+        attention_chunk=chunk_size or 0,
+        deterministic=True,
+        return_attn_probs=return_lse,
+        **options(scale, softcap, causal, window),
+    )
+    return answer(result, return_lse)
+
+
+@kernel(devices="cuda", differentiable=False, refuses=_refusal)
+def paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    chunk_size: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    result = flash_attn_interface.flash_attn_with_kvcache(
+        *(q, k, v),
+        cache_seqlens=kv_lens,
+        page_table=block_table,
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=longest(cu_seqlens_q),
+        attention_chunk=chunk_size or 0,
+        return_softmax_lse=return_lse,
+        **options(scale, softcap, causal, window),
+    )
+    return answer(result, return_lse)

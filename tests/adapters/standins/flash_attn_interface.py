@@ -1,0 +1,43 @@
+"""Stands in for flash-attn 3, with the parameters of its hopper/flash_attn_interface.py."""
+
+from plain_attention import flash, gather, split
+
+
+def flash_attn_func(
+    q, k, v, softmax_scale=None, causal=False, qv=None, q_descale=None, k_descale=None, v_descale=None,
+    window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False,
+    sm_margin=0, return_attn_probs=False,
+):  # fmt: skip
+    out, lse = flash(
+        q, k, v, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=False
+    )
+    return (out, lse) if return_attn_probs else out
+
+
+def flash_attn_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, seqused_k=None,
+    softmax_scale=None, causal=False, qv=None, q_descale=None, k_descale=None, v_descale=None,
+    window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False,
+    sm_margin=0, return_attn_probs=False,
+):  # fmt: skip
+    assert (seqused_q, seqused_k) == (None, None)
+    qkv = split(q, cu_seqlens_q, max_seqlen_q), *(split(t, cu_seqlens_k, max_seqlen_k) for t in (k, v))
+    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=True)
+    return (out, lse) if return_attn_probs else out
+
+
+def flash_attn_with_kvcache(
+    q, k_cache, v_cache, k=None, v=None, qv=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None,
+    cache_batch_idx=None, cache_leftpad=None, page_table=None, cu_seqlens_q=None, cu_seqlens_k_new=None,
+    max_seqlen_q=None, rotary_seqlens=None, q_descale=None, k_descale=None, v_descale=None,
+    softmax_scale=None, causal=False, window_size=(-1, -1), attention_chunk=0, softcap=0.0,
+    rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, sm_margin=0,
+    return_softmax_lse=False,
+):  # fmt: skip
+    assert max_seqlen_q is not None
+    qkv = (
+        split(q, cu_seqlens_q, max_seqlen_q),
+        *(gather(c, page_table, cache_seqlens) for c in (k_cache, v_cache)),
+    )
+    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=True)
+    return (out, lse, None, None) if return_softmax_lse else out
