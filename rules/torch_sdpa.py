@@ -1,7 +1,7 @@
 """Faults in torch's scaled_dot_product_attention. docs/adapters.md has a reproducer for each."""
 
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
-from fmha_harness.cases.meaning import sequence_groups
+from fmha_harness.cases.meaning import masking, sequence_groups
 
 _LANES = {"AVX512": 16, "AVX2": 8}
 
@@ -27,4 +27,20 @@ def torch_sums_q_without_keys(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> XFa
         return None
     if any(group.queries and not group.keys for group in sequence_groups(case)):
         return XFail("no keys and a large Q give NaN in fp16 (seen in 2.13)", match=r"0 of 0 keys\).* is nan")
+    return None
+
+
+@rule(kernels=["torch-sdpa", "torch-sdpa-flash"])
+def torch_scales_its_causal_mask(
+    case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device
+) -> XFail | None:
+    """In torch 2.13, CPU flash with `is_causal` and a scale of 0 or less gives NaN."""
+    case = case.as_fmha()
+    if case.scale_bmm1 is None or case.scale_bmm1 > 0 or hardware.is_gpu or kernel.version("torch") < (2, 13):
+        return None
+    mask = masking(case)
+    is_flash = case.head_dim_v in (None, case.head_dim) and not case.dropout_p
+    is_square = any(group.queries == group.keys > 1 for group in sequence_groups(case))
+    if is_flash and is_square and mask.causal and not mask.pattern:
+        return XFail("is_causal with a scale of 0 or less gives NaN (seen in 2.13)", match="output at")
     return None

@@ -32,6 +32,7 @@ OFF: dict[str, Any] = {
     "v_scale": 1.0,
     "scale_block": None,
     "dropout_p": 0.0,
+    "dropout_seed": 0,
     "out": None,
     "return_lse": False,
 }
@@ -61,10 +62,13 @@ class Claims:
     """torch's device types, in order of preference. Empty for the accelerator, or else the CPU."""
     tiles: tuple[int, ...] = ()
     deterministic: bool = True
+    deterministic_backward: bool = True
     contiguous: bool = False
     propagates_nan: bool = False
     ignores_masked_nan: bool = False
     differentiable: bool = True
+    gradient_tile: int | None = None
+    """The backward pass adds so many rows or keys at a time to gradients that it keeps in the input type."""
     level: str = "O1"
     kv_precisions: tuple[str, ...] = ()
     """Of a quantized cache beside a 16-bit Q."""
@@ -103,10 +107,12 @@ def kernel(
     devices: str | Iterable[str] = (),
     tiles: Iterable[int] = (),
     deterministic: bool = True,
+    deterministic_backward: bool = True,
     contiguous: bool = False,
     propagates_nan: bool = False,
     ignores_masked_nan: bool = False,
     differentiable: bool = True,
+    gradient_tile: int | None = None,
     level: str = "O1",
     kv_precisions: str | Iterable[str] = (),
     quantizers: str | Iterable[str] = PER_TENSOR,
@@ -129,10 +135,12 @@ def kernel(
         devices=tuple(map(str, _listed(devices))),
         tiles=_sizes("tiles", tiles),
         deterministic=bool(deterministic),
+        deterministic_backward=bool(deterministic_backward),
         contiguous=bool(contiguous),
         propagates_nan=bool(propagates_nan),
         ignores_masked_nan=bool(ignores_masked_nan),
         differentiable=bool(differentiable),
+        gradient_tile=None if gradient_tile is None else _sizes("gradient_tile", [gradient_tile])[0],
         level=_names("level", level, LEVELS)[0],
         kv_precisions=_names("KV precision", kv_precisions, KV_PRECISIONS),
         quantizers=_names("quantizer", quantizers, QUANTIZERS),

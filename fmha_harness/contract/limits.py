@@ -81,6 +81,10 @@ def refusal(case: FmhaArgs, claims: Claims) -> str | None:
         ),
         (case.probe == "far" and claims.contiguous and not paged, "it takes only contiguous tensors"),
         (case.backward and not claims.differentiable, "it declares that it has no gradients"),
+        (case.backward and is_quantized(case), "quantized inputs have no gradients"),
+        (case.backward and paged, "a paged cache has no gradients"),
+        (case.dropout_p and is_quantized(case), "the oracle has no dropout for quantized inputs"),
+        (case.dropout_p and case.probe == "nan_query", "dropout may or may not remove a NaN weight"),
         *_quantized_limits(case, claims),
         (
             case.sage_block_q or case.sage_block_k or case.sage_block_v or case.skip_softmax_threshold,

@@ -17,7 +17,7 @@ from fmha_harness.precision.formats import FP32
 
 FALSE_ALARM = 1e-7
 """The chance, for one probe of one case, that independent roundings add up beyond the bound."""
-_NARROW_STEP = 8
+NARROW_STEP = 8
 """Tensor cores add this many products exactly before they round to a 16-bit accumulator."""
 
 
@@ -50,11 +50,17 @@ def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements
     errors = weight_errors(problem, inputs, batch, block, elements, worst=inputs.probe.coded)
     drift = errors.drift + block.sink_weight * errors.summed.clamp(max=30).expm1()
     denominator = errors.weights.sum(-1, keepdim=True)
+    if block.keep is not None:  # the weights may be rounded again, and so may the factor 1 / (1 - p)
+        errors.weights.add_(block.weights, alpha=arithmetic.weight_roundoff)
+        errors.weights.add_(underflow_errors(arithmetic, block))
+        drift = drift + arithmetic.weight_roundoff
     if inputs.probe.coded:
-        noise = over_values(errors.weights, block.v, torch.abs_) + size * denominator
+        noise = over_values(block.dropped(errors.weights), block.v, torch.abs_)
+        noise += size * denominator
     else:
         squares = errors.weights.square_()
-        variance = over_values(squares, block.v, torch.square) + size.square() * squares.sum(-1, keepdim=True)
+        variance = over_values(block.dropped(block.dropped(squares)), block.v, torch.square)
+        variance += size.square() * squares.sum(-1, keepdim=True)
         # Equal weights all round the same way, and so do all that underflow.
         level = block.v.sum(2, dtype=torch.float32).abs()[:, :, None, None] / max(block.v.shape[2], 1)
         noise = spread(elements) * variance.sqrt() + size * arithmetic.weight_roundoff
@@ -77,10 +83,7 @@ def weight_errors(
 ) -> WeightErrors:
     """With `worst`, each weight's error is its largest, for a sum in which nothing cancels."""
     arithmetic, p = problem.arithmetic, block.weights
-    terms = (block.q != 0).sum(-1, keepdim=True).double()
-    reach = terms.sqrt().clamp(1, spread(elements))  # from a score's half-width to its largest error
-    lse_size = block.lse.nan_to_num(neginf=0.0).abs()
-    score, common = _score_errors(problem, inputs, batch, block, terms, reach, lse_size)
+    score, common, reach = score_errors(problem, inputs, batch, block, elements)
 
     # Only differences of scores matter. Measured from a key that has most of the weight, its own is zero.
     leading = score * (p > 0.5)
@@ -90,18 +93,18 @@ def weight_errors(
     absolute = relative.mul_(p)
     summed = absolute.sum(-1, keepdim=True) + common + reach * lead
 
-    steps = block.visible.sum(-1, keepdim=True).double() / (_NARROW_STEP if arithmetic.narrow else 1)
+    steps = block.visible.sum(-1, keepdim=True).double() / (NARROW_STEP if arithmetic.narrow else 1)
     u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
     summing = u_sum * (4 + steps.sqrt()) * (spread(elements) if worst else 1)
-    underflow = _underflow(arithmetic, block)
+    underflow = underflow_errors(arithmetic, block)
     if not worst:
         absolute /= reach
     absolute.addcmul_(p, summing + arithmetic.weight_roundoff).add_(underflow)
-    drift = u_sum * steps / 2 + 4 * arithmetic.softmax.roundoff * (lse_size + 2)
+    drift = u_sum * steps / 2 + 4 * arithmetic.softmax.roundoff * (_lse_size(block) + 2)
     return WeightErrors(absolute, underflow.sum(-1, keepdim=True), summed, drift)
 
 
-def _underflow(arithmetic: Arithmetic, block: Block) -> Tensor:
+def underflow_errors(arithmetic: Arithmetic, block: Block) -> Tensor:
     """Each weight's absolute error beyond the roundoff, where it is small for its format."""
     p, format = block.weights, arithmetic.weights
     unit = p.new_tensor(1 / (arithmetic.normalised_scale or 1))  # the weight that the format stores as 1
@@ -113,23 +116,20 @@ def _underflow(arithmetic: Arithmetic, block: Block) -> Tensor:
     return error.mul_(HEADROOM)
 
 
-def _score_errors(
-    problem: Problem,
-    inputs: Inputs,
-    batch: Batch,
-    block: Block,
-    terms: Tensor,
-    reach: Tensor,
-    lse_size: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The half-width of each score's own error, and the error that all scores of a row share."""
+def score_errors(
+    problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The half-width of each score's own error; the error that all scores of a row share; and each row's
+    factor from a half-width to the largest error."""
     arithmetic, u_q = problem.arithmetic, inputs.q_roundoff
+    terms = (block.q != 0).sum(-1, keepdim=True).double()
+    reach = terms.sqrt().clamp(1, spread(elements))
     q_size = (block.q * problem.scale).abs_().clamp_(min=arithmetic.query.tiny / u_q) * (block.q != 0)
     shift = q_size.new_zeros(problem.d) if batch.k_shift is None else batch.k_shift.double()
     common = u_q * (q_size @ shift.abs())[..., None]
     size = against_keys(q_size.square_(), block.k, lambda k: k.sub_(shift).square_()).sqrt_()
 
-    steps = terms if arithmetic.accumulator is FP32 else terms / _NARROW_STEP
+    steps = terms if arithmetic.accumulator is FP32 else terms / NARROW_STEP
     u_dot = arithmetic.accumulator.roundoff * (2 + steps.sqrt())
     raw_size = block.raw.abs()
     error = size.mul_(u_q + u_dot).addcmul_(raw_size, u_dot)
@@ -141,7 +141,11 @@ def _score_errors(
         # fp32 kernels build tanh from exp, whose error is absolute.
         error += 4 * FP32.roundoff * problem.softcap
         common = torch.zeros_like(common)
-    row = 2 * lse_size + 4
+    row = 2 * _lse_size(block) + 4
     if block.slopes is not None:  # a causal kernel may add slope * j in place of the distance
         row = row + block.slopes * max(batch.q.shape[2], batch.k.shape[2])
-    return error.add_(block.scores.abs(), alpha=2 * u_softmax).add_(u_softmax * row), common
+    return error.add_(block.scores.abs(), alpha=2 * u_softmax).add_(u_softmax * row), common, reach
+
+
+def _lse_size(block: Block) -> Tensor:
+    return block.lse.nan_to_num(neginf=0.0).abs()

@@ -45,10 +45,10 @@ def compare(
                 evidence.decisive = bool((wanted.out.abs() > wanted.bound).any())
                 evidence.all_zero &= not wanted.out.nan_to_num(0).any()
             if sampled and batch.nan_rows is None:
-                _check_range(output.out, batch.v, place)
+                _check_range(output.out, batch.v, problem.keep_rate, place)
             if output.lse is not None:
                 _check_lse(output.lse[:, :, wanted.rows, None].double(), wanted, evidence, place)
-            if inputs.probe.tests_bias:
+            if inputs.probe.tests_bias and batch.kept is None:  # dropout's factor may itself be rounded
                 _check_bias(problem, found, wanted, evidence)
         first += group.sequences
 
@@ -73,7 +73,10 @@ class _Place:
 
 def excess(found: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
     """Each error over its bound: 0 where the two are alike, also as NaN or infinity, and never NaN."""
-    ratio = (found - wanted).abs_().div_(limit).nan_to_num_(nan=math.inf, posinf=math.inf)
+    ratio = (found - wanted).abs_().div_(limit)
+    if ratio.sum().isfinite():  # as it mostly is, and the rest costs more than all of this
+        return ratio
+    ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
     return ratio.masked_fill_((found == wanted) | (found.isnan() & wanted.isnan()), 0)
 
 
@@ -121,11 +124,11 @@ def _check_lse(found: Tensor, wanted: Expected, evidence: Evidence, place: _Plac
     judge("LSE", found, wanted.lse, wanted.lse_bound, evidence, place)
 
 
-def _check_range(out: Tensor, v: Tensor, place: _Place) -> None:
+def _check_range(out: Tensor, v: Tensor, keep_rate: float, place: _Place) -> None:
     """Rows without a reference must at least be averages of V."""
     largest = max(abs(float(end)) for end in v.aminmax()) if v.numel() else 0.0
     for end in out.aminmax():
-        if not abs(float(end)) <= 2 * largest:
+        if not abs(float(end)) <= 2 * largest / keep_rate:
             raise Fault(
                 "nan",
                 f"the output of sequence {place.first_sequence} holds {float(end):.6g}, "

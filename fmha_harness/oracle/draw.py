@@ -47,7 +47,8 @@ class Draw:
     @property
     def loudest_value(self) -> float:
         """As large a V as every correct kernel can sum."""
-        return 0.25 if self.problem.arithmetic.narrow else min(self.problem.format.largest / 4, 2.0**20)
+        loudest = 0.25 if self.problem.arithmetic.narrow else min(self.problem.format.largest / 4, 2.0**20)
+        return loudest * self.problem.keep_rate
 
     def zeros(self, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self.generator.device)

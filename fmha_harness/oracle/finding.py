@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 class Fault(Exception):
     """The kernel broke the contract.
 
-    `kind` is one word: value, nan, bias, lse, guard, input, repeat or return.
+    `kind` is one word: value, nan, bias, lse, guard, input, repeat, return, dropout, dq, dk, dv or dsinks.
     """
 
     def __init__(self, kind: str, message: str, details: list[str] | None = None) -> None:
@@ -27,6 +27,9 @@ class Evidence:
     """The worst error over its bound."""
     rows_checked: int = 0
     rows: int = 0
+    gradients: list[str] = field(default_factory=list)
+    dropped: tuple[int, int] | None = None
+    """How many weights dropout removed, and of how many."""
     decisive: bool = False
     """Whether an output of zeros would have failed."""
     all_zero: bool = True

@@ -30,6 +30,8 @@ class Batch:
     mask: Tensor | None = None
     k_shift: Tensor | None = None
     nan_rows: Tensor | None = None
+    kept: Tensor | None = None
+    """The kernel's dropout mask, as [batch, heads, checked row, key]."""
     scales: tuple[float | Tensor, ...] = ()
     """For decoding each of `fed`, where they are quantized."""
     originals: tuple[Tensor, ...] = ()

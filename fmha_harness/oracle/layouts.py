@@ -68,14 +68,15 @@ class Call:
             "causal": mask.causal or None,
             "window": mask.window,
             "chunk_size": mask.chunk_size,
+            "dropout_p": problem.case.dropout_p or None,
             "return_lse": problem.case.save_softmax or None,
         }
         q, k, v = ([batch.fed[which] for batch in batches] for which in range(3))
-        self.qkv = [self._place("q", pack(q, self._q_layout))]
+        self.qkv = [self.place("q", pack(q, self._q_layout))]
         if problem.layout == "paged":
             self.qkv += self._paged(k, v)
         else:
-            self.qkv += [self._place("k", pack(k, problem.layout)), self._place("v", pack(v, problem.layout))]
+            self.qkv += [self.place("k", pack(k, problem.layout)), self.place("v", pack(v, problem.layout))]
         if self._q_layout == "thd":
             self._integers("cu_seqlens_q", [0, *accumulate(_lengths(q))])
         if problem.layout == "thd":
@@ -86,7 +87,7 @@ class Call:
             ("mask", self._mask()),
         ):
             if values is not None:
-                self.features[name] = self._place(name, values).view
+                self.features[name] = self.place(name, values).view
         if batches[0].scales:
             self._scales()
         self._shape = (*self.qkv[0].view.shape[:-1], problem.dv)
@@ -95,10 +96,18 @@ class Call:
         if self._out:
             self.features["out"] = self._out.view
         self.features = {name: value for name, value in self.features.items() if value is not None}
+        if problem.case.backward:
+            self._make_leaves()
+
+    @property
+    def batches(self) -> list[Batch]:
+        return self._batches
 
     def prepare(self) -> None:
         if self._out:
             self._out.poison()
+        if self._out and self._problem.case.backward:  # filling it tied it to the last call's graph
+            self.features["out"] = self._out.view = self._out.view.detach()
 
     def read(self, result: Any) -> list[Output]:
         """The output of each batch, copied, since the kernel may use its memory again."""
@@ -130,7 +139,7 @@ class Call:
             return result, lse
         if result is not None and not torch.equal(bits(result.detach()), bits(self._out.view)):
             raise Fault("return", "it returned one result, but left another in `out`")
-        return self._out.view, lse
+        return self._out.view if result is None else result, lse
 
     def finish(self) -> None:
         for guarded in self._guarded:
@@ -158,20 +167,26 @@ class Call:
         self._guarded.append(Guarded(name, shape, dtype, self._problem.device, strides, skipped=skipped))
         return self._guarded[-1]
 
-    def _place(self, name: str, values: Tensor, skipped: int = 0) -> Guarded:
+    def place(self, name: str, values: Tensor, skipped: int = 0) -> Guarded:
         guarded = self._allocate(name, values.shape, values.dtype, skipped)
         guarded.fill(values)
         return guarded
 
+    def _make_leaves(self) -> None:
+        for guarded in self.qkv:
+            guarded.view = guarded.view.detach().requires_grad_()
+        if "sinks" in self.features:
+            self.features["sinks"] = self.features["sinks"].detach().requires_grad_()
+
     def _integers(self, name: str, values: list[int] | Tensor) -> None:
-        self.features[name] = self._place(name, torch.as_tensor(values, dtype=torch.int32)).view
+        self.features[name] = self.place(name, torch.as_tensor(values, dtype=torch.int32)).view
 
     def _scales(self) -> None:
         self.features["scale_block"] = scale_block(self._problem)
         for which, name in enumerate(("q_scale", "k_scale", "v_scale")):
             scales = [batch.scales[which] for batch in self._batches]
             tensors = [scale for scale in scales if isinstance(scale, Tensor)]
-            self.features[name] = self._place(name, torch.cat(tensors)).view if tensors else scales[0]
+            self.features[name] = self.place(name, torch.cat(tensors)).view if tensors else scales[0]
 
     def _mask(self) -> Tensor | None:
         """With ragged lengths it is padded with true, so that only the lengths hide the padding."""
@@ -200,7 +215,7 @@ class Call:
             tokens = bits(pack(tensors, "thd"))
             pool = tokens.new_full(((len(order) - 1 + _SPARE_PAGES) * size, *tokens.shape[1:]), -1)
             pool[slots.to(pool.device)] = tokens
-            pools.append(self._place(name, pool.unflatten(0, (-1, size)).view(tensors[0].dtype), skipped))
+            pools.append(self.place(name, pool.unflatten(0, (-1, size)).view(tensors[0].dtype), skipped))
         return pools
 
 

@@ -41,6 +41,10 @@ class Problem:
         return self.device if self.device.type == "cuda" else torch.device("cpu")
 
     @property
+    def keep_rate(self) -> float:
+        return 1 - (self.case.dropout_p or 0)
+
+    @property
     def has_alibi(self) -> bool:
         return self.case.alibi or self.case.alibi_non_causal
 

@@ -37,20 +37,32 @@ class Block:
     visible: Tensor
     slopes: Tensor | None
     weights: Tensor
+    """Before dropout."""
+    keep: Tensor | None
+    """Dropout's factor on each weight."""
     sink_weight: Tensor
     lse: Tensor
     out: Tensor
 
+    def dropped(self, values: Tensor) -> Tensor:
+        return values if self.keep is None else values * self.keep
 
-def blocks(problem: Problem, inputs: Inputs, batch: Batch, rows: Tensor) -> Iterator[Block]:
+
+def blocks(
+    problem: Problem, inputs: Inputs, batch: Batch, rows: Tensor, *, holds_keys: bool = False
+) -> Iterator[Block]:
+    """All rows of some heads come together. `holds_keys` leaves room for tensors of K's size in float64."""
     group, keys = problem.heads // problem.kv_heads, batch.k.shape[2]
     room = max(1, _BLOCK_ELEMENTS[rows.device.type] // (group * max(keys, problem.d, problem.dv)))
     spans = []
+    most_heads = _BLOCK_ELEMENTS[rows.device.type] // (max(keys, 1) * max(problem.d, problem.dv))
     for size in (len(rows), problem.kv_heads, len(batch.q)):
         step = max(1, min(size, room))
         spans.append([slice(start, start + step) for start in range(0, size, step)])
         room //= step
-    for span, kv_heads, sequences in product(*spans):
+        if holds_keys and len(spans) == 1:
+            room = min(room, most_heads)
+    for sequences, kv_heads, span in product(*reversed(spans)):
         heads = slice(kv_heads.start * group, kv_heads.stop * group)
         yield _block(problem, inputs, batch, rows[span], (sequences, heads, span), kv_heads)
 
@@ -90,6 +102,9 @@ def _block(
     total = weights.sum(-1, keepdim=True) + sink_weight
     divisor = total.clamp(min=1)  # only an empty row's total is below 1
     weights /= divisor
+    keep = None
+    if batch.kept is not None:
+        keep = batch.kept[index].unflatten(1, (-1, group)).double() / problem.keep_rate
     return Block(
         index=index,
         q=q,
@@ -100,9 +115,10 @@ def _block(
         visible=visible,
         slopes=slopes,
         weights=weights,
+        keep=keep,
         sink_weight=sink_weight / divisor,
         lse=top + total.log(),
-        out=over_values(weights, v),
+        out=over_values(weights if keep is None else weights * keep, v),
     )
 
 

@@ -24,7 +24,8 @@ def sample_rows(problem: Problem, group: Group, seed: int) -> Tensor:
     tiles = (*_TILES, *problem.claims.tiles)
     edges = {0, group.queries, group.queries - group.keys, 1 << 15, 1 << 16}
     edges.update(edge for tile in tiles for edge in (tile, (group.queries - 1) // tile * tile))
-    draw = random.Random(seed)
+    # A dropout mask is read once, for the rows of all probes.
+    draw = random.Random((problem.case.seed or 0) if problem.case.dropout_p else seed)
     for _ in range(max(2, wanted // 4)):
         tile = draw.choice(tiles)
         edges.add(draw.randrange(group.queries) // tile * tile)

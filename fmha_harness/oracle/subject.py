@@ -52,17 +52,31 @@ class Subject:
         return spell_out(case, self.claims, self.device(case))
 
     def call(self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]) -> Any:
-        """Waits for the device, so that an asynchronous error or hang is charged to this call."""
         named = {name: value for name, value in features.items() if name in self.claims.features}
-        try:
-            with _poisoned_allocations(problem.device, qkv[0]):
-                result = self.function(*qkv, **self._off | named)
-            synchronize(problem.device)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # sys.exit too
-            raise KernelRaised from error
-        return result
+        if "dropout_seed" in features:
+            _seed_torch(problem.device, features["dropout_seed"])
+        with running(problem.device, qkv[0]):
+            return self.function(*qkv, **self._off | named)
+
+
+@contextmanager
+def running(device: torch.device, q: torch.Tensor) -> Iterator[None]:
+    """Around the kernel's code. Waits for the device, so that an asynchronous error is charged to it."""
+    try:
+        with _poisoned_allocations(device, q):
+            yield
+        synchronize(device)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # sys.exit too
+        raise KernelRaised from error
+
+
+def _seed_torch(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` would also record a stack trace for each accelerator that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device.type).manual_seed(seed)
 
 
 def synchronize(device: torch.device) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, islice, product, zip_longest
+from itertools import compress, cycle, islice, product, zip_longest
 from typing import NamedTuple
 
 import covertable
@@ -22,14 +22,21 @@ class Tier(NamedTuple):
     arrays: list[tuple[bool, int]]
     """For each covering array: whether it uses the wide axes, and its strength."""
     specials: list[Setting]
+    dropout: list[Setting]
 
 
 TIERS = {
-    "smoke": Tier([(False, 2)], specials.SMOKE),
-    "standard": Tier([(False, 2), (True, 2)], specials.SMOKE + specials.STANDARD),
-    "full": Tier([(False, 2), (True, 2), (False, 3)], specials.SMOKE + specials.STANDARD + specials.FULL),
+    "smoke": Tier([(False, 2)], specials.SMOKE, specials.DROPOUT),
+    "standard": Tier([(False, 2), (True, 2)], specials.SMOKE + specials.STANDARD, specials.DROPOUT),
+    "full": Tier(
+        [(False, 2), (True, 2), (False, 3)],
+        specials.SMOKE + specials.STANDARD + specials.FULL,
+        specials.DROPOUT + specials.HUGE_DROPOUT,
+    ),
 }
 _MOST_TRIES = 3000
+_DROPOUT_EVERY, _DROPOUT_KEYS, _DROPOUT_RATES = 8, 300, (0.1, 0.5, 0.25)
+"""One in so many rows of an array is run again with dropout, if its mask takes few calls to read."""
 
 
 def build_tier(
@@ -49,7 +56,9 @@ def build_tier(
         return _case(common, (plain | changes).values())
 
     alone: list[FmhaArgs] = []
-    combined = [varied(lengths={}, special=special) for special in tier.specials]
+    drops = "dropout_p" in claims.features
+    particular = tier.specials + tier.dropout * drops + specials.BACKWARD * bool(common.get("backward"))
+    combined = [varied(lengths={}, special=special) for special in particular]
     for wide, strength in tier.arrays:
         offered = axes(claims, wide=wide)
         if common.get("recipe"):
@@ -57,7 +66,8 @@ def build_tier(
         cases = {axis: [varied(**{axis: setting}) for setting in offered[axis]] for axis in offered}
         alone += [case for turn in zip_longest(*cases.values()) for case in turn if case]
         taken = {axis: list(compress(offered[axis], map(admits, cases[axis]))) for axis in offered}
-        combined += [_case(common, row) for row in _cover(taken, strength, seed)]
+        rows = [_case(common, row) for row in _cover(taken, strength, seed)]
+        combined += rows + _with_dropout(rows) * drops
         # In the array one feature can hide another, as a window hides a causal mask's fault on long keys.
         for axis, shape in product(taken.keys() - {"lengths", "head size"}, HARD_LENGTHS):
             others = [setting for setting in taken[axis] if setting != plain[axis]]
@@ -71,6 +81,12 @@ def _case(common: Setting, settings: Iterable[Setting]) -> FmhaArgs:
     for setting in (*settings, common):
         fields |= setting
     return with_recipe(FmhaArgs(**fields))
+
+
+def _with_dropout(rows: list[FmhaArgs]) -> list[FmhaArgs]:
+    """As copies, not as an axis: dropout often takes another code path, and would leave the first untried."""
+    short = [case for case in rows if case.seq_len <= _DROPOUT_KEYS][::_DROPOUT_EVERY]
+    return [case._replace(dropout_p=rate) for case, rate in zip(short, cycle(_DROPOUT_RATES))]
 
 
 def _plainest(all_axes: Axes, common: Setting, admits: Admits) -> dict[str, Setting]:

@@ -20,6 +20,25 @@ SMOKE: list[Setting] = [
     lengths(4, 40) | {"probe": "masked_nan", "mask_pattern": "prefix"},
 ]
 
+DROPOUT: list[Setting] = [
+    # Enough draws to show a small error in the rate, and a mask that repeats from tile to tile.
+    lengths(260, 260, 2) | heads(2, 1) | {"dropout_p": 0.5},
+    lengths(130, 130) | heads(6, 2) | _CAUSAL | {"dropout_p": 0.1},
+    lengths(33, 33, 2) | {"dropout_p": 0.9},
+    lengths(5, 1100) | dims(128) | {"dropout_p": 0.5},
+    ragged((70, 90), (0, 3), (70, 70), (1, 1)) | {"dropout_p": 0.5},
+]
+"""Only for kernels that name `dropout_p`, as is the next."""
+
+# A 32-bit counter wraps after 64 of these heads.
+HUGE_DROPOUT: list[Setting] = [lengths(8192, 8192) | heads(128) | dims(128) | _ONCE | {"dropout_p": 0.5}]
+
+BACKWARD: list[Setting] = [
+    lengths(2100, 20) | heads(1),  # dK and dV are long sums
+    lengths(600, 20) | {"alibi_non_causal": True},  # the LSE is large, though the scores are nearly exact
+]
+"""Only for backward cases."""
+
 # Query heads, KV heads, d and dv of published models.
 _MODELS = {
     "Llama 3 8B": (32, 8, 128, 128),

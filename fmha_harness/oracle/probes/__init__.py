@@ -43,6 +43,9 @@ class Probe:
     """Runs only when `-x-probe` names it."""
     when_large: bool = False
     """Runs even on cases that are too large for every probe."""
+    gradients: bool = False
+    """In a backward case its gradients are checked too."""
+    backward_only: bool = False
 
 
 @cache

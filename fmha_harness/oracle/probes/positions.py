@@ -42,5 +42,5 @@ def _weights(draw: Draw) -> Values:
 
 
 FLAT = Probe(name="flat", build=_flat, order=10, exact_q=True, coded=True)
-EDGES = Probe(name="edges", build=_edges, order=20, exact_q=True, coded=True, when_large=True)
+EDGES = Probe(name="edges", build=_edges, order=20, exact_q=True, coded=True, when_large=True, gradients=True)
 WEIGHTS = Probe(name="weights", build=_weights, order=35, exact_q=True, coded=True)

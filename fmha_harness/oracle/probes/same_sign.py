@@ -11,4 +11,4 @@ def _same_sign(draw: Draw) -> Values:
     return Values(draw.exact_q(), draw.normal(draw.k_shape), draw.uniform(draw.v_shape, 0.5, 1.5).mul_(level))
 
 
-SAME_SIGN = Probe(name="same_sign", build=_same_sign, order=30, exact_q=True, tests_bias=True)
+SAME_SIGN = Probe(name="same_sign", build=_same_sign, order=30, exact_q=True, tests_bias=True, gradients=True)

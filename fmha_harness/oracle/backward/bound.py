@@ -1,0 +1,169 @@
+"""How far a correct backward pass may be from the reference. docs/gradients.md derives it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from fmha_harness.oracle.backward.reference import Derivatives, over_rows
+from fmha_harness.oracle.bound import NARROW_STEP, score_errors, spread, underflow_errors
+from fmha_harness.oracle.draw import HEADROOM
+from fmha_harness.oracle.inputs import Batch, Inputs
+from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.reference import Block, over_values
+
+
+@dataclass
+class Sum:
+    """A gradient and its errors, in the form in which the shares of blocks of rows add up."""
+
+    value: Tensor
+    variance: Tensor
+    """The sum of the squared half-widths of independent errors."""
+    coherent: Tensor
+    """The sum of the errors that may all have one sign."""
+    terms: Tensor
+    """How many visible pairs of a row and a key have a part in it."""
+
+    def __iadd__(self, other: Sum) -> Sum:
+        self.value += other.value
+        self.variance += other.variance
+        self.coherent += other.coherent
+        self.terms = self.terms + other.terms
+        return self
+
+
+class Shares(NamedTuple):
+    dq: Sum
+    dk: Sum
+    dv: Sum
+    d_sinks: Sum
+    """For each row."""
+
+
+class _Errors(NamedTuple):
+    """Absolute half-widths."""
+
+    weights: Tensor
+    """Of P as it multiplies dO, without the error of the LSE."""
+    d_raw: Tensor
+    """Of dS, without the errors of the LSE and of D."""
+    delta: Tensor
+    """Of D, for each row."""
+    lse: Tensor
+    growth: Tensor
+    """For each row, the largest factor that an error in the LSE puts on P."""
+
+
+def shares(
+    problem: Problem, inputs: Inputs, batch: Batch, block: Block, exact: Derivatives, drift: Tensor, size: int
+) -> Shares:
+    """`drift` is the forward bound's, for these rows; `size` is how many elements are compared."""
+    errors = _errors(problem, inputs, batch, block, exact, drift, size)
+    visible = block.visible.expand(block.weights.shape)
+    keys_seen, rows_seeing = visible.sum(-1, keepdim=True), visible.sum((2, 3))[..., None]
+    lever = block.weights if exact.cap_slope is None else block.weights * exact.cap_slope
+    scale, rounded = abs(problem.scale), problem.arithmetic.query
+    smallest = rounded.tiny / rounded.roundoff  # a scaled operand below this is rounded as if it were this
+
+    def k_size(k: Tensor) -> Tensor:
+        return k.abs_().mul_(scale).clamp_(min=smallest)
+
+    # Along a row, the errors of D and of the LSE are one number each, so their effect is known exactly.
+    # That of D is what is left of the cancellation in dP - D, and a shift of K multiplies it.
+    along_row = over_values(lever, block.k).abs_().mul_(errors.delta * errors.growth * (scale * spread(size)))
+    along_row.addcmul_(exact.dq.abs(), errors.growth - 1)
+    if inputs.probe.coded:
+        along_row += over_values(errors.d_raw, block.k, k_size)
+    squares = over_values(errors.d_raw.square(), block.k, lambda k: k_size(k).square_())
+    dq = Sum(exact.dq, squares, along_row, keys_seen)
+
+    # Down a column they are independent, as each is odd in its own row of dO.
+    from_delta = lever * (errors.delta * errors.growth)
+    q_size = (block.q * scale).abs_().clamp_(min=smallest)
+    in_dk = errors.d_raw.addcmul_(exact.d_raw.abs(), errors.lse).add_(from_delta)
+    in_dv = block.dropped(errors.weights.addcmul_(block.weights, errors.lse))
+    in_sinks = block.sink_weight * (errors.delta * errors.growth + exact.delta.abs() * errors.lse)
+    same_sign, none = inputs.probe.tests_bias, exact.dq.new_zeros(())
+    coherent_dk = over_rows(from_delta, q_size) if same_sign else none.clone()
+    coherent_dv = over_rows(in_dv, exact.d_out.abs()) if same_sign else none.clone()
+    return Shares(
+        dq,
+        Sum(exact.dk, over_rows(in_dk.square_(), q_size.square_()), coherent_dk, rows_seeing),
+        Sum(exact.dv, over_rows(in_dv.square_(), exact.d_out.square()), coherent_dv, rows_seeing),
+        Sum(exact.d_sinks, in_sinks.square(), in_sinks * same_sign, keys_seen),
+    )
+
+
+def stores(problem: Problem, batch: Batch) -> tuple[int, int]:
+    """How often dQ, and dK or dV, may be rounded to the input type: for each head, and each declared tile."""
+    tile = problem.claims.gradient_tile
+    keys, rows = (math.ceil(tensor.shape[2] / tile) if tile else 1 for tensor in (batch.k, batch.q))
+    return keys, rows * problem.heads // problem.kv_heads
+
+
+def limit(problem: Problem, total: Sum, size: int, *, stored: int) -> Tensor:
+    """The bound of a finished sum, which is rounded to the input type `stored` times. 0 if it has no term."""
+    arithmetic = problem.arithmetic
+    steps = total.terms.double() / (NARROW_STEP if arithmetic.narrow else 1)
+    drift = arithmetic.accumulator.roundoff * (steps / 2).minimum(spread(size) * steps.sqrt())
+    # Equal weights all round the same way. The result may also be scaled after it was rounded.
+    relative = drift + arithmetic.weights.roundoff + HEADROOM * arithmetic.output.roundoff * (stored + 1) / 2
+    noise = total.variance.sqrt().mul_(spread(size)).add_(total.coherent)
+    underflow = HEADROOM * arithmetic.output.tiny * stored * max(1, abs(problem.scale))
+    return noise.addcmul_(total.value.abs().add_(noise), relative).add_(underflow).mul_(total.terms > 0)
+
+
+def _errors(
+    problem: Problem, inputs: Inputs, batch: Batch, block: Block, exact: Derivatives, drift: Tensor, size: int
+) -> _Errors:
+    arithmetic, p, group = problem.arithmetic, block.weights, problem.heads // problem.kv_heads
+    u = arithmetic.weights.roundoff
+    u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
+
+    # The backward pass may round `scale * k` where the forward pass rounded `scale * q`. So no choice
+    # of Q makes its scores exact, and a shift of K does not cancel against the LSE.
+    anew = replace(inputs, q_roundoff=arithmetic.query.roundoff)
+    score, _, reach = score_errors(problem, anew, replace(batch, k_shift=None), block, size)
+    own = (score * reach).clamp_(max=30).expm1_().div_(reach)
+    mean = (own * p).sum(-1, keepdim=True)
+    shared = (drift + u).clamp_(max=30)
+    growth = (1 + reach * mean) * shared.exp()
+
+    # dP may pass through the input type, as it does when autograd differentiates the rounding of P.
+    u_dot = arithmetic.accumulator.roundoff * (2 + math.sqrt(problem.dv))
+    v_norm = vector_norm(block.v.double(), dim=-1)[:, :, None, None]
+    products = block.dropped(exact.d_out.abs().amax(-1, keepdim=True) * v_norm)
+    dp_size = exact.d_weights.abs()
+    summing = u_sum * (4 + math.sqrt(p.shape[-1] / (NARROW_STEP if arithmetic.narrow else 1)))
+    in_dp = (
+        (dp_size * (u + u_dot)).add_(products, alpha=u_dot + summing).add_(arithmetic.weights.tiny).mul_(p)
+    )
+
+    def gathered(errors: Tensor) -> Tensor:
+        total: Tensor = vector_norm(errors, 1 if inputs.probe.coded else 2, -1, keepdim=True)
+        return total
+
+    # D comes from the forward pass's output, with all its errors, and rounded.
+    difference, underflow = (exact.d_weights - exact.delta).abs_(), underflow_errors(arithmetic, block)
+    delta = gathered((own * p).mul_(difference).add_(in_dp).addcmul_(underflow, dp_size, value=2))
+    delta += gathered(exact.d_out * block.out) * (arithmetic.output.roundoff + u_dot + drift)
+    delta += gathered(exact.d_out) * arithmetic.output.tiny + exact.delta.abs() * shared
+    delta *= growth
+
+    # One rounding each for P, dS and the scaled operand, and those of the partial sums.
+    down_column = u_sum * math.sqrt(batch.q.shape[2] * group / (NARROW_STEP if arithmetic.narrow else 1))
+    rounding = u * math.sqrt(2 + max(stores(problem, batch))) + summing + down_column
+    weights = own.add_(rounding).mul_(p).add_(underflow, alpha=2).mul_(growth)
+    difference += spread(size) * delta
+    d_raw = in_dp.mul_(growth).addcmul_(weights, difference)
+    d_scores = difference.mul_(p).mul_(growth)
+    if exact.cap_slope is not None and problem.softcap:
+        d_raw.mul_(exact.cap_slope).addcmul_(d_scores, score, value=2 / problem.softcap)
+    scaled_first = max(min(1.0, abs(problem.scale)), 2.0**-24)  # dS may be scaled before it is rounded
+    d_raw.add_(d_scores.clamp_(max=arithmetic.weights.tiny / scaled_first), alpha=2)
+    return _Errors(weights, d_raw, delta, (mean + shared) * growth, growth)

@@ -1,0 +1,67 @@
+"""Holds a kernel's gradients against the expected values. Each check raises `Fault`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fmha_harness.oracle.backward.expected import Piece
+from fmha_harness.oracle.compare import judge
+from fmha_harness.oracle.expected import Expected
+from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.problem import Problem
+
+Gradients = Mapping[str, Sequence[Tensor]]
+"""dQ, dK and dV of each group, as [batch, heads, length, dim]; and one dSinks, as [1, heads, 1, 1]."""
+
+
+def compare_piece(problem: Problem, found: Gradients, piece: Piece, evidence: Evidence) -> None:
+    part = found[piece.name][piece.group][piece.sequences, piece.heads]
+    if len(piece.positions) < part.shape[2]:
+        part = part[:, :, piece.positions]
+    judge(piece.name, part.double(), piece.value, piece.bound, evidence, partial(_place, problem, piece))
+
+
+def require_zeros(problem: Problem, found: Gradients, expected: list[Expected], evidence: Evidence) -> None:
+    """Where no piece reaches: sequences with an empty side, and the rows that were sent zeros."""
+    for index, (group, wanted) in enumerate(zip(problem.groups, expected, strict=True)):
+        zeros = {}
+        if not group.queries or not group.keys:
+            zeros = {name: found[name][index] for name in ("dQ", "dK", "dV")}
+            why = f"it has {group.queries} queries and {group.keys} keys"
+        elif len(wanted.rows) < group.queries:
+            zeros = {"dQ": found["dQ"][index].index_fill(2, wanted.rows, 0)}
+            why = "dO is 0 in that row"
+        for name, gradient in zeros.items():
+            evidence.tested += gradient.numel()
+            if wrong := int(torch.count_nonzero(gradient)):
+                evidence.failed += wrong
+                where = torch.unravel_index(gradient.ne(0).flatten().byte().argmax(), gradient.shape)
+                sequence, head, position, channel = map(int, where)
+                raise Fault(
+                    name.lower(),
+                    f"{wrong} of {gradient.numel()} elements are wrong; {name} at sequence "
+                    f"{_first_sequence(problem, index) + sequence}, head {head}, position {position}, "
+                    f"channel {channel} is {float(gradient[where]):.6g}, but should be 0: {why}",
+                )
+
+
+def _first_sequence(problem: Problem, group: int) -> int:
+    return sum(earlier.sequences for earlier in problem.groups[:group])
+
+
+def _place(problem: Problem, piece: Piece, index: list[int]) -> str:
+    sequence, head, at, channel = index
+    if piece.name == "dSinks":
+        return f"head {head}"
+    _, queries, keys = problem.groups[piece.group]
+    position, terms = int(piece.positions[at]), int(piece.terms[sequence, head, at])
+    sequence += _first_sequence(problem, piece.group) + piece.sequences.start
+    head += piece.heads.start
+    where = f"KV head {head}, key {position} of {keys} ({terms} rows see it)"
+    if piece.name == "dQ":
+        where = f"head {head}, row {position} of {queries} (it sees {terms} of {keys} keys)"
+    return f"sequence {sequence}, {where}, channel {channel}"

@@ -1,0 +1,71 @@
+"""The reference gradients and their bounds, a few KV heads at a time, so that few are held in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmha_harness.oracle.backward.bound import Sum, limit, shares, stores
+from fmha_harness.oracle.backward.reference import differentiate
+from fmha_harness.oracle.expected import Expected
+from fmha_harness.oracle.inputs import Inputs
+from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.reference import blocks
+
+
+class Piece(NamedTuple):
+    """A part of one gradient, as [batch, heads, position, dim]. The sinks' is [1, heads, 1, 1]."""
+
+    name: str
+    group: int
+    sequences: slice
+    heads: slice
+    positions: Tensor
+    value: Tensor
+    bound: Tensor
+    terms: Tensor
+
+
+def expect_gradients(
+    problem: Problem, inputs: Inputs, expected: list[Expected], upstream: list[Tensor]
+) -> Iterator[Piece]:
+    """Leaves out the groups that have no queries or no keys: all their gradients are zero."""
+    size = sum(tensor.numel() for batch in inputs.batches for tensor in (batch.q, batch.k, batch.v))
+    in_group = problem.heads // problem.kv_heads
+    sinks = torch.zeros(4, problem.heads, dtype=torch.float64, device=problem.oracle_device)
+    for group, (batch, wanted, d_out) in enumerate(zip(inputs.batches, expected, upstream, strict=True)):
+        if not batch.q.numel() or not batch.k.numel():
+            continue
+        keys = torch.arange(batch.k.shape[2], device=wanted.rows.device)
+        dq_stores, key_stores = stores(problem, batch)
+        every_block = blocks(problem, inputs, batch, wanted.rows, holds_keys=True)
+        for (sequences, heads), same_heads in groupby(every_block, lambda block: block.index[:2]):
+            sums: dict[str, Sum] = {}
+            for block in same_heads:
+                rows = wanted.rows[block.index[2]]
+                sent = d_out[sequences, heads][:, :, rows].double().unflatten(1, (-1, in_group))
+                drift = wanted.drift[block.index].unflatten(1, (-1, in_group))
+                exact = differentiate(problem, block, sent)
+                dq, dk, dv, d_sinks = shares(problem, inputs, batch, block, exact, drift, size)
+                parts = (dq.value, limit(problem, dq, size, stored=dq_stores), dq.terms)
+                yield Piece("dQ", group, sequences, heads, rows, *(part.flatten(1, 2) for part in parts))
+                if sums:
+                    sums["dK"] += dk
+                    sums["dV"] += dv
+                else:
+                    sums = {"dK": dk, "dV": dv}
+                if inputs.sinks is not None:
+                    for whole, part in zip(sinks, vars(d_sinks).values(), strict=True):
+                        whole[heads] += part.sum((0, 3, 4)).flatten()
+            kv_heads = slice(heads.start // in_group, heads.stop // in_group)
+            for name, total in sums.items():
+                bound = limit(problem, total, size, stored=key_stores)
+                yield Piece(name, group, sequences, kv_heads, keys, total.value, bound, total.terms)
+    if inputs.sinks is not None:
+        total, start = Sum(*sinks[:, None, :, None, None]), slice(0, None)
+        bound = limit(problem, total, size, stored=1)
+        yield Piece("dSinks", 0, start, start, sinks.new_zeros(1).long(), total.value, bound, total.terms)

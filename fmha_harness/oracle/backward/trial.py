@@ -1,0 +1,122 @@
+"""Tries a kernel's backward pass on one probe's inputs, under the forward pass's guards."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from fmha_harness.oracle.backward.compare import Gradients, compare_piece, require_zeros
+from fmha_harness.oracle.backward.expected import expect_gradients
+from fmha_harness.oracle.backward.upstream import draw_upstream
+from fmha_harness.oracle.compare import Output
+from fmha_harness.oracle.expected import Expected
+from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.inputs import Inputs
+from fmha_harness.oracle.layouts import Call, pack, unpack
+from fmha_harness.oracle.memory import bits
+from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.subject import Subject, running
+from fmha_harness.oracle.trial import NEW_VALUES, SECOND_CALL, Trial, repeated
+
+_NAMES = {"dQ": "q", "dK": "k", "dV": "v", "dSinks": "sinks"}
+
+
+class GradientTrial(Trial):
+    """Each run is a forward and a backward pass. The gradients are judged once the outputs have passed."""
+
+    def __init__(self, subject: Subject, problem: Problem, inputs: Inputs, expected: list[Expected]) -> None:
+        super().__init__(subject, problem, inputs)
+        self._upstream = draw_upstream(problem, inputs, expected)
+        each = iter(self._upstream)
+        self._d_outs = [
+            call.place("dO", pack(list(islice(each, len(call.batches))), problem.layout))
+            for call in self.calls
+        ]
+        self._runs: list[Gradients] = []
+        self._negated = False
+
+    def run(self) -> list[Output]:
+        outputs, traced = [], False
+        found: defaultdict[str, list[Tensor]] = defaultdict(list)
+        for call, d_out in zip(self.calls, self._d_outs, strict=True):
+            call.prepare()
+            result = self.launch(call)
+            out = call.split(result)[0]
+            traced |= out.requires_grad
+            for name, parts in self._backward(call, out, d_out.view):
+                found[name] += parts
+            outputs += call.read(result)  # afterwards, to see what the backward pass overwrote
+        if not traced and any(output.out.numel() for output in outputs):
+            raise _untraced()
+        if "dSinks" in found:
+            found["dSinks"] = [torch.stack(found["dSinks"]).double().sum(0)]
+        if self._negated:  # with Q, K, V and dO all negated, dS is as it was
+            found.update({name: [-part for part in found[name]] for name in ("dQ", "dK", "dV")})
+        self._runs.append(dict(found))
+        return outputs
+
+    def negate(self) -> None:
+        super().negate()
+        for d_out in self._d_outs:
+            d_out.negate()
+        self._negated = True
+
+    def check(self, expected: list[Expected], evidence: Evidence, *, repeat: bool) -> None:
+        super().check(expected, evidence, repeat=repeat)
+        problem, claims = self._problem, self._problem.claims
+        runs = dict(zip((None, SECOND_CALL, NEW_VALUES), self._runs, strict=False))
+        change = _difference(runs[None], runs[SECOND_CALL]) if SECOND_CALL in runs else None
+        if change is None:
+            runs.pop(SECOND_CALL, None)
+        for occasion, found in runs.items():
+            with repeated(occasion) if occasion else nullcontext():
+                require_zeros(problem, found, expected, evidence)
+        for piece in expect_gradients(problem, self._inputs, expected, self._upstream):
+            for occasion, found in runs.items():
+                with repeated(occasion) if occasion else nullcontext():
+                    compare_piece(problem, found, piece, evidence)
+        if change and claims.deterministic and claims.deterministic_backward:
+            advice = "if that is meant, declare @kernel(deterministic_backward=False)"
+            raise Fault("repeat", f"{SECOND_CALL}, {change}; {advice}")
+        evidence.gradients = list(self._runs[0])
+
+    def _backward(self, call: Call, out: Tensor, d_out: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
+        leaves = [guarded.view for guarded in call.qkv]
+        leaves += [call.features["sinks"]] if self._problem.case.sinks else []
+        # A kernel may leave autograd out of a call in which there is nothing to compute.
+        idle = not any(batch.q.numel() and batch.k.numel() for batch in call.batches)
+        gradients: tuple[Tensor | None, ...] = (None,) * len(leaves)
+        if out.requires_grad:
+            with running(self._problem.device, leaves[0]):
+                gradients = torch.autograd.grad(out, leaves, d_out, allow_unused=True)
+        elif not idle:
+            raise _untraced()
+        for which, (name, leaf, gradient) in enumerate(zip(_NAMES, leaves, gradients, strict=False)):
+            if gradient is None and not idle:
+                raise Fault(name.lower(), f"its backward pass gives no gradient for {_NAMES[name]}")
+            whole = torch.zeros_like(leaf) if gradient is None else gradient
+            whole = whole.to(self._problem.oracle_device, copy=True)  # the kernel may use its memory again
+            if name == "dSinks":
+                yield name, [whole.reshape(1, -1, 1, 1)]
+            else:
+                yield name, unpack(whole, [batch.fed[which] for batch in call.batches], self._problem.layout)
+
+
+def _untraced() -> NotImplementedError:
+    return NotImplementedError(
+        "the kernel's output has no grad_fn, so it has no gradients to check; wrap it in a "
+        "torch.autograd.Function, or declare @kernel(differentiable=False)"
+    )
+
+
+def _difference(first: Gradients, second: Gradients) -> str | None:
+    for name in first:
+        pairs = zip(first[name], second[name], strict=True)
+        if changed := sum(int((bits(one) != bits(other)).sum()) for one, other in pairs):
+            return f"{changed} elements of {name} differ from the first call's"
+    return None

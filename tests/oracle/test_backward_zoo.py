@@ -1,0 +1,85 @@
+"""Each planted backward or dropout fault fails a case of the smoke tier, and no correct variant does."""
+
+from functools import cache
+
+import pytest
+import zoo_backward
+from in_process import failures, tier
+from zoo_backward import BACKWARD_FAULTS, CORRECT, DROPOUT_FAULTS
+from zoo_backward_kernel import training
+
+from fmha_harness.adapters import torch_sdpa
+from fmha_harness.oracle.subject import Subject
+
+# To save time, a fault meets only the first case with these parts in its id. Any other meets the plainest.
+WHERE = {
+    "delta_of_128_channels": "-d256-",
+    "softcap_not_differentiated": "-softcap",
+    "backward_without_alibi": "-xalibi",
+    "backward_causal_top_left": "-causal-sq3-",
+    "backward_window_too_wide": "-window63_0-",
+    "hidden_keys_leak": "-s33- -causal-sq70-",
+    "empty_rows_give_nan": "-s33- -causal-sq70-",
+    "masks_by_multiplying": "-causal-",
+    "ds_through_fp16": "bf16-",
+    "lse_saved_in_16_bits": "-sq600-",
+    "last_query_tile_skipped": "-sq600-",
+    "group_overwrites": "-h4- -kv2-",
+    "group_is_averaged": "-h4- -kv2-",
+    "group_gradients_cycled": "-h4- -kv2-",
+    "keys_without_queries_unwritten": "-qlens0_",
+    "unseen_keys_unwritten": "-window0_0- -sq3-",
+    "gradients_summed_in_16_bits": "-sq2100-",
+    "sums_in_any_order": "-sq2100-",
+    "sinks_get_no_gradient": "-sinks",
+    "sinks_gradient_of_first_sequence": "-sinks",
+    **dict.fromkeys(DROPOUT_FAULTS, "-s260- -drop0.5"),
+    "keeps_at_the_drop_rate": "-s33- -drop0.9",
+}
+
+
+def smoke(function):
+    return tier("smoke", Subject(function).claims, backward=True)
+
+
+def case_for(fault):
+    parts = WHERE.get(fault, "").split()
+    return next(case for case in smoke(training()) if all(part in case.id for part in parts))
+
+
+@cache
+def passes_without_faults(case):
+    return not list(failures(training(), [case]))
+
+
+@pytest.mark.parametrize(("fault", "kind"), (BACKWARD_FAULTS | DROPOUT_FAULTS).items())
+def test_a_planted_fault_is_caught_and_named(fault, kind):
+    case = case_for(fault)
+    [(_, answer)] = failures(getattr(zoo_backward, fault), [case])
+    assert f": {kind} in probe" in answer.stdout, answer.stdout + answer.stderr
+    assert passes_without_faults(case)
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_variant_raises_no_alarm(name):
+    function = CORRECT[name]()
+    small = [case for case in smoke(function) if case.seq_len <= 130 and case.head_dim <= 72]
+    plain, dropping = ([case for case in small if bool(case.dropout_p) == wanted] for wanted in (False, True))
+    turn = list(CORRECT).index(name)
+    cases = [*plain[turn :: len(plain) // 3 + 1], dropping[turn % len(dropping)]]
+    assert [answer.stdout + answer.stderr for _, answer in failures(function, cases)] == []
+
+
+@pytest.mark.parametrize("name", ["attention", "math"])
+def test_torch_raises_no_alarm(name):
+    function = getattr(torch_sdpa, name)
+    cases = [case for case in smoke(function) if not case.kv_lens and 0 < case.seq_len <= 130]
+    cases = [case for case in cases if not case.probe and case.head_dim <= 72]
+    cases = [*cases[::30], next(case for case in cases if case.dropout_p)]
+    assert [answer.stdout + answer.stderr for _, answer in failures(function, cases)] == []
+
+
+def test_sums_in_the_input_type_pass_once_declared():
+    case = case_for("gradients_summed_in_16_bits")
+    assert not list(failures(training("gradients_summed_in_16_bits", gradient_tile=16), [case]))
+    assert list(failures(training("gradients_summed_in_16_bits", gradient_tile=1024), [case]))
