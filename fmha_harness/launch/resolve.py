@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 
 from fmha_harness.contract.names import absolute, adapter_names, adapter_target, is_library
+from fmha_harness.dialects._file import find_dialect
+from fmha_harness.dialects._kernel import DialectKernel
 from fmha_harness.errors import SetupError, suggest
 from fmha_harness.launch.binary import BinaryKernel
 from fmha_harness.launch.kernel import Host, Kernel
 from fmha_harness.launch.warm import WarmKernel
+from fmha_harness.project import current_root
 
 DEFAULT_KERNEL = "bin/fmha.exe"
 
@@ -16,7 +19,10 @@ def resolve(name: str, base: Path, host: Host, *, dry_run: bool) -> Kernel:
     """A relative path in `name` is taken from `base`."""
     if is_for_oracle(name, base):
         return WarmKernel(name, base, host, dry_run=dry_run)
-    return BinaryKernel(name, absolute(name, base), host, dry_run=dry_run)
+    path = absolute(name, base)
+    if dialect := find_dialect(path.name, (base, current_root())):
+        return DialectKernel(name, path, host, dry_run=dry_run, dialect=dialect)
+    return BinaryKernel(name, path, host, dry_run=dry_run)
 
 
 def is_for_oracle(name: str, base: Path) -> bool:
