@@ -23,6 +23,7 @@ from fmha_harness.launch.kernel import Host, Kernel, open_gates
 from fmha_harness.launch.resolve import DEFAULT_KERNEL, resolve
 from fmha_harness.launch.wrapper import Wrapper
 from fmha_harness.outcome import Outcome
+from fmha_harness.precision.recipes import with_recipe
 from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.report.result import Result
 from fmha_harness.report.resume import EarlierPasses
@@ -98,6 +99,8 @@ class Runner:
         """The order is the listed rules, the automatic ones, the kernel's declarations and the waivers."""
         if not isinstance(case, Case):
             raise HarnessError(f"a case must be an FmhaArgs or an FmhcaArgs; got {case!r}")
+        if self.settings.fields or getattr(case, "recipe", None):
+            case = _with_fields(case, self.settings.fields)
         listed = flatten(rules)
         automatic = [rule for rule in self._automatic[kernel] if rule not in listed]
         waivers = [] if self.settings.disable_rules else self.waivers
@@ -194,6 +197,12 @@ class Runner:
             enabled = [] if self.settings.disable_rules else self.project_rules
             self._automatic[kernel] = [rule for rule in enabled if rule.applies_to(kernel.names)]
         return self._kernels[key]
+
+
+def _with_fields(case: Case, fields: Mapping[str, Any]) -> Case:
+    """The case with the run's own fields set, and with what its recipe picks."""
+    case = case.as_fmha()
+    return with_recipe(case._replace(**{**fields, "torch_device": None} if case.force_cpu else fields))
 
 
 def _thread_limits(workers: int) -> dict[str, str]:

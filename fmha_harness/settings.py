@@ -2,13 +2,15 @@
 
 import math
 from argparse import ArgumentTypeError
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.device import Device
 from fmha_harness.errors import HarnessError
+from fmha_harness.precision.recipes import find_recipe
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_CPU_BUDGET = 20.0
@@ -42,6 +44,16 @@ class Settings:
     """Reports whose passed launches are not made again."""
     report: Path | None = None
     """Where this run's report goes. It may be among `resume` before it exists."""
+    fields: Mapping[str, object] = field(default_factory=dict)
+    """Set on every case before its rules see it."""
+
+
+def case_fields(recipe: str | None, backward: bool, device: str | None) -> dict[str, object]:
+    """The fields that the front doors' options set on every case."""
+    given = {"recipe": recipe and find_recipe(recipe).name, "backward": backward, "torch_device": device}
+    fields: dict[str, object] = {name: value for name, value in given.items() if value}
+    FmhaArgs()._replace(**fields)  # type: ignore[arg-type]  # refuses a bad value before the first case does
+    return fields
 
 
 def read_seconds(text: str) -> float:

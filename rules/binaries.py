@@ -11,6 +11,17 @@ def matching_binary_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | N
 
 
 @rule(kernels="*")
+def oracle_only_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | FmhaArgs | None:
+    """Keeps from binaries what only our oracle can set up. A 16-bit recipe is just its precision."""
+    if kernel.kind != "binary" or isinstance(case, FmhcaArgs):
+        return None
+    scaled = case.quantizer or case.kv_precision or case.precision in ("e5m2", "hif8")
+    if scaled or case.backward or case.dropout_p or case.torch_device:
+        return Skip("a binary's command line can't say this; name a Python kernel or a library")
+    return case._replace(recipe=None) if case.recipe else None
+
+
+@rule(kernels="*")
 def binary_flags_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | None:
     """Skips combinations that fmha.exe refuses, and our own -x- flags on NVIDIA's binary."""
     if kernel.kind != "binary" or not (kernel.nvidia or kernel.bundled):

@@ -7,6 +7,6 @@ from fmha_harness.cases.meaning import flops
 @rule(kernels="*")
 def cpu_budget_rule(case: FmhaArgs | FmhcaArgs, hardware: Device, cpu_budget: float) -> Skip | None:
     """On a CPU, skips cases above the budget of work (--fmha-cpu-budget, in GFLOP)."""
-    if (hardware.is_gpu and not case.force_cpu) or flops(case) <= cpu_budget * 1e9:
+    if not (hardware.is_cpu or case.force_cpu) or flops(case) <= cpu_budget * 1e9:
         return None
     return Skip(f"above the CPU budget of {cpu_budget:g} GFLOP a case; --fmha-cpu-budget none lifts it")

@@ -1,6 +1,6 @@
 """Shapes that NVIDIA's kernels, or the check in its binary, can't take."""
 
-from fmha_harness import FmhaArgs, Skip, first_skip
+from fmha_harness import Device, FmhaArgs, Skip, first_skip
 from fmha_harness.cases.builders import BASE_SEQ_LENS
 
 _MISSING_HEAD_DIMS = {16: {64}, 32: {16, 32, 64}, 64: {16, 32}, 96: {16, 32}, 192: {16, 32, 64}, 384: {16}}
@@ -17,12 +17,13 @@ def corner_case_rule(case: FmhaArgs) -> Skip | None:
     )
 
 
-def avoid_oom_rule(case: FmhaArgs) -> Skip | None:
-    """Skips cases in which one buffer of the binary's check would be above 4 GiB."""
+def avoid_oom_rule(case: FmhaArgs, device: Device | None = None) -> Skip | None:
+    """Skips cases in which a buffer of the binary's check would be above 4 GiB, or the device's memory."""
     element = 1 if case.precision == "int8" else 2
     rows = case.batch * case.num_head * case.seq_len
     largest = element * rows * max(case.seq_len, 4 * case.head_dim)
-    return first_skip((largest > _MEMORY_LIMIT, "the check needs a buffer above 4 GiB"))
+    limit = min(_MEMORY_LIMIT, (device and device.memory) or _MEMORY_LIMIT)
+    return first_skip((largest > limit, f"the check needs a buffer above {limit >> 30} GiB"))
 
 
 def flash_attn_limitation_rule(case: FmhaArgs, gpu_compute_cap: int) -> Skip | None:

@@ -15,7 +15,11 @@ def add_scope_options(parser: argparse.ArgumentParser, *, default_gates: str) ->
     add = parser.add_argument
     add("paths", metavar="PATH", nargs="*", help="files, folders or FILE::SWEEP (default: every sweep)")
     add("-m", dest="marks", metavar="MARKS", help="only sweeps with these marks, as in pytest")
-    add("--gpu", action="append", help="sm80, A100, a list with commas, `local`, or `all` (the default)")
+    add(
+        "--gpu",
+        action="append",
+        help="sm80, A100, a list with commas, `local`, `accelerators`, or `all` (the default)",
+    )
     add(
         "--gates",
         help=f"the open build gates: a list with commas, `all` or `none` (default: {default_gates})",

@@ -1,9 +1,10 @@
-"""Show this machine's GPUs, and those that --mock-gpu knows."""
+"""Show this machine's GPUs, and the devices that --mock-gpu knows."""
 
 import argparse
 
+from fmha_harness.devices.accelerators import ACCELERATORS
 from fmha_harness.devices.catalogue import CATALOGUE
-from fmha_harness.devices.device import GIB, Device
+from fmha_harness.devices.device import CPU, GIB, Device
 from fmha_harness.devices.nvml import detect
 from fmha_harness.report.text import table
 
@@ -24,12 +25,13 @@ def execute(args: argparse.Namespace) -> int:
             gpu.name,
             gpu.arch,
             _memory(gpu),
-            f"{(gpu.shared_memory or 0) >> 10} KiB",
+            f"{gpu.shared_memory >> 10} KiB" if gpu.shared_memory else "",
+            gpu.preferred,
             " ".join(sorted(gpu.precisions)),
         )
-        for gpu in CATALOGUE
+        for gpu in (*CATALOGUE, *ACCELERATORS, CPU)
     ]
-    print(*table(["name", "arch", "memory", "shared memory", "tensor cores"], known), sep="\n")
+    print(*table(["name", "arch", "memory", "shared memory", "preferred", "precisions"], known), sep="\n")
     return 0
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from fmha_harness.devices.accelerators import ACCELERATORS
 from fmha_harness.devices.device import CPU, GIB, Device
 from fmha_harness.errors import HarnessError, suggest
 
@@ -35,11 +36,12 @@ _ROWS = (
 )
 
 CATALOGUE = tuple(
-    Device(name, cap, memory and memory * GIB, shared << 10, frozenset(types.split()))
+    Device(name, cap, memory and memory * GIB, shared << 10, frozenset(("fp32", "int4", *types.split())))
     for name, cap, memory, shared, types in _ROWS
 )
 _BY_CAP = {device.compute_cap: device for device in reversed(CATALOGUE)}
 ARCHITECTURES = tuple(sorted(_BY_CAP))
+_ALIASES = {"xdna": "amdnpu", "amdxdna": "amdnpu", "ai100": "qualcommai100", "inferentia1": "inferentia"}
 _CAPABILITY = re.compile(r"(?:sm)?([1-9][0-9]?)\.?([0-9])[af]?")
 
 
@@ -55,16 +57,17 @@ def detected_gpu(name: str, compute_cap: int, memory: int | None, uuid: str) -> 
 
 
 def find_device(name: str | int | float | Device) -> Device:
-    """Takes `sm80`, `SM_80`, `80`, `8.0`, `A100`, `rtx-4090` or `cpu`."""
+    """Takes `sm80`, `SM_80`, `80`, `8.0`, `A100`, `rtx-4090`, `tpu-v5e` or `cpu`."""
     if isinstance(name, Device):
         return name
     key = _key(str(name))
+    key = _ALIASES.get(key, key)
     if number := _CAPABILITY.fullmatch(key):
         return device_with_cap(int(number[1] + number[2]))
-    for device in (CPU, *CATALOGUE):
+    for device in (CPU, *CATALOGUE, *ACCELERATORS):
         if _key(device.name) == key:
             return device
-    names = [device.name for device in CATALOGUE] + [f"sm{cap}" for cap in ARCHITECTURES]
+    names = [device.name for device in (*CATALOGUE, *ACCELERATORS)] + [f"sm{cap}" for cap in ARCHITECTURES]
     raise HarnessError(
         f"unknown device {str(name)[:80]!r}; {suggest(name, names)} (or give a capability, as sm80 or 8.0)"
     )
@@ -82,4 +85,4 @@ def is_model(device: Device, model: Device) -> bool:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+    return re.sub(r"nvidia|geforce|tesla|aws|[\s_-]", "", name.lower())

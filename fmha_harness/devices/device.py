@@ -15,20 +15,29 @@ class Device:
     shared_memory: int | None = None
     """The most that one block can opt in to, in bytes."""
     precisions: frozenset[str] = frozenset()
-    """The tensor cores' types. Empty where they are not known."""
+    """The types that it computes in. Empty where they are not known."""
     uuid: str | None = None
     """Only a detected GPU has one."""
+    family: str = ""
+    """Of an accelerator that is not NVIDIA's, such as `tpu`. Its `compute_cap` is 0."""
+    preferred: str = "fp16"
+    """The precision that it is built for."""
 
     @property
     def is_gpu(self) -> bool:
+        """Whether it is one of NVIDIA's."""
         return self.compute_cap > 0
 
     @property
+    def is_cpu(self) -> bool:
+        return not (self.compute_cap or self.family)
+
+    @property
     def arch(self) -> str:
-        return f"sm{self.compute_cap}" if self.is_gpu else "cpu"
+        return f"sm{self.compute_cap}" if self.is_gpu else self.family or "cpu"
 
     def __str__(self) -> str:
         return self.name if self.name == self.arch else f"{self.name} ({self.arch})"
 
 
-CPU = Device("cpu")
+CPU = Device("cpu", precisions=frozenset({"fp32", "fp16", "bf16", "int8", "int4"}))

@@ -39,7 +39,7 @@ def candidate(question: Question, decision: Decision) -> Skipped | None:
     if not stop or stop.effect != "skip" or kernel.dry_run:
         return None
     hardware = kernel.hardware(case)
-    too_slow = not hardware.is_gpu and flops(case) > question.context["cpu_budget"] * 1e9
+    too_slow = hardware.is_cpu and flops(case) > question.context["cpu_budget"] * 1e9
     if too_slow or any(rule.name == stop.rule for rule in kernel.declarations):
         return None
     facts = (stop.rule, kernel.name, str(hardware), isinstance(case, FmhcaArgs), tuple(case))

@@ -7,7 +7,7 @@ from fmha_harness.cases.fields import LAYOUT, PRECISION
 
 _SIZES = ("seq_len", "min_seq_len", "head_dim", "batch", "num_head")
 _NOT_OF_THE_KERNEL = (
-    "runs warm_up_runs epsilon skip_checks seed probe force_cpu extra_flags "
+    "runs warm_up_runs epsilon skip_checks seed probe force_cpu torch_device extra_flags "
     "ones ones_q ones_k ones_v range_q range_k range_v scale_q scale_k scale_v"
 )
 _OPTIONAL = {

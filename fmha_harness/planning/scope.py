@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fmha_harness.devices.accelerators import ACCELERATORS
 from fmha_harness.devices.catalogue import ARCHITECTURES, device_with_cap, find_device, is_architecture
 from fmha_harness.devices.device import Device
 from fmha_harness.devices.nvml import detect
@@ -45,11 +46,13 @@ Visitor = Callable[[Visit], None]
 
 
 def read_gpus(lists: Iterable[str]) -> dict[str, Device]:
-    """Names joined by commas. `all` is every catalogued architecture; `local` is this machine's models."""
+    """Names joined by commas. `all` is NVIDIA's architectures, `accelerators` the rest, `local` ours."""
     gpus: dict[str, Device] = {}
     for name in (name.strip() for text in lists for name in text.split(",")):
         if name.lower() == "all":
             gpus |= {f"sm{cap}": device_with_cap(cap) for cap in ARCHITECTURES}
+        elif name.lower() == "accelerators":
+            gpus |= {device.name: device for device in ACCELERATORS}
         elif name.lower() == "local":
             if not (machine := detect()).gpus:
                 raise SetupError(

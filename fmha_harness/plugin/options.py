@@ -13,6 +13,7 @@ from fmha_harness.settings import (
     DEFAULT_CPU_BUDGET,
     DEFAULT_TIMEOUT,
     Settings,
+    case_fields,
     read_budget,
     read_count,
     read_seconds,
@@ -58,6 +59,9 @@ def add_options(parser: pytest.Parser) -> None:
         default=DEFAULT_CPU_BUDGET,
         help=f"on a CPU, skip cases above this; `none` lifts it (default: {DEFAULT_CPU_BUDGET:g})",
     )
+    add("--fmha-recipe", metavar="NAME", help="run every case under a precision recipe")
+    add("--fmha-backward", action="store_true", help="check the gradients too")
+    add("--fmha-device", metavar="TYPE", help="run a Python kernel on this device type of torch")
     add("--fmha-waivers", metavar="FILE", help="read this waiver file in place of the project's waivers.toml")
     add(
         "--fmha-shard",
@@ -103,6 +107,7 @@ def read_settings(config: pytest.Config) -> Settings:
         timeout=option.fmha_timeout,
         cpu_budget=option.fmha_cpu_budget,
         waivers=None if option.fmha_waivers is None else path(option.fmha_waivers),
+        fields=case_fields(option.fmha_recipe, option.fmha_backward, option.fmha_device),
         wrap=option.fmha_wrap,
         reuse=not option.fmha_no_reuse,
         resume=[path(name) for name in option.fmha_resume],

@@ -1,0 +1,33 @@
+"""Accelerators other than NVIDIA's GPUs, for rules and plans. None of these figures was measured by us."""
+
+from fmha_harness.devices.device import GIB, Device
+
+# Name, family, memory in GiB, preferred precision, precisions. Memory is what one kernel launch can use: a
+# chip's for a TPU, a core's for Inferentia and Trainium. docs/precision.md says where vendors differ.
+_ROWS = (
+    ("ROCm", "rocm", None, "fp16", "fp32 fp16 bf16 int8 int4"),
+    ("TPU v4", "tpu", 32, "bf16", "fp32 bf16 int8"),
+    ("TPU v5e", "tpu", 16, "bf16", "fp32 bf16 int8 int4"),
+    ("TPU v5p", "tpu", 95, "bf16", "fp32 bf16 int8 int4"),
+    ("Gaudi 2", "gaudi", 96, "bf16", "fp32 fp16 bf16 int8 fp8"),
+    ("Gaudi 3", "gaudi", 128, "bf16", "fp32 fp16 bf16 int8 fp8"),
+    ("Inferentia", "neuron", 2, "bf16", "fp16 bf16 int8"),
+    ("Inferentia2", "neuron", 16, "bf16", "fp32 fp16 bf16 int8 fp8"),
+    ("Trainium", "neuron", 16, "bf16", "fp32 fp16 bf16 int8 fp8"),
+    ("Intel NPU", "npu", None, "int8", "fp16 int8 int4"),
+    ("Apple NPU", "npu", None, "int8", "int8 int4"),
+    ("AMD NPU", "npu", None, "int8", "int8 int4"),
+    ("Qualcomm AI 100", "qaic", None, "int8", "fp16 int8 int4"),
+    ("Ascend", "ascend", None, "bf16", "fp16 bf16 hif8"),
+)
+
+ACCELERATORS = tuple(
+    Device(
+        name,
+        memory=memory and memory * GIB,
+        precisions=frozenset(types.split()),
+        family=family,
+        preferred=best,
+    )
+    for name, family, memory, best, types in _ROWS
+)
