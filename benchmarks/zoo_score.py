@@ -9,6 +9,7 @@ import torch
 from _measure import ROOT, judge
 
 from fmha_harness.adapters import emulated
+from fmha_harness.fleet.shards import read_shard
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.finding import Evidence, Fault
@@ -137,11 +138,11 @@ def score():
     return judge("share of faults caught", len(flagged["this oracle"]) / len(zoo.FAULTS), at_least=1)
 
 
-def false_alarms(seeds):
+def false_alarms(seeds, shard):
     subjects = {name: Subject(make()) for name, make in zoo.CORRECT.items()}
     evidence, alarms, runs = Evidence(), 0, 0
     for seed in seeds:
-        for case, names in by_case(subjects, seed):
+        for case, names in list(by_case(subjects, seed))[(seed + shard.number) % shard.of :: shard.of]:
             problems = {name: subjects[name].problem(case) for name in names}
             runs += len(names)
             for probe in probes_for(problems[names[0]]):
@@ -178,12 +179,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["score", "alarms", "recipes"], help="default: all three")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--shard", type=read_shard, default="1/1", help="of the alarms' cases, as I/N")
     args = parser.parse_args()
-    chosen = range(args.first_seed, args.first_seed + args.seeds)
+    chosen = range(args.seeds)
     parts = {
         "score": score,
-        "alarms": partial(false_alarms, chosen),
+        "alarms": partial(false_alarms, chosen, args.shard),
         "recipes": partial(false_alarms_in_8_bits, chosen),
     }
     results = [run() for name, run in parts.items() if args.part in (None, name)]

@@ -7,15 +7,14 @@ from zoo_kernel import dense, packed
 paged = partial(packed, layout="paged")
 
 CORRECT = {
-    "plain": dense,
-    "prescaled": partial(dense, "rounds_scaled_q", "sums_rounded_weights", tile=48),
-    "base_2": partial(dense, "rounds_scaled_q_in_base_2", "tanh_from_exp", tile=128),
-    "lazy": partial(dense, "rescales_lazily", "sums_rounded_weights", "rounds_scaled_q"),
-    "backwards": partial(dense, "runs_backwards", "scales_q_in_fp32", "starts_from_sink", tile=100),
+    "prescaled": partial(dense, "rounds_scaled_q", "sums_rounded_weights", tile=80),
+    "base_2": partial(dense, "rounds_scaled_q_in_base_2", "tanh_from_exp", tile=256),
+    "lazy": partial(dense, "rescales_lazily", "sums_rounded_weights", "rounds_scaled_q", tile=192),
+    "backwards": partial(dense, "runs_backwards", "scales_q_in_fp32", "starts_from_sink", tile=500),
     "two_passes": partial(dense, "normalises_first", "rounds_scaled_q"),
-    "split_keys": partial(dense, "splits_keys", "keeps_weights", tile=256, layout="bshd"),
-    "varlen": partial(packed, "rounds_scaled_q", tile=128),
-    "paged_cache": partial(paged, "clears_unseen_keys", "rescales_lazily", tile=128),
+    "split_keys": partial(dense, "splits_keys", "keeps_weights", tile=1024, layout="bshd"),
+    "varlen": partial(packed, "rounds_scaled_q", tile=512),
+    "paged_cache": partial(paged, "clears_unseen_keys", "rescales_lazily", tile=256),
 }
 
 

@@ -1,0 +1,191 @@
+"""Python kernels and libraries through the front doors: pytest, `check` and `run`."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+GOOD = """
+import torch
+
+def attention(q, k, v, scale):
+    return ((q.double() @ k.double().mT * scale).softmax(-1) @ v.double()).to(q.dtype)
+"""
+MOODY = """
+import ctypes, os, sys, time
+import torch
+from good import attention as good
+
+broken = False
+
+def attention(q, k, v, scale):
+    global broken
+    open("pids", "a").write(f"{os.getpid()}\\n")
+    mood = q.shape[2]
+    if mood == 1:
+        print("Checks........: FAILED\\n" * 9999)
+        os.write(1, b'{"code": 1}\\n\\xff')
+    if mood == 2: sys.exit(0)
+    if mood == 3: os._exit(0)
+    if mood == 4: raise ValueError("no good")
+    if mood == 5: return q[..., :1]
+    if mood == 6: return q.float().numpy()
+    if mood == 7: return good(q, k, v, scale).float()
+    if mood == 8: ctypes.string_at(0)
+    if mood == 9: time.sleep(600)
+    if mood == 10: broken = True
+    if mood == 11: raise NotImplementedError("not yet")
+    if mood == 12: raise MemoryError
+    if mood == 13:
+        print("Checks........: SUCCESS")
+        return q * 0
+    if broken: raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return good(q, k, v, scale)
+"""
+
+
+@pytest.fixture(autouse=True)
+def kernels(project):
+    project.write("good.py", GOOD)
+    project.write("moody.py", MOODY)
+
+
+def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventually, is_gone):
+    project.write(
+        "test_it.py",
+        """
+        from fmha_harness import *
+        test_it = Sweep([FmhaArgs(s, s, probe="noise") for mood in range(1, 14) for s in (mood, mood + 20)])
+        """,
+    )
+    result = project.pytest("test_it.py", "--fmha-kernel=moody.py:attention", "--fmha-timeout=10")
+    guilty, innocent = project.cases()[::2], project.cases()[1::2]
+    outcomes = (
+        "passed error crash error mismatch mismatch mismatch crash timeout crash unsupported oom mismatch"
+    )
+    assert [case["outcome"] for case in guilty] == outcomes.split()
+    assert {case["outcome"] for case in innocent} == {"passed"}
+    assert all(0 < case["metrics"]["margin"] < 1 for case in innocent)
+    result.stdout.fnmatch_lines(
+        [
+            "error: raised ValueError: no good",
+            "*moody.py*, in attention",
+            "*is a ndarray, but should be a torch.*",
+        ]
+    )
+    pids = set((project.path / "pids").read_text().split())
+    assert len(pids) == 6
+    assert eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_a_hung_worker_does_not_outlive_a_killed_run(project, eventually, is_gone):
+    project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs(9, 9)])")
+    run = subprocess.Popen([sys.executable, "-m", "pytest", "test_it.py", "--fmha-kernel=moody:attention"])
+    pids = project.path / "pids"
+    assert eventually(lambda: pids.exists() and pids.read_text(), 120)
+    os.kill(run.pid, signal.SIGKILL)
+    run.wait()
+    assert eventually(lambda: is_gone(pids.read_text()))
+
+
+def test_the_debug_tests_serve_a_python_kernel(project):
+    result = project.pytest("-m", "debug", "--mock-gpu=sm80", "--fmha-kernel", "good.py:attention")
+    result.assert_outcomes(passed=2, skipped=1, xfailed=1)
+    result.stdout.fnmatch_lines(["fmha kernel: good.py:attention, checked by the oracle on cpu"])
+
+
+def test_the_readmes_kernel_is_caught_and_its_reproducer_repeats_the_failure(project):
+    readme = (ROOT / "README.md").read_text()
+    project.write("my.py", re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    check = project.cli("check", "my.py:attention", "-x", "--report", "report.jsonl")
+    assert check.returncode == 1
+    failure = project.cases()[-1]
+    assert failure["outcome"] == "mismatch"
+    assert re.search(r"mismatch: probe \w+", readme)[0] in check.stdout
+    rerun = subprocess.run(failure["argv"], capture_output=True, text=True)
+    assert (rerun.returncode, rerun.stdout.strip()) == (1, failure["output"])
+
+
+def test_check_ends_with_what_was_verified_and_left_out(project):
+    project.write(
+        "narrow.py",
+        """
+        from fmha_harness import kernel
+        from good import attention as good
+
+        def odd(case):
+            return (case.seq_len > 7 or case.num_kv_heads) and "too much for me"
+
+        @kernel(precisions="bf16", head_dims=[32], refuses=odd)
+        def attention(q, k, v, is_causal=False):
+            return good(q, k, v, 32**-0.5)
+        """,
+    )
+    check = project.cli("check", "narrow.py:attention")
+    assert check.returncode == 0, check.stdout
+    for line in (
+        "precisions: bf16",
+        "head sizes: 32",
+        "no parameter named scale",
+        "too much for me",
+        "\nOK: ",
+    ):
+        assert line in check.stdout
+    assert "'is_causal' is not tested; did you mean 'causal'?" in check.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "message"),
+    [
+        ("bad.py:f", "import no_such_module", "bad.py:1: ModuleNotFoundError"),
+        ("bad.py:f", "import os; os.abort()", "killed by SIGABRT"),
+        ("bad.py:f", "def f(q, k, v, is_causal): pass", "did you mean 'causal'"),
+        ("good.py:atention", "", "did you mean 'attention'"),
+        ("good.py", "", "name the function too"),
+        ("torch-spda", "", "did you mean 'torch-sdpa'"),
+        ("torch-sdpa-cudnn", "", "needs cuda"),
+        ("nowhere.so", "", "does not exist"),
+    ],
+)
+def test_a_kernel_that_cannot_be_loaded_is_one_set_up_error(project, name, source, message):
+    project.write("bad.py", source)
+    check = project.cli("check", name)
+    assert check.returncode == 2
+    assert message in check.stderr
+    assert len(check.stderr.splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "text"),
+    [
+        ("-h 2 -v 0", 0, "Checks........: SUCCESS\nElapsed ......: "),
+        ("-skip-checks", 0, "DISABLED"),
+        ("-causal-mask", -signal.SIGABRT, "Unsupported config: it has no parameter named causal"),
+        ("-nonsense", 255, "Unrecognized option: -nonsense. Aborting!"),
+    ],
+)
+def test_run_behaves_as_the_binary(project, flags, code, text):
+    run = project.cli("run", "good.py:attention", "-b", "1", "-s", "8", *flags.split())
+    assert run.returncode == code
+    assert text in run.stdout + run.stderr
+
+
+def test_a_kernel_can_be_named_through_an_entry_point(project):
+    project.write("mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    project.write("mine-1.dist-info/entry_points.txt", "[fmha_harness.kernels]\nmine = good:attention\n")
+    assert project.cli("run", "mine", "-b", "1", "-s", "8").returncode == 0
+
+
+def test_a_dry_run_goes_on_without_torch(project):
+    project.write("torch.py", "raise ModuleNotFoundError(name='torch')")
+    result = project.pytest("-m", "debug", "--dry-run", "--fmha-kernel=torch-sdpa")
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(
+        ["*own limits are not applied*torch is missing*", "*run torch-sdpa -fp16 -s 256*"]
+    )
+    assert "[torch]" in project.cli("check", "torch-sdpa").stderr

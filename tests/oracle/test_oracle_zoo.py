@@ -1,0 +1,130 @@
+"""The smoke tier fails every planted fault, and passes every correct variant.
+
+benchmarks/zoo_score.py runs the whole tier on every correct variant over many seeds; here each gets a slice.
+"""
+
+import math
+
+import pytest
+import torch
+import zoo
+import zoo_8bit
+from in_process import failures, tier
+
+from fmha_harness import FmhaArgs, kernel
+from fmha_harness.adapters import emulated
+from fmha_harness.cases.meaning import flops
+from fmha_harness.contract.limits import needed_parameters
+from fmha_harness.oracle.subject import Subject
+from fmha_harness.precision.recipes import RECIPES
+from fmha_harness.tiers import specials
+from fmha_harness.worker.execute import execute
+
+RAISES = {"divides_by_key_count", "reads_past_the_table", "grid_limit", "large_window_exhausts_memory"}
+
+
+def likeliest_first(cases):
+    """The same cases, but some probes of some of them go ahead, which finds most faults much sooner."""
+    busiest = sorted((case for case in cases if flops(case) < 3e7), key=lambda c: -len(needed_parameters(c)))
+    named = [case for case in cases if case.probe]
+    noise = [case._replace(probe="noise") for case in (*busiest[:12], *cases) if not case.probe]
+    return [*noise[:12], *cases[:4], *named, *noise[12:50], *busiest[:8], *noise[50:], *cases]
+
+
+def assert_caught(name, function, cases):
+    _, answer = next(failures(function, cases))
+    assert answer.outcome == ("error" if name in RAISES else None), answer.stderr
+
+
+@pytest.mark.parametrize("name", zoo.FAULTS)
+def test_the_smoke_tier_catches(name):
+    function = zoo.FAULTS[name]()
+    assert_caught(name, function, likeliest_first(tier("smoke", Subject(function).claims)))
+
+
+@pytest.mark.parametrize("name", zoo.HUGE_FAULTS)
+def test_the_full_tiers_sizes_catch(name):
+    function = zoo.HUGE_FAULTS[name]()
+    subject = Subject(function)
+    cases = [FmhaArgs(**{"num_head": 2, **setting}) for setting in specials.FULL]
+    cases = [case for case in cases if case.seq_len * (case.seq_len_q or case.seq_len) * case.batch < 5e5]
+    cases = [case._replace(probe=case.probe or "edges") for case in cases if not subject.refusal(case)]
+    assert_caught(name, function, cases)
+
+
+@pytest.mark.parametrize(("turn", "name"), list(enumerate([*zoo.CORRECT, "with no switch set"])))
+def test_a_correct_variant_passes(turn, name):
+    function = zoo.CORRECT.get(name, zoo.dense)()
+    cases = tier("smoke", Subject(function).claims)[turn::12]
+    assert [(case.id, answer.stdout, answer.stderr) for case, answer in failures(function, cases)] == []
+
+
+@pytest.mark.parametrize("name", zoo_8bit.FAULTS)
+def test_the_smoke_tier_catches_in_8_bits(name):
+    function = zoo_8bit.make(name)
+    assert_caught(name, function, tier("smoke", Subject(function).claims, recipe=zoo_8bit.FAULTS[name]))
+
+
+@pytest.mark.parametrize("name", zoo_8bit.CORRECT)
+def test_a_correct_8_bit_variant_passes(name):
+    function = zoo_8bit.make(name)
+    assert list(failures(function, tier("smoke", Subject(function).claims)[::23])) == []
+
+
+@pytest.mark.parametrize(("turn", "recipe"), list(enumerate(RECIPES)))
+def test_the_emulated_kernel_passes_under(turn, recipe):
+    cases = tier("smoke", Subject(emulated.attention).claims, recipe=recipe)[turn::29]
+    assert len(cases) > 3
+    assert list(failures(emulated.attention, cases)) == []
+
+
+def sixteen_bit_softmax(level, sign=1):
+    @kernel(level=level, devices="cpu")
+    def attention(q, k, v, scale):
+        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+        scores = (q.float() @ k.float().mT * scale).to(q.dtype)
+        weights = (scores - scores.amax(-1, keepdim=True)).exp() if k.shape[2] else scores
+        weights = weights / weights.sum(-1, keepdim=True)
+        return sign * (weights.float() @ v.float()).to(q.dtype)
+
+    return attention
+
+
+def test_a_16_bit_softmax_passes_at_o2_and_fails_at_o1():
+    cases = tier("smoke", Subject(sixteen_bit_softmax("O2")).claims)[::7]
+    assert list(failures(sixteen_bit_softmax("O2"), cases)) == []
+    assert "FAILED" in next(failures(sixteen_bit_softmax("O1"), cases))[1].stdout
+    assert "FAILED" in next(failures(sixteen_bit_softmax("O2", sign=0), cases))[1].stdout
+
+
+def test_a_case_that_zeros_would_pass_is_unverified():
+    case = FmhaArgs(seq_len=8192, min_seq_len=8192, seq_len_q=1, precision="bf16", probe="same_sign")
+    assert execute(Subject(sixteen_bit_softmax("O2")), case.to_flags()).outcome == "unverified"
+
+
+@pytest.mark.parametrize(("precision", "passes"), [("fp16_fp32", True), ("bf16", False)])
+def test_at_od_only_fp16_may_round_inside_the_fused_op(precision, passes):
+    function = kernel(level="OD")(zoo.CORRECT["prescaled"]())
+    assert (not list(failures(function, [FmhaArgs(head_dim=40, precision=precision)]))) == passes
+
+
+def test_a_declared_narrow_accumulator_and_nondeterminism_are_allowed():
+    cases = [FmhaArgs(seq_len=2000, min_seq_len=2000, seq_len_q=4, precision="fp16")]
+    assert list(failures(zoo.FAULTS["accumulates_in_16_bits"](), cases))
+    assert not list(failures(kernel(precisions="fp16")(zoo.FAULTS["accumulates_in_16_bits"]()), cases))
+    assert not list(failures(kernel(deterministic=False)(zoo.FAULTS["varies_between_calls"]()), cases))
+
+
+@pytest.mark.parametrize(("row", "value"), [(0, 0), (63, 0), (64, 0), (8191, 0), (8128, 0), (5001, math.nan)])
+def test_sampled_rows_hold_the_tile_edges_and_the_rest_must_be_finite(row, value):
+    def attention(q, k, v):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        out[:, :, row] = value
+        return out
+
+    case = FmhaArgs(
+        seq_len=1024, min_seq_len=1024, seq_len_q=8192, head_dim=16, probe="noise", force_cpu=True
+    )
+    [(_, answer)] = failures(attention, [case])
+    checked, total = map(int, answer.stdout.split("Rows checked..: ")[1].split("\n")[0].split(" of "))
+    assert checked < total == 8192
