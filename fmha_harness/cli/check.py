@@ -10,25 +10,30 @@ from fmha_harness.contract.claims import Claims
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import SetupError
 from fmha_harness.launch.wrapper import PRESETS
-from fmha_harness.precision.recipes import find_recipe
+from fmha_harness.outcome import Outcome
 from fmha_harness.project import current_root
 from fmha_harness.report import text
 from fmha_harness.report.recorder import Recorder
+from fmha_harness.report.result import Result
 from fmha_harness.runner import Runner
 from fmha_harness.settings import (
     DEFAULT_CPU_BUDGET,
     DEFAULT_TIMEOUT,
     Settings,
+    case_fields,
     read_budget,
     read_count,
     read_seconds,
 )
+from fmha_harness.shrinking.launches import Shrinker
+from fmha_harness.shrinking.search import DEFAULT_BUDGET
 from fmha_harness.tiers.build import TIERS, build_tier
 from fmha_harness.tiers.progress import Progress
 
 _BINARY_CLAIMS = Claims(precisions=("fp16_fp32", "bf16", "fp32", "fp16"))
 """A binary claims nothing. Every value is offered to it, and its rules decide."""
 _SMOKE_TIMEOUT = 60.0
+_SHRINK_SECONDS = 60.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tier", choices=list(TIERS), default="smoke", help="default: smoke")
     add("--report", metavar="FILE", type=Path, help="write a JSON Lines report")
     add("-x", "--exitfirst", action="store_true", help="stop at the first failure")
+    add("--no-shrink", action="store_true", help="do not look for a smaller form of the first failure")
     add("--seed", metavar="N", type=read_count, default=0, help="picks the combinations and the inputs")
     add(
         "--timeout",
@@ -71,8 +77,7 @@ def execute(args: argparse.Namespace) -> int:
         resume=args.resume,
         wrap=args.wrap,
     )
-    recipe = None if args.recipe is None else find_recipe(args.recipe).name
-    fixed = {"backward": args.backward, "recipe": recipe, "torch_device": args.device}
+    fixed = case_fields(args.recipe, args.backward, args.device)
     with Runner(settings, detect()) as runner:
         kernel = runner.kernel()
 
@@ -84,11 +89,15 @@ def execute(args: argparse.Namespace) -> int:
         print(f"kernel: {kernel.describe()}\ndevice: {text.device_header(runner)}")
         print(f"tier:   {args.tier}, seed {args.seed}, {len(cases)} cases", flush=True)
         progress = Progress(len(cases), settings.cwd)
+        may_shrink = not args.no_shrink
         try:
             for case in cases:
                 result = runner.run(case, (), kernel)
                 recorder.add(result)
                 progress.add(case, result)
+                if may_shrink and result.outcome.fails and result.executed:
+                    may_shrink = False
+                    _shrink(Shrinker(runner, kernel), case, result, progress)
                 if args.exitfirst and result.outcome.fails:
                     break
         finally:
@@ -97,3 +106,12 @@ def execute(args: argparse.Namespace) -> int:
     if not recorder.tally.executed and not recorder.tally.failed:
         raise SetupError("no case was launched, so nothing is verified; see what was left out, above")
     return 1 if recorder.tally.failed else 0
+
+
+def _shrink(shrinker: Shrinker, case: FmhaArgs, failure: Result, progress: Progress) -> None:
+    """Its launches are not cases of the run, so neither the counts nor the report has them."""
+    if failure.outcome in (Outcome.TIMEOUT, Outcome.XPASSED):  # each try would wait out the timeout
+        return
+    smallest = shrinker.shrink(case, failure, budget=DEFAULT_BUDGET, seconds=_SHRINK_SECONDS)
+    if smallest.result.id != failure.id:
+        progress.say(f"{smallest.describe(Path.cwd())}\n")

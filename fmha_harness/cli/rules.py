@@ -1,4 +1,4 @@
-"""List the project's rules, audit them, or start a new one."""
+"""List the project's rules, audit them, start a new one, or suggest some from a report."""
 
 import argparse
 import os
@@ -13,6 +13,9 @@ from fmha_harness.planning.audit import audit
 from fmha_harness.project import current_root, rules_folder, waiver_file
 from fmha_harness.report.text import table
 from fmha_harness.rule_template import write_rule
+from fmha_harness.triage.groups import group_failures
+from fmha_harness.triage.run import case_of, read_run
+from fmha_harness.triage.suggestions import can_be_rule, rules_file
 from fmha_harness.waivers.file import read_waivers
 
 
@@ -28,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("list", _list).add_argument("--waivers", metavar="FILE", type=Path, help="in place of waivers.toml")
     add_scope_options(add("audit", _audit), default_gates="all")
     add("new", _new).add_argument("name", metavar="NAME", help="in lower case, such as no_wide_heads")
+    add("suggest", _suggest).add_argument("reports", metavar="REPORT", nargs="+", type=Path)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -84,4 +88,18 @@ def _new(args: argparse.Namespace) -> int:
         )
     rule, test = map(os.path.relpath, write_rule(root, args.name))
     print(f"Wrote {rule} and {test}. Edit both, then:\n  pytest {shlex.quote(test)} && fmha-harness plan")
+    return 0
+
+
+def _suggest(args: argparse.Namespace) -> int:
+    """Print rules for a report's failures, as a file to review and save in rules/."""
+    runs = [read_run(path) for path in args.reports]
+    tell(notice for run in runs for notice in run.notices)
+    results = [result for run in runs for result in run.results]
+    groups = group_failures(results, [case_of(result) for result in results])
+    tell(f"no rule for {g.outcome} in {g.kernel}: {g.headline}" for g in groups if not can_be_rule(g))
+    if not groups:
+        tell(["there is no failure, so there is no rule to suggest"])
+    if chosen := [group for group in groups if can_be_rule(group)]:
+        print(rules_file(chosen, [rule.name for rule in load_rules(rules_folder(current_root()))]), end="")
     return 0

@@ -30,6 +30,11 @@ def execute(args: argparse.Namespace) -> int:
     for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
         if text:
             print(text.rstrip(), file=stream, flush=True)
+    if answer.code == 1 and answer.outcome is None:
+        from fmha_harness.worker.explain import explain
+
+        if diagnosis := explain(subject, args.flags).diagnosis:
+            print(*diagnosis["lines"], sep="\n")
     if answer.code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.abort()

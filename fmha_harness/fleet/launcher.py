@@ -21,6 +21,7 @@ from fmha_harness.launch.kernel import Kernel
 from fmha_harness.launch.record import Launch
 from fmha_harness.launch.wrapper import Wrapper
 from fmha_harness.outcome import Outcome
+from fmha_harness.speed.rounds import timed
 from fmha_harness.version import harness_version
 
 
@@ -64,15 +65,17 @@ class Launcher:
         return content and hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def _launch(self, kernel: Kernel, case: Case, key: str | None, alone: bool) -> Launch:
-        launch = self._attempt(kernel, case, alone)
+        launch = self._attempt(kernel, case, alone, bench=alone)
         if launch.reading.outcome is Outcome.OOM and launch.device_uuid:
-            launch = replace(self._attempt(kernel, case, True), attempts=2)
+            launch = replace(self._attempt(kernel, case, True, bench=alone), attempts=2)
         return replace(launch, key=key if self._fingerprints[kernel].current() else None)
 
-    def _attempt(self, kernel: Kernel, case: Case, alone: bool) -> Launch:
+    def _attempt(self, kernel: Kernel, case: Case, alone: bool, *, bench: bool) -> Launch:
         with self._lease(kernel, case, alone):
             started = time.perf_counter()
             reading = self._wrapper.launch(kernel, case) if self._wrapper else kernel.launch(case)
+            if bench and reading.outcome is Outcome.PASSED and not self._wrapper:
+                reading = timed(kernel, case, reading)
             seconds = round(time.perf_counter() - started, 6)
         if reading.outcome is Outcome.PASSED:
             reading = replace(reading, output="")

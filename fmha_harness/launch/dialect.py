@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fmha_harness.cases.args import Case
+from fmha_harness.diagnosis.record import Diagnosis
 from fmha_harness.launch.process import Completed
 from fmha_harness.outcome import Outcome
 
@@ -19,6 +20,7 @@ class Reading:
     device: str | None = None
     """What the kernel says that it ran on."""
     exit_code: int | None = None
+    diagnosis: Diagnosis | None = None
 
 
 class Dialect(Protocol):

@@ -8,7 +8,8 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,9 @@ from typing import Any
 from fmha_harness.cases.args import Case
 from fmha_harness.contract.claims import Claims
 from fmha_harness.contract.limits import refusal
-from fmha_harness.contract.names import absolute, is_library
+from fmha_harness.contract.names import absolute, adapter_target, is_library
+from fmha_harness.devices.device import CPU, Device
+from fmha_harness.diagnosis.record import Diagnosis
 from fmha_harness.engine.rule import Rule
 from fmha_harness.engine.verdicts import Skip
 from fmha_harness.errors import SetupError
@@ -32,6 +35,9 @@ from fmha_harness.outcome import Outcome
 
 _LEAST_START_SECONDS = 120.0
 """Importing torch and a kernel is not charged to a case, and may outlast a short --fmha-timeout."""
+_DIAGNOSED = 10
+"""The first so many mismatches get a diagnosis, and then one in so many: it costs several launches."""
+_MOST_DIAGNOSIS_SECONDS = 60.0
 
 
 class WorkerLost(Exception):
@@ -86,6 +92,7 @@ class WarmKernel(Kernel):
         self._base = base
         self._worker: Worker | None = None
         self._description: dict[str, Any] = {}
+        self._mismatches, self._diagnoses = 0, True
         self.declarations = [Rule(self._declared_limits, name="kernel_claims")]
         try:
             self._start()
@@ -93,9 +100,9 @@ class WarmKernel(Kernel):
                 raise SetupError(f"{name}: {self._description['no_device']}")
         except SetupError as error:
             self.close()
-            if not dry_run or not any(
-                sign in str(error) for sign in (" is missing;", "does not exist; build")
-            ):
+            # A fault in the user's own file is worth stopping for, even in a dry run.
+            absent = any(sign in str(error) for sign in (" is missing;", "does not exist; build"))
+            if not (dry_run and (absent or adapter_target(name))):
                 raise
             self._description["warnings"] = [f"the kernel's own limits are not applied, since {error}"]
             return
@@ -103,6 +110,18 @@ class WarmKernel(Kernel):
         self.versions = self._description["versions"]
         self.can_use_gpu = self._description["device"] == "cuda"
         self.bundled = self.kind == "library" and bundled_build(absolute(name, base)) is not None
+
+    def hardware(self, case: Case) -> Device:
+        chosen = (
+            "cpu"
+            if case.force_cpu
+            else getattr(case, "torch_device", None) or self._description.get("device")
+        )
+        if chosen == "cpu":
+            return CPU
+        if chosen is None or (chosen == "cuda" and self.host.machine.gpus) or self.dry_run:
+            return self.host.machine.device
+        return Device(chosen, family=chosen)  # one that NVML does not know, such as ROCm's or Apple's
 
     def describe(self) -> str:
         if self.claims is None:
@@ -155,7 +174,36 @@ class WarmKernel(Kernel):
             return replace(
                 reading, outcome=Outcome(answer["outcome"]), message=ours.stderr.partition("\n")[0]
             )
+        if reading.outcome is Outcome.MISMATCH and self._diagnoses:
+            self._mismatches += 1
+            if self._mismatches <= _DIAGNOSED or self._mismatches % _DIAGNOSED == 0:
+                return replace(reading, diagnosis=self.diagnose(case))
         return reading
+
+    def diagnose(self, case: Case) -> Diagnosis | None:
+        """A request of its own, so that a crash in its experiments can't change the case's outcome."""
+        try:
+            answer = self._ask("diagnose", case, min(self.host.timeout, _MOST_DIAGNOSIS_SECONDS))
+        except WorkerLost:
+            return None
+        if answer["spent"]:
+            self.close()
+        elif self._worker:
+            self._worker.child.take_output()  # or the next case would be shown with it
+        diagnosis: Diagnosis | None = answer["diagnosis"]
+        return diagnosis
+
+    @contextmanager
+    def undiagnosed(self) -> Iterator[None]:
+        self._diagnoses = False
+        try:
+            yield
+        finally:
+            self._diagnoses = True
+
+    def export(self, case: Case, folder: Path) -> None:
+        with suppress(WorkerLost):  # the files are written before the call that crashes or hangs
+            self._ask("export", case, folder=str(folder))
 
     def close(self) -> None:
         if self._worker is not None:
@@ -190,10 +238,11 @@ class WarmKernel(Kernel):
         worker.child.take_output()
         return worker
 
-    def _ask(self, question: str, case: Case) -> dict[str, Any]:
+    def _ask(self, question: str, case: Case, seconds: float | None = None, **more: str) -> dict[str, Any]:
         if self._worker is None:
             self._start()
-        return self._exchange({"ask": question, "flags": self._flags(case)}, self.host.timeout)
+        request = {"ask": question, "flags": self._flags(case), **more}
+        return self._exchange(request, seconds or self.host.timeout)
 
     def _exchange(self, request: dict[str, Any] | None, seconds: float) -> dict[str, Any]:
         assert self._worker is not None

@@ -1,35 +1,72 @@
-"""Times a kernel on the noise probe's inputs."""
+"""Times a kernel on the noise probe's inputs. Only the kernel's own function is on the clock."""
+
+from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 import torch
 
 from fmha_harness.oracle.inputs import draw_inputs
-from fmha_harness.oracle.masks import key_range
+from fmha_harness.oracle.interception import intercepted
+from fmha_harness.oracle.masks import key_range, visibility
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.subject import Subject, synchronize
 from fmha_harness.oracle.trial import Trial
 
 
 def time_runs(subject: Subject, problem: Problem) -> list[float]:
     """The microseconds of each of the case's `runs`, after its warm-up runs."""
     trial = Trial(subject, problem, draw_inputs(problem, all_probes()["noise"]))
-    warm_up = problem.case.warm_up_runs or 0
-    return [_time(trial, problem.device) for _ in range(warm_up + (problem.case.runs or 1))][warm_up:]
+    function, by_call = subject.function, []
+
+    def repeated(*qkv: Any, **features: Any) -> None:
+        if problem.device.type == "cpu":
+            # The oracle turned this on to poison fresh memory, which takes time; it restores the mode too.
+            torch._C._set_deterministic_algorithms(False)
+        for _ in range(problem.case.warm_up_runs or 0):
+            function(*qkv, **features)
+        by_call.append(clock(problem.device, lambda: function(*qkv, **features), problem.case.runs or 1))
+
+    with intercepted(subject, repeated):
+        for call in trial.calls:
+            trial.launch(call)
+    return [sum(parts) for parts in zip(*by_call, strict=True)]
 
 
-def _time(trial: Trial, device: torch.device) -> float:
-    started = time.perf_counter()
-    for call in trial.calls:
-        trial.launch(call)
-    return (time.perf_counter() - started) * 1e6
+def clock(device: torch.device, work: Callable[[], object], runs: int) -> list[float]:
+    """Microseconds. On a GPU the runs are queued back to back, between events of the device."""
+    if device.type in ("cuda", "xpu"):
+        events = [torch.get_device_module(device.type).Event(enable_timing=True) for _ in range(runs + 1)]
+        events[0].record()
+        for event in events[1:]:
+            work()
+            event.record()
+        synchronize(device)
+        return [start.elapsed_time(end) * 1e3 for start, end in pairwise(events)]
+    synchronize(device)
+    moments = [time.perf_counter()]
+    for _ in range(runs):
+        work()
+        synchronize(device)
+        moments.append(time.perf_counter())
+    return [(end - start) * 1e6 for start, end in pairwise(moments)]
 
 
 def visible_flops(problem: Problem) -> int:
-    """Counts only the keys that a row may see. A mask given as data is not counted off."""
+    """Of the two matmuls, counting only the keys that a row sees."""
     pairs = 0
-    for sequences, queries, keys in problem.groups:
-        first, last = key_range(problem.masking, torch.arange(queries), queries, keys)
-        pairs += sequences * int((last - first + 1).clamp(min=0).sum())
-    return 2 * pairs * problem.heads * (problem.d + problem.dv)
+    if problem.masking.pattern:
+        for batch in draw_inputs(problem, all_probes()["noise"]).batches:
+            assert batch.mask is not None
+            queries, keys = batch.mask.shape[2:]
+            band = visibility(problem.masking, torch.arange(queries, device=batch.mask.device), queries, keys)
+            pairs += sum(int((head & band).count_nonzero()) for sequence in batch.mask for head in sequence)
+    else:
+        for sequences, queries, keys in problem.groups:
+            first, last = key_range(problem.masking, torch.arange(queries), queries, keys)
+            pairs += sequences * problem.heads * int((last - first + 1).clamp(min=0).sum())
+    return 2 * pairs * (problem.d + problem.dv)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
 
+from fmha_harness.diagnosis.record import Diagnosis, is_diagnosis
 from fmha_harness.outcome import Outcome
 
 
@@ -39,6 +40,7 @@ class Result:
     exit_code: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
 
     @property
     def stopped_by(self) -> dict[str, str] | None:
@@ -92,6 +94,7 @@ _SHAPES: dict[str, Callable[[Any], bool]] = {
     "rules": _all(list, _is_step),
     "metrics": _all(dict, _is(int, float)),
     "seconds": _is(int, float),
+    "diagnosis": lambda value: value is None or is_diagnosis(value),
     "attempts": _is(int),
     "exit_code": _is(int, NoneType),
 }

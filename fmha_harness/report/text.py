@@ -68,7 +68,8 @@ def failure(result: Result, cwd: Path, *, several_gpus: bool = False) -> str:
     output = [line[:_SHOWN_COLUMNS] for line in result.output.splitlines()]
     if (excess := len(output) - _SHOWN_LINES) > 0:
         output[_SHOWN_LINES // 2 : -_SHOWN_LINES // 2] = [f"[{excess} lines left out]"]
-    return "\n".join([*lines, *(f"  | {line}" for line in output)])
+    findings = map(printable, result.diagnosis["lines"] if result.diagnosis else ())
+    return "\n".join([*lines, *(f"  | {line}" for line in output), *findings])
 
 
 def device_header(runner: Runner) -> str:

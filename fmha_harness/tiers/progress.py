@@ -42,9 +42,9 @@ class Progress:
         else:
             self._failed += 1
             if self._failed <= _FAILURES_IN_FULL:
-                self._print(f"\n{text.failure(result, self._cwd)}\n")
+                self.say(f"\n{text.failure(result, self._cwd)}\n")
             elif self._failed <= _FAILURES_IN_BRIEF:
-                self._print(f"{result.outcome}: {result.id}: {printable(result.message)[:160]}")
+                self.say(f"{result.outcome}: {result.id}: {printable(result.message)[:160]}")
         status = (
             f"[{self.done}/{self._total}] {self._failed} failed, {time.monotonic() - self._started:.0f} s"
         )
@@ -92,7 +92,7 @@ class Progress:
         self._margin = max(self._margin, result.metrics.get("margin", 0))
         self._rows.update({name: int(result.metrics.get(name, 0)) for name in ("rows", "rows_checked")})
 
-    def _print(self, message: str) -> None:
+    def say(self, message: str) -> None:
         print("\r\x1b[K" * self._live + message, flush=True)
 
 

@@ -40,7 +40,7 @@ def serve(descriptor: int, name: str, base: Path) -> None:
         subject = load(name, base)
         send(_describe(subject, set(sys.modules) - before))
         for line in channel:
-            send(_answer(subject, json.loads(line)))
+            send(_answer(subject, json.loads(line), name, base))
     except SetupError as error:
         send({"setup_error": str(error)})
 
@@ -83,7 +83,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _answer(subject: Subject, request: dict[str, Any]) -> dict[str, Any]:
+def _answer(subject: Subject, request: dict[str, Any], name: str, base: Path) -> dict[str, Any]:
     from fmha_harness.worker.execute import execute, read_case
 
     if request["ask"] == "refusal":
@@ -92,6 +92,15 @@ def _answer(subject: Subject, request: dict[str, Any]) -> dict[str, Any]:
         except Exception as error:
             raise SetupError(f"the kernel's `refuses` raised {error!r}; mend it") from None
         return {"reason": reason and str(reason)}
+    if request["ask"] == "diagnose":
+        from fmha_harness.worker.explain import explain
+
+        return asdict(explain(subject, request["flags"]))
+    if request["ask"] == "export":
+        from fmha_harness.worker.export import export
+
+        export(subject, read_case(request["flags"]), name, base, Path(request["folder"]))
+        return {}
     return asdict(execute(subject, request["flags"]))
 
 

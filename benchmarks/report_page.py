@@ -1,0 +1,63 @@
+"""Times the HTML page of a 100,000-case report: writing it, opening it in Chromium, and filtering it."""
+
+import random
+import sys
+import tempfile
+import time
+from itertools import islice, product
+from pathlib import Path
+
+from _measure import HARNESS, ROOT, judge, seconds
+
+sys.path.insert(0, str(ROOT / "tests/triage"))
+from chromium import browser, find_chromium
+from made_reports import result, timing, write_report
+
+from fmha_harness import FmhaArgs
+
+CASES = 100_000
+DEVICES = ("A100 (sm80)", "L40 (sm89)", "H100 (sm90)", "B200 (sm100)")
+
+
+def results():
+    draw = random.Random(0)
+    lengths = (32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
+    widths, precisions = (16, 32, 40, 64, 72, 80, 128, 160, 256, 512), ("fp16", "bf16", "e4m3")
+    shapes = product(range(1, 8), (1, 2, 4, 8, 16), lengths, widths, precisions, (False, True), DEVICES)
+    for batch, heads, length, width, precision, causal, device in islice(shapes, CASES):
+        case = FmhaArgs(length, length, width, batch, heads, precision, causal=causal)
+        if precision == "e4m3" and device == DEVICES[0]:
+            step = {"rule": "fp8_rule", "effect": "skip", "reason": "sm80 has no fp8"}
+            yield result(case, "skipped", device=device, rules=[step], message="fp8_rule: sm80 has no fp8")
+        elif width > 256 and device == DEVICES[1]:
+            yield result(case, "unsupported", device=device, message="Unsupported config: shared memory")
+        elif width % 16 and causal:
+            yield result(case, "mismatch", device=device, message="wrong values", output="a line\n" * 100)
+        else:
+            rate = width**0.5 * 40 * length / (length + 600) * draw.uniform(0.7, 1)
+            figures = timing(100, tflops=rate) if batch == 1 and heads == 16 else {}
+            yield result(case, device=device, metrics={"margin": draw.betavariate(6, 5)} | figures)
+
+
+def main(folder):
+    report, page = write_report(folder / "report.jsonl", results()), folder / "report.html"
+    met = [judge("seconds to write the page", seconds([*HARNESS, "report", report, "-o", page]), at_most=30)]
+    met.append(judge("MB", page.stat().st_size / 1e6, at_most=20))
+    if not find_chromium():
+        sys.exit("Chromium is missing, so the page was not opened; put it on PATH")
+    with browser() as chromium:
+        tab = chromium.new_page()
+        started = time.perf_counter()
+        tab.goto(page.as_uri())
+        tab.get_by_text(f"{CASES:,} of {CASES:,} cases").wait_for()
+        met.append(judge("seconds to open it", time.perf_counter() - started, at_most=3))
+        started = time.perf_counter()
+        tab.fill("#filter", "bf16 -causal")
+        tab.get_by_text(f"{CASES:,} of {CASES:,} cases").wait_for(state="detached")
+        met.append(judge("seconds to filter it", time.perf_counter() - started, at_most=1))
+    return all(met)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not main(Path(scratch)))

@@ -1,0 +1,31 @@
+"""Group the failures of one or more reports, and write everything as one HTML page that works offline."""
+
+import argparse
+import os
+from pathlib import Path
+
+from fmha_harness.cli._scope import tell
+from fmha_harness.launch.capture import printable
+from fmha_harness.page.data import page_data
+from fmha_harness.page.document import require_free, write_page
+from fmha_harness.triage.run import read_run
+
+_SHOWN_GROUPS = 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("reports", metavar="REPORT", nargs="+", type=Path, help="JSON Lines, from any GPUs and kernels")
+    add("-o", "--output", metavar="FILE", type=Path, default=Path("report.html"), help="default: report.html")
+
+
+def execute(args: argparse.Namespace) -> int:
+    require_free(args.output)
+    runs = [read_run(path) for path in {os.path.realpath(path): path for path in args.reports}.values()]
+    tell(notice for run in runs for notice in run.notices)
+    data = page_data(runs, Path.cwd())
+    write_page(args.output, data)
+    for group in data["groups"][:_SHOWN_GROUPS]:
+        print(printable(f"{group['outcome']} in {group['kernel']}: {group['headline']}"))
+    print(f"Wrote {args.output}: {len(data['id'])} cases, {len(data['commands'])} failed")
+    return 0

@@ -1,0 +1,175 @@
+"""Find a smallest case that fails as a given one does, and say why it fails."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import shlex
+from pathlib import Path
+
+from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
+from fmha_harness.cli._scope import tell
+from fmha_harness.devices.nvml import detect
+from fmha_harness.engine.rule import RuleLike
+from fmha_harness.errors import HarnessError, suggest
+from fmha_harness.launch.capture import printable
+from fmha_harness.launch.kernel import Kernel
+from fmha_harness.outcome import Outcome
+from fmha_harness.project import current_root
+from fmha_harness.report.result import Result
+from fmha_harness.runner import Runner
+from fmha_harness.settings import (
+    DEFAULT_TIMEOUT,
+    Settings,
+    read_count,
+    read_seconds,
+)
+from fmha_harness.shrinking import bug_report, origin
+from fmha_harness.shrinking.launches import Shrinker
+from fmha_harness.shrinking.search import DEFAULT_BUDGET
+from fmha_harness.triage.run import read_run
+
+_DEFAULT_SECONDS = 600.0
+_TRIES = 3
+"""Of the given case, which may fail only now and then."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s REPORT [options]\n       %(prog)s KERNEL FLAGS [options]"
+    add = parser.add_argument
+    add("source", metavar="REPORT|KERNEL", help="a report, or a kernel if flags follow")
+    add("flags", metavar="FLAGS", nargs=argparse.REMAINDER, help="the failing case; -h is heads")
+    _add_options(parser)
+    parser.set_defaults(show_help=parser.print_help)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--case", metavar="ID", help="which failure of the report, by id or test (default: the first)")
+    add("--kernel", help="in place of the report's")
+    add(
+        "--budget",
+        metavar="N",
+        type=read_count,
+        default=DEFAULT_BUDGET,
+        help="launches (default: %(default)s)",
+    )
+    add(
+        "--max-seconds", metavar="S", type=read_seconds, default=_DEFAULT_SECONDS, help="default: %(default)g"
+    )
+    add(
+        "--export",
+        metavar="DIR",
+        type=Path,
+        help="write a script and tensors that show the fault on their own",
+    )
+    add("--rule", metavar="NAME", action="append", default=[], help="obey this rule of the project too")
+    add("--disable-rules", action="store_true", help="obey only the kernel's own claims")
+    add("--timeout", metavar="S", type=read_seconds, default=DEFAULT_TIMEOUT, help="for one launch")
+    add("--wrap", metavar="COMMAND", help="run each launch under a sanitizer")
+
+
+def execute(args: argparse.Namespace) -> int:
+    if "--help" in args.flags or args.flags == ["-h"]:
+        args.show_help()
+        return 0
+    flags = _take_options(args)
+    if args.export:
+        bug_report.require_free(args.export)
+    root, here = current_root(), Path.cwd()
+    name, base, reported, rules_off = args.source, here, None, args.disable_rules
+    if flags:
+        case: Case = (FmhcaArgs if "-s-kv" in flags else FmhaArgs).from_flags(flags)
+    else:
+        run = read_run(_report_path(args.source))
+        tell(run.notices)
+        reported, case = origin.choose_failure(run, args.case)
+        if reported.outcome is Outcome.SANITIZER and not args.wrap:
+            raise HarnessError("a wrapper found this failure; name it again with --wrap")
+        name, base = (
+            (args.kernel, here) if args.kernel else origin.trusted_kernel(reported, case, [here, root])
+        )
+        rules_off = rules_off or run.rules_disabled
+    settings = Settings(
+        root=root,
+        cwd=base,
+        kernel=name,
+        timeout=args.timeout,
+        cpu_budget=math.inf,  # this very case was asked for, and the others are smaller
+        disable_rules=rules_off,
+        wrap=args.wrap,
+        reuse=False,
+    )
+    with Runner(settings, detect()) as runner:
+        listed = origin.sweep_rules(reported, root) if reported and not rules_off else ()
+        return _shrink(
+            runner, runner.kernel(), case, [listed, _named_rules(runner, args.rule)], args, reported
+        )
+
+
+def _take_options(args: argparse.Namespace) -> list[str]:
+    """Our options may stand among the kernel's flags, which have one dash."""
+    late = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    _add_options(late)
+    try:
+        flags = late.parse_known_args(args.flags, args)[1]
+    except argparse.ArgumentError as error:
+        raise HarnessError(f"{error}\nSee `fmha-harness shrink --help`.") from None
+    if flags and (not flags[0].startswith("-") or any(flag.startswith("--") for flag in flags)):
+        stray = next((flag for flag in flags if flag.startswith("--")), flags[0])
+        raise HarnessError(
+            f"{stray[:80]!r} is neither an option nor a flag\nSee `fmha-harness shrink --help`."
+        )
+    if flags and (args.case or args.kernel):
+        raise HarnessError("--case and --kernel choose within a report; with KERNEL FLAGS, drop them")
+    if not args.budget:
+        raise HarnessError("--budget must be at least 1, for the given case itself")
+    return flags
+
+
+def _report_path(source: str) -> Path:
+    if (":" in source and not os.path.exists(source)) or Path(source).suffix in (".exe", ".so"):
+        raise HarnessError(
+            f"{source} looks like a kernel; add the flags of the failing case, or name a report"
+        )
+    return Path(source)
+
+
+def _named_rules(runner: Runner, names: list[str]) -> RuleLike:
+    known = {rule.name: rule for rule in runner.project_rules}
+    if unknown := [name for name in names if name not in known]:
+        raise HarnessError(f"the project has no rule {unknown[0]!r}; {suggest(unknown[0], known)}")
+    return [known[name] for name in names]
+
+
+def _shrink(
+    runner: Runner,
+    kernel: Kernel,
+    case: Case,
+    rules: RuleLike,
+    args: argparse.Namespace,
+    reported: Result | None,
+) -> int:
+    exporter = bug_report.require_python(kernel) if args.export else None
+    shrinker = Shrinker(runner, kernel, rules)
+    print(f"kernel: {printable(kernel.describe())}\ncase:   {case.id}", flush=True)
+    for tries in range(1, min(_TRIES, args.budget) + 1):  # noqa: B007 - counted afterwards
+        result = shrinker.launch(shrinker.decide(case))
+        if not result.executed:
+            raise HarnessError(f"the rules stop this case ({printable(result.message)}); try --disable-rules")
+        if result.outcome.fails:
+            break
+    else:
+        print(f"It does not fail now: {result.outcome} in {tries} launches on {result.device}.")
+        return 0
+    if tries > 1:
+        tell(["the case fails only now and then, so it may shrink less than it could"])
+    if reported and reported.outcome not in (result.outcome, Outcome.XFAILED):
+        tell([f"the report has {reported.outcome}, but it is {result.outcome} now; that is what is shrunk"])
+    smallest = shrinker.shrink(case, result, budget=args.budget, seconds=args.max_seconds, spent=tries)
+    print(f"\n{smallest.describe(Path.cwd())}", flush=True)
+    if exporter:
+        verdict = bug_report.write_bug_report(exporter, smallest.case, args.export)
+        print(f"\nWrote {shlex.quote(str(args.export / 'repro.py'))}; {verdict}")
+    return 1

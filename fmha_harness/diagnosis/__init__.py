@@ -1,0 +1,1 @@
+"""Says why a kernel's output is wrong. All but `record` runs beside the kernel, and imports torch."""

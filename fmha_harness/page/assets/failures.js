@@ -1,0 +1,86 @@
+// Groups of failures, and all that is known of one case.
+const HEAT = {
+  error: {
+    colours: ["#f1f5f9", "#dbe7f3", "#b4cde8", "#fde08b", "#fdb863", "#f5864a", "#e0512f", "#b92020", "#7d0f1c", "#7a2fd0"],
+    legend: [[1, "within the bound"], [3, "up to 2x"], [5, "16x"], [7, "1000x"], [8, "more"], [9, "NaN or Inf"]],
+  },
+  mask: {
+    colours: ["#f1f5f9", "#9db8d9", "#d7301f", "#f5b301"],
+    legend: [[0, "hidden"], [1, "seen"], [2, "seen, but should be hidden"], [3, "missed"]],
+  },
+};
+
+function heatMap({ kind, title, rows }) {
+  const heat = kind === "mask" ? HEAT.mask : HEAT.error;
+  const lines = rows.slice(0, 64).map((row) => [...row.slice(0, 64)]);
+  const columns = Math.max(1, ...lines.map((line) => line.length));
+  const cell = Math.max(7, Math.min(24, Math.floor(336 / columns), Math.floor(224 / lines.length)));
+  const canvas = el("canvas", { width: columns * cell, height: lines.length * cell, role: "img", "aria-label": title });
+  const pen = canvas.getContext("2d");
+  lines.forEach((line, y) =>
+    line.forEach((digit, x) => {
+      pen.fillStyle = heat.colours[Number(digit)] ?? heat.colours[0];
+      pen.fillRect(x * cell, y * cell, cell - 0.5, cell - 0.5);
+    }),
+  );
+  const key = legend(heat.legend.map(([digit, words]) => [heat.colours[digit], words]));
+  return el("figure", {}, canvas, el("figcaption", {}, title, key));
+}
+
+function command(text) {
+  const block = el("pre", {}, text);
+  const click = async ({ target }) => {
+    getSelection().selectAllChildren(block);
+    // Some browsers give a local file no clipboard. The selection is then there to copy by hand.
+    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
+    target.textContent = copied ? "Copied" : "Selected";
+  };
+  return el("div", { class: "command" }, block, el("button", { click }, "Copy"));
+}
+
+function evidence(at) {
+  const { output, diagnosis } = DATA.details[at] ?? {};
+  const figures = [
+    textOf("test", at),
+    `${textOf("kernel", at)} on ${textOf("device", at)}`,
+    DATA.margin[at] !== null && `margin ${DATA.margin[at]}`,
+    DATA.micros[at] !== null && `${DATA.micros[at]} µs`,
+    DATA.tflops[at] !== null && `${DATA.tflops[at]} TFLOP/s`,
+  ];
+  return [
+    quiet(figures.filter(Boolean).join(" · ")),
+    el("p", {}, textOf("message", at)),
+    DATA.commands[at] && command(DATA.commands[at]),
+    diagnosis && el("div", {}, diagnosis.lines.map((line) => el("p", { class: "finding" }, line))),
+    diagnosis && el("div", { class: "row" }, diagnosis.maps.slice(0, 8).map(heatMap)),
+    output && el("details", {}, el("summary", { class: "quiet" }, "The kernel's output"), el("pre", {}, output)),
+  ];
+}
+
+function failureGroups(cases, narrow) {
+  const shown = new Set(cases.filter((at) => FAILS.has(textOf("outcome", at))));
+  const draw = (group) => {
+    const members = new Set(group.members);
+    const example = shown.has(group.example) ? group.example : group.members.find((at) => shown.has(at));
+    const click = () => narrow("one group", (at) => members.has(at));
+    return card(
+      el("h3", {}, tag(group.outcome), group.headline),
+      el("p", {}, "For example ", el("code", {}, DATA.id[example]), " ", el("button", { click }, "List all")),
+      evidence(example),
+    );
+  };
+  const groups = DATA.groups.filter((group) => group.members.some((at) => shown.has(at)));
+  return groups.length > 0 && paged(groups, 10, draw);
+}
+
+function caseList(cases) {
+  const draw = (at) => {
+    const toggle = ({ target }) => target.children.length === 1 && fill(target, {}, evidence(at));
+    const place = el("span", { class: "quiet" }, textOf("device", at));
+    const summary = el("summary", {}, tag(textOf("outcome", at)), el("code", {}, DATA.id[at]), " ", place);
+    return el("details", { class: "case", toggle }, summary);
+  };
+  const byFailure = groupBy(cases, (at) => FAILS.has(textOf("outcome", at)));
+  const ordered = (byFailure.get(true) ?? []).concat(byFailure.get(false) ?? []);
+  return ordered.length ? card(paged(ordered, 25, draw)) : quiet("No case matches the filter.");
+}

@@ -1,0 +1,1 @@
+"""Finds a small case that fails as a large one does."""

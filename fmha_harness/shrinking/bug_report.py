@@ -1,0 +1,57 @@
+"""A folder that shows a Python kernel's fault without this package."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+from fmha_harness.cases.args import Case
+from fmha_harness.errors import SetupError
+from fmha_harness.launch.binary import start
+from fmha_harness.launch.kernel import Kernel
+from fmha_harness.launch.process import run_to_end
+from fmha_harness.launch.warm import WarmKernel
+
+_SCRIPT = "repro.py"
+_START_SECONDS = 30.0
+
+
+def require_free(folder: Path) -> None:
+    if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        raise SetupError(f"{folder} exists and is not an empty folder; give --export a new name")
+
+
+def require_python(kernel: Kernel) -> WarmKernel:
+    if not isinstance(kernel, WarmKernel) or kernel.kind != "python":
+        raise SetupError(
+            f"--export is for Python kernels, and {kernel} is a {kernel.kind}; drop it, and use the command "
+            "that is printed"
+        )
+    return kernel
+
+
+def write_bug_report(kernel: WarmKernel, case: Case, folder: Path) -> str:
+    """Runs the script once, and says what it showed."""
+    with tempfile.TemporaryDirectory() as draft:
+        try:
+            kernel.export(case, Path(draft))
+        except SetupError as error:
+            raise SetupError(f"nothing was exported: {error}") from None
+        if not (Path(draft) / "tensors.npz").is_file():
+            raise SetupError("nothing was exported: the kernel's process ended first; try again")
+        (Path(draft) / _SCRIPT).write_bytes((files(__package__) / "standalone.py").read_bytes())
+        require_free(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        for item in Path(draft).iterdir():
+            shutil.move(item, folder)
+    argv = [sys.executable, "-B", str(folder.absolute() / _SCRIPT)]
+    ran = run_to_end(lambda: start(argv, kernel.host, ()), kernel.host.timeout + _START_SECONDS)
+    last = next(reversed((ran.stderr if "WRONG" not in ran.stdout else ran.stdout).splitlines()), "")[:300]
+    if "calling the kernel" not in ran.stdout:
+        return f"warning: it can't load the kernel ({last}); copy what is missing into {folder / 'kernel'}"
+    if ran.returncode == 0:
+        return "warning: it does not show this fault, which takes one of the oracle's further checks"
+    return f"it shows the fault: {last if ran.returncode == 1 else 'the kernel crashes or hangs'}"

@@ -1,0 +1,1 @@
+"""Timing of `bench` cases, and the comparison of two runs."""

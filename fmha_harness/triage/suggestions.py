@@ -1,0 +1,87 @@
+"""Writes groups of failures as a file for `rules/`. Text from a report enters it only as string literals."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import PurePath
+
+from fmha_harness.launch.capture import printable
+from fmha_harness.outcome import Outcome
+from fmha_harness.triage.groups import Basis, Group
+from fmha_harness.triage.run import compute_cap
+
+_HEADER = '''"""Suggested by `fmha-harness rules suggest`. Review each rule before you keep it."""
+
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, {names}, rule
+'''
+_TRAITS_IMPORT = "from fmha_harness.triage.traits import traits\n"
+
+
+def can_be_rule(group: Group) -> bool:
+    return group.basis in (Basis.CONDITION, Basis.LIST)
+
+
+def rules_file(groups: Sequence[Group], taken: Collection[str]) -> str:
+    """`taken` holds the names of the project's rules, which must stay unique."""
+    names, bodies = set(taken), []
+    for group in groups:
+        stem = re.sub(r"[^a-z0-9]+", "_", f"{group.outcome} {_name_words(group)}".lower())[:60].strip("_")
+        name = next(n for n in (stem, *(f"{stem}_{i}" for i in range(2, len(names) + 3))) if n not in names)
+        names.add(name)
+        bodies.append("\n\n" + "\n".join(_rule(group, name)) + "\n")
+    verdicts = ", ".join(sorted({_verdict(group) for group in groups}))
+    uses_traits = any(_uses_traits(group) for group in groups)
+    return _HEADER.format(names=verdicts) + _TRAITS_IMPORT * uses_traits + "".join(bodies)
+
+
+def _name_words(group: Group) -> str:
+    words = " ".join(atom.words for atom in group.atoms) or "listed cases"
+    return words.replace(">", "above").replace("<", "below").replace(" a ", " ")
+
+
+def _verdict(group: Group) -> str:
+    return "Skip" if group.outcome is Outcome.UNSUPPORTED else "XFail"
+
+
+def _uses_traits(group: Group) -> bool:
+    return any("implied." in atom.code for atom in group.atoms)
+
+
+def _rule(group: Group, name: str) -> Iterator[str]:
+    verdict = _verdict(group)
+    said = " ".join(printable(group.typical_message).split())[:120]
+    reason = f"{group.condition if group.atoms else group.outcome}" + f" ({said})" * bool(said)
+    arguments = repr(reason) + f", outcome={group.outcome.value!r}" * (verdict == "XFail")
+    yield f"@rule(kernels={_pattern(group.kernel)!r})"
+    yield f"def {name}(case: FmhaArgs | FmhcaArgs, hardware: Device) -> {verdict} | None:"
+    yield f"    {_docstring(f'{group.headline}.')}"
+    ids: defaultdict[int, set[str]] = defaultdict(set)
+    for result in group.failures:
+        ids[compute_cap(result.device)].add(result.id)
+    if group.atoms:
+        yield "    case = case.as_fmha()"
+        yield from ["    implied = traits(case)"] * _uses_traits(group)
+        if not any(atom.code.startswith("hardware.compute_cap ==") for atom in group.atoms):
+            yield f"    if hardware.compute_cap not in {tuple(sorted(ids))!r}:  # as seen; 0 is a CPU"
+            yield "        return None"
+        yield f"    if {' and '.join(atom.code for atom in group.atoms)}:"
+    else:
+        yield "    listed = {"
+        yield from (f"        ({cap}, {id!r})," for cap in sorted(ids) for id in sorted(ids[cap]))
+        yield "    }"
+        yield "    if (hardware.compute_cap, case.id) in listed:"
+    yield f"        return {verdict}({arguments})"
+    yield "    return None"
+
+
+def _pattern(kernel: str) -> str:
+    """The file's name, so that the rule holds from any folder and in any checkout."""
+    return glob.escape(PurePath(kernel).name or kernel)
+
+
+def _docstring(text: str) -> str:
+    plain = re.fullmatch(r"[\w ,.:=<>()+-]*", text, re.ASCII)
+    return f'"""{text}"""' if plain else ascii(text)

@@ -1,0 +1,22 @@
+"""Reports made to order, for the tests of what reads them and for the benchmark of the page."""
+
+from fmha_harness import Outcome
+from fmha_harness.report.result import Result
+from fmha_harness.report.writer import ReportWriter
+
+
+def result(case, outcome="passed", **fields):
+    launched = outcome not in ("skipped", "dry_run")
+    known = {"kernel": "bin/k.exe", "device": "cpu", "rules": [], "executed": launched} | fields
+    known.setdefault("argv", [known["kernel"], *case.to_flags(), "-v", "1"])
+    return Result(id=case.id, outcome=Outcome(outcome), **known)
+
+
+def timing(micros, *, spread=0.01, **more):
+    return {"time_us": micros, "time_min_us": micros * (1 - spread), "rounds": 20} | more
+
+
+def write_report(path, results):
+    lines = [("run", {}), *(("case", each.to_json()) for each in results), ("summary", {"complete": True})]
+    ReportWriter(path, lines).close()
+    return path

@@ -1,0 +1,137 @@
+"""Diagnosis, on a sample of the zoo and on faults that the zoo lacks. A benchmark takes the whole zoo."""
+
+import pytest
+import torch
+from zoo_scoring import RIGHT_NAMES, failure, length, shrunk, subject_of, zoo
+
+from fmha_harness import FmhaArgs, kernel
+from fmha_harness.diagnosis.diagnose import diagnose
+from fmha_harness.oracle.subject import Subject
+from fmha_harness.tiers.axes import heads, lengths
+
+
+def case_of(queries, keys, **fields):
+    return FmhaArgs(**{"precision": "bf16", "head_dim": 24, "num_head": 2} | lengths(queries, keys) | fields)
+
+
+def mutant(change):
+    """Plain attention, whose output `change` may spoil. It is also given the means to start afresh."""
+
+    def right(q, k, v, scale, hidden=None):
+        scores = q.double() @ k.double().mT * scale
+        return (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1) @ v.double()
+
+    @kernel(devices="cpu")
+    def attention(q, k, v, scale):
+        return change(right(q, k, v, scale), right, q, k, v, scale).to(q.dtype)
+
+    return Subject(attention)
+
+
+@pytest.mark.parametrize(
+    ("fault", "case"),
+    [
+        ("causal_top_left", case_of(1, 2, causal=True)),
+        ("causal_hides_own_key", case_of(1, 2, causal=True)),
+        ("last_partial_tile_dropped", case_of(1, 65, causal=True)),
+        ("window_too_wide", case_of(20, 20, window=(5, 0))),
+        ("mask_of_first_head", case_of(9, 9, mask_pattern="random")),
+        ("mask_adds_minus_10000", case_of(9, 9, causal=True)),
+        ("max_before_mask", case_of(9, 9, causal=True)),
+        ("padded_keys_count", case_of(9, 9)),
+        ("empty_row_is_nan", case_of(9, 4, causal=True)),
+        ("hidden_first_tile_is_nan", case_of(9, 80, window=(9, 0))),
+        ("kv_heads_cycled", case_of(5, 5, **heads(4, 2))),
+        ("group_is_a_shift", case_of(5, 5, **heads(6, 2))),
+        ("default_scale", case_of(5, 5, scale_bmm1=1.0)),
+        ("softcap_after_mask", case_of(9, 9, causal=True, softcap=1.0)),
+        ("alibi_top_left", case_of(3, 9, alibi_non_causal=True)),
+        ("sink_is_scaled", case_of(5, 5, sinks=True)),
+        ("lse_in_base_2", case_of(5, 5, save_softmax=True)),
+    ],
+)
+def test_a_known_mistake_is_named(fault, case):
+    assert diagnose(subject_of(fault), case)["cause"] in RIGHT_NAMES[fault]
+
+
+@pytest.mark.parametrize("fault", ["no_max", "max_starts_at_zero", "sum_not_rescaled", "reads_past_v"])
+def test_another_fault_is_located_but_not_named(fault):
+    found = diagnose(subject_of(fault), case_of(9, 70, causal=True, scale_bmm1=0.3))
+    assert found["cause"] is None
+    assert found["lines"][0].startswith("where: ")
+
+
+def test_an_inexact_exp_is_not_taken_for_a_rounded_scale():
+    case = case_of(16, 64, head_dim=72, precision="bf16", save_softmax=True)
+    assert diagnose(subject_of("log2e_to_three_digits"), case)["cause"] is None
+
+
+def test_a_mask_that_no_formula_has_is_read_back():
+    def change(out, right, q, k, v, scale):
+        hidden = torch.zeros(q.shape[2], k.shape[2], dtype=torch.bool)
+        hidden[64:65, 30:33] = True
+        return right(q, k, v, scale, hidden)
+
+    found = diagnose(mutant(change), case_of(70, 70))
+    assert found["lines"][0].startswith("mask: row 64 misses keys 30 to 32 ")
+    assert "".join(found["maps"][-1]["rows"]).count("3") == 3
+
+
+def test_any_wrong_scale_is_measured():
+    found = diagnose(mutant(lambda out, right, q, k, v, scale: right(q, k, v, 0.37)), case_of(9, 30))
+    assert scale_in(found["lines"][0]) == pytest.approx(0.37, rel=0.01)
+
+
+def scale_in(line):
+    return float(line.removeprefix("cause: the scores are scaled by ").partition(",")[0])
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        ((0, 2), "only in head 2 of 4"),
+        ((..., slice(64, None), slice(None)), "only in the last, partial tile of 64 rows"),
+        ((..., -1, slice(None)), "only in the last row of a sequence"),
+        ((..., slice(8, 16)), "only in channels 8 to 15 of 24"),
+    ],
+)
+def test_errors_are_located(index, words):
+    def change(out, *_):
+        out[index] += 1
+        return out
+
+    found = diagnose(mutant(change), case_of(100, 9, num_head=4))
+    assert (found["cause"], found["lines"][0].endswith(words)) == (None, True)
+
+
+def test_one_wrong_row_is_no_pattern():
+    def change(out, *_):
+        out[0, 0, -1] += 1
+        return out
+
+    assert "only in" not in diagnose(mutant(change), case_of(9, 9))["lines"][0]
+
+
+def test_a_kernel_that_does_nothing_has_no_fault_of_the_mask():
+    @kernel(devices="cpu")
+    def attention(q, k, v, causal=False):
+        return torch.zeros_like(q)
+
+    assert diagnose(Subject(attention), case_of(1, 1, causal=True))["cause"] == "all_zeros"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"backward": True}, {"dropout_p": 0.5}, {"precision": "e4m3"}, lengths(9000, 9000)]
+)
+def test_nothing_is_said_of_a_case_that_is_not_modelled(fields):
+    assert diagnose(subject_of("causal_sees_next_key"), case_of(9, 9, causal=True)._replace(**fields)) is None
+
+
+def test_nothing_is_said_of_a_correct_kernel():
+    assert diagnose(Subject(zoo.CORRECT["lazy"]()), case_of(9, 70, causal=True)) is None
+
+
+@pytest.mark.parametrize(("fault", "least"), [("causal_top_left", 2), ("last_partial_tile_dropped", 65)])
+def test_the_zoo_shrinks_to_its_least_failing_length(fault, least):
+    subject, case = subject_of(fault), case_of(5, 203, causal=True, sinks=True)
+    assert length(shrunk(subject, case, failure(subject, case)).case) == least

@@ -1,0 +1,124 @@
+"""The HTML page, in headless Chromium."""
+
+import os
+
+import pytest
+from chromium import browser, find_chromium
+from made_reports import result, timing, write_report
+
+from fmha_harness import FmhaArgs, grid
+
+pytestmark = pytest.mark.toolchain
+
+DIAGNOSIS = {
+    "cause": "mask",
+    "lines": ["mask: row 0 also sees key 1"],
+    "maps": [{"kind": "mask", "title": "Mask", "rows": ["12", "11"]}],
+}
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not find_chromium():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not on PATH")
+    with browser() as running:
+        yield running
+
+
+@pytest.fixture
+def show(project, command, chromium):
+    """Opens the page of some reports. No error and no request beyond the page itself may follow."""
+    context = chromium.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"])
+    tab, events, address = context.new_page(), [], (project.path / "report.html").as_uri()
+    tab.on("pageerror", events.append)
+    tab.on("console", events.append)
+    tab.on("request", lambda request: request.url == address or events.append(request))
+
+    def open_page(*runs):
+        reports = [write_report(project.path / f"{n}.jsonl", results) for n, results in enumerate(runs)]
+        assert command("report", *reports).code == 0
+        tab.goto(address)
+        return tab
+
+    yield open_page
+    context.close()
+    assert events == []
+
+
+def run_on(device):
+    for case in grid(seq_len=[12, 128, 512], head_dim=[40, 64, 72, 256], causal=[False, True]):
+        if case.head_dim == 256:
+            step = {"rule": "narrow_heads", "effect": "skip", "reason": "too wide"}
+            yield result(case, "skipped", device=device, rules=[step], message="narrow_heads: too wide")
+        elif case.head_dim % 16 and case.causal:
+            yield result(case, "mismatch", device=device, diagnosis=DIAGNOSIS)
+        else:
+            yield result(
+                case, device=device, metrics=timing(10, tflops=case.seq_len, margin=case.head_dim / 100)
+            )
+
+
+@pytest.fixture
+def tab(show):
+    return show(run_on("A100 (sm80)"), run_on("H100 (sm90)"))
+
+
+def test_every_section_shows_the_reports(tab):
+    assert tab.inner_text("h1") == "12 failed, 24 passed"
+    assert "head_dim not a multiple of 16, and causal: 12 of 12 failures" in tab.inner_text("#groups h3")
+    assert tab.locator("#grids h3").all_inner_texts() == ["A100 (sm80) bin/k.exe", "H100 (sm90) bin/k.exe"]
+    assert tab.locator("#grids button").all_inner_texts()[:6] == ["1/2"] * 3 + ["2"] * 3
+    assert tab.locator("#skips td").all_inner_texts() == ["narrow_heads", "12", "too wide"]
+    assert tab.locator("#margins td").first.inner_text() == "0.72"
+    assert tab.locator("#speed polyline").count() == 2 * 3
+    pixel = "(canvas, x) => [...canvas.getContext('2d').getImageData(canvas.width * x, 2, 1, 1).data]"
+    seen, extra = (tab.locator("#groups canvas").evaluate(pixel, x) for x in (0.25, 0.75))
+    assert (seen[2] > seen[0], extra[0] > extra[2]) == (True, True)
+
+
+def test_the_reproducer_is_copied(tab):
+    tab.click("#groups >> text=Copy")
+    tab.get_by_role("button", name="Copied").wait_for()
+    copied = tab.evaluate("navigator.clipboard.readText()").split()
+    assert (copied[0], FmhaArgs.from_flags(copied[1:])) == (
+        "bin/k.exe",
+        FmhaArgs(12, head_dim=40, causal=True),
+    )
+
+
+def test_words_outcomes_and_cells_filter_every_section(tab):
+    tab.fill("#filter", "H100 s12 -causal")
+    tab.get_by_text("4 of 48 cases").wait_for()
+    assert (tab.locator("#groups").is_hidden(), tab.locator("#grids table").count()) == (True, 1)
+    tab.fill("#filter", "(nothing[")
+    tab.get_by_text("No case matches").wait_for()
+    tab.fill("#filter", "")
+    tab.click("#chips >> text=mismatch")
+    tab.get_by_text("12 of 48 cases").wait_for()
+    tab.locator("#grids button").first.click()
+    tab.click("#cases summary")
+    tab.locator("#cases >> text=also sees key 1").wait_for()
+    assert tab.locator("#cases .case").count() == 1
+
+
+def test_a_long_list_is_drawn_a_part_at_a_time(tab):
+    assert tab.locator("#cases .case").count() == 25
+    tab.click("text=Show more (23 left)")
+    assert tab.locator("#cases .case").count() == 48
+
+
+def test_text_from_kernels_and_rules_is_only_text(show):
+    text = "</script><!--<script><b id=made>$data ${x} &amp; \u2028'\""
+    diagnosis = {"cause": text, "lines": [text], "maps": [{"kind": text, "title": text, "rows": [text]}]}
+    everywhere = dict.fromkeys(("kernel", "device", "message", "output", "test"), text) | {"warnings": [text]}
+    step = {"rule": text, "effect": "skip", "reason": text}
+    tab = show(
+        [
+            result(FmhaArgs(1), "crash", diagnosis=diagnosis, **everywhere),
+            result(FmhaArgs(2), "skipped", rules=[step], **everywhere),
+            result(FmhaArgs(3), metrics={"margin": float("nan")}, **everywhere),
+        ]
+    )
+    assert (tab.locator("#made").count(), tab.locator("script").count()) == (0, 2)
+    for selector in (".finding", "#skips button", ".notice", "#groups details pre"):
+        assert tab.locator(selector).first.text_content() == text
