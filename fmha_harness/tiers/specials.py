@@ -11,6 +11,16 @@ SMOKE: list[Setting] = [
     lengths(520, 520) | heads(1) | _CAUSAL,
     lengths(300, 300) | heads(1),
     lengths(2, 16400) | heads(1),
+    lengths(1100, 3) | heads(1) | dims(16),
+    # Sizes at which kernels change tiles or paths, beyond those that the array crosses with everything.
+    *(
+        lengths(s, s) | heads(1) | dims(d) | _CAUSAL
+        for s, d in ((2, 64), (33, 80), (127, 96), (192, 32), (257, 32))
+    ),
+    *(
+        lengths(40, 700) | heads(1) | dims(16) | {"window": (left, 0)}
+        for left in (1, 32, 127, 128, 255, 256, 511)
+    ),
     lengths(2, 130, 9) | heads(12, 2) | _CAUSAL,
     lengths(40, 40) | heads(6) | {"alibi_non_causal": True},
     # Below and above the width of a vector.
