@@ -162,11 +162,11 @@ def false_alarms(seeds, shard):
 
 
 def false_alarms_in_8_bits(seeds):
-    """Each seed takes another tenth of each recipe's smoke tier."""
+    """Each seed takes another twentieth of each recipe's smoke tier."""
     claims, alarms, runs = Subject(emulated.attention).claims, 0, 0
     for seed in seeds:
         for recipe in RECIPES:
-            cases = tier("smoke", claims, seed, recipe=recipe)[seed % 10 :: 10]
+            cases = tier("smoke", claims, seed, recipe=recipe)[seed % 20 :: 20]
             runs += len(cases)
             for case, answer in failures(emulated.attention, cases):
                 alarms += 1

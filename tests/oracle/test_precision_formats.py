@@ -2,7 +2,6 @@
 
 import math
 
-import en_dtypes
 import numpy as np
 import pytest
 import torch
@@ -14,14 +13,19 @@ from fmha_harness.precision.policies import STEPS, in_16_bits
 from fmha_harness.precision.recipes import RECIPES, with_recipe
 
 
-def test_hifloat8_decodes_all_256_codes():
+@pytest.fixture
+def en_dtypes():
+    return pytest.importorskip("en_dtypes", reason="en-dtypes has no wheel for this Python or platform")
+
+
+def test_hifloat8_decodes_all_256_codes(en_dtypes):
     codes = np.arange(256, dtype=np.uint8)
     np.testing.assert_array_equal(
         hifloat8.decode(torch.from_numpy(codes)), codes.view(en_dtypes.hifloat8).astype("f4")
     )
 
 
-def test_hifloat8_rounds_bit_for_bit():
+def test_hifloat8_rounds_bit_for_bit(en_dtypes):
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16)
     values = hifloat8.decode(torch.arange(128, dtype=torch.uint8)).nan_to_num(posinf=49152).sort().values
     ties = (values[1:] + values[:-1]) / 2
