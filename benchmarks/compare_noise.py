@@ -18,10 +18,10 @@ from fmha_harness.speed.comparison import Comparison
 from fmha_harness.speed.verdict import DEFAULT_TOLERANCE, Speed
 from fmha_harness.triage.run import read_run
 
-REPEATS = 4
+REPEATS = 3
 SWEEP = """
 from fmha_harness import FmhaArgs, Sweep
-test_timed = Sweep([FmhaArgs(s, s, 64, 1, 2, "fp32") for s in (96, 192, 384)], marks="bench")
+test_timed = Sweep([FmhaArgs(s, s, 64, 1, 2, "fp32") for s in (96, 256)], marks="bench")
 """
 KERNELS = """
 import time

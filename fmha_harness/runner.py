@@ -181,6 +181,7 @@ class Runner:
             exit_code=launch.reading.exit_code,
             metrics=launch.reading.metrics,
             output=launch.reading.output,
+            diagnosis=launch.reading.diagnosis,
             warnings=result.warnings + kernel.warnings(),
         )
 

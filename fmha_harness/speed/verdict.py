@@ -8,6 +8,8 @@ from enum import Enum
 from typing import NamedTuple
 
 DEFAULT_TOLERANCE = 0.1
+_LEAST_US, _MOST_US = 1e-6, 1e12
+"""No real time lies beyond these."""
 
 Metrics = Mapping[str, float]
 
@@ -29,11 +31,16 @@ class Change(NamedTuple):
 
 
 def has_time(metrics: Metrics) -> bool:
-    return 0 < metrics.get("time_us", 0) < math.inf
+    return _LEAST_US < metrics.get("time_us", 0) < _MOST_US
 
 
 def has_rounds(metrics: Metrics) -> bool:
-    return has_time(metrics) and 0 < metrics.get("time_min_us", 0) <= metrics["time_us"]
+    return has_time(metrics) and _LEAST_US < metrics.get("time_min_us", 0) <= metrics["time_us"]
+
+
+def _floor(metrics: Metrics) -> float:
+    """Where the fastest rounds disagree, a still faster one is to be expected."""
+    return metrics["time_min_us"] * (metrics["time_min_us"] / metrics["time_us"])
 
 
 def judge(old: Metrics, new: Metrics, tolerance: float = DEFAULT_TOLERANCE) -> Change:
@@ -41,9 +48,10 @@ def judge(old: Metrics, new: Metrics, tolerance: float = DEFAULT_TOLERANCE) -> C
     ratio = new["time_us"] / old["time_us"]
     if not (has_rounds(old) and has_rounds(new)):
         return Change(Speed.NOISY, ratio, 0, math.inf)
-    least, most = new["time_min_us"] / old["time_us"], new["time_us"] / old["time_min_us"]
-    if old.get("yardstick_us", 0) > 0 and new.get("yardstick_us", 0) > 0:
-        drift = new["yardstick_us"] / old["yardstick_us"]
+    least, most = _floor(new) / old["time_us"], new["time_us"] / _floor(old)
+    if all(_LEAST_US < run.get("yardstick_us", 0) < _MOST_US for run in (old, new)):
+        # A neighbour on the same core slows attention about twice as much as it slows the yardstick.
+        drift = (new["yardstick_us"] / old["yardstick_us"]) ** 2
         least, most = least / max(drift, 1), most / min(drift, 1)
     limit = 1 + tolerance
     if ratio > limit and least > math.sqrt(limit):

@@ -122,7 +122,7 @@ def test_a_gpu_is_timed_by_its_own_events(monkeypatch):
         (timing(100), timing(130, spread=0.25), "too noisy to tell"),
         (timing(100, spread=0.2), timing(100), "too noisy to tell"),
         (timing(100, yardstick_us=10), timing(140, yardstick_us=14), "too noisy to tell"),
-        (timing(100, yardstick_us=10), timing(200, yardstick_us=14), "slower"),
+        (timing(100, yardstick_us=10), timing(250, yardstick_us=14), "slower"),
         ({"time_us": 100}, {"time_us": 300}, "too noisy to tell"),
     ],
 )

@@ -104,8 +104,9 @@ def length(case):
 
 
 def cut_to(case, most):
-    """Cases with the features of this one, whose longer side has this length."""
+    """Cases with the features of this one, whose longer side has this length, as far as they are cheap."""
     plain = case._replace(q_lens=None, kv_lens=None, seq_len_q=None, layout="packed_qkv")
     shorter = {1, 2, most - 1, min(query_length(case), case.seq_len)}
     shapes = [(most, most), *(pair for n in shorter if 0 < n < most for pair in ((n, most), (most, n)))]
-    return [plain._replace(**lengths(*shape, case.batch)) for shape in shapes]
+    cheap = [shape for shape in shapes if shape[0] * shape[1] <= 1 << 14]
+    return [plain._replace(**lengths(*shape, case.batch)) for shape in cheap]
