@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections import Counter
 
-from _measure import ROOT, judge
+from _measure import ROOT
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
@@ -48,7 +48,8 @@ def main() -> bool:
                     margin = max(margin, result.metrics["margin"])
             counts = ", ".join(f"{count} {name}" for name, count in sorted(outcomes.items()))
             print(f"to seed {seed}: {counts}; worst error {margin:.2f} of its bound", flush=True)
-    return judge("false alarms", alarms, at_most=0) and outcomes["passed"] > 0
+    print(f"false alarms: {alarms}")
+    return not alarms and outcomes["passed"] > 0
 
 
 if __name__ == "__main__":
