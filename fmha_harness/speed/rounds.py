@@ -20,6 +20,8 @@ _STEADY = 1.1
 _ROUND_US = {"cpu": 1e3, "gpu": 2e4}
 """The kernel's time in one round. On a CPU, a short round has a chance to run undisturbed."""
 _MOST_RUNS = 1000
+_WARM_UP_RUNS, _WARM_UP_US = 25, 2e4
+"""Whichever is less. The first ten or so calls in a new process can take twice as long."""
 _OF_ONE_LAUNCH = ("total_time_us", "tflops", "gb_per_s")
 
 
@@ -32,7 +34,8 @@ def timed(kernel: Kernel, case: Case, verified: Reading) -> Reading:
     yardsticks: list[float] = []
     runs, started = case.runs or 1, time.monotonic()
     while not _enough(times, time.monotonic() - started):
-        warm_up = max(case.warm_up_runs or 0, 2 if case.runs else max(runs, 2))
+        affordable = min(round(_WARM_UP_US / min(times)), _WARM_UP_RUNS) if times else 0
+        warm_up = max(case.warm_up_runs or 0, affordable, 2)
         reading = kernel.launch(case._replace(skip_checks=True, runs=runs, warm_up_runs=warm_up))
         if reading.outcome.fails:
             return replace(reading, message=f"it was verified, but failed when timed: {reading.message}")
