@@ -26,6 +26,8 @@ def device_memory_rule(
         * tokens
         * (case.head_dim + (case.head_dim_v or case.head_dim))
     )
+    if case.backward:  # dO, and the gradients of repeated calls
+        needed *= 2
     if kernel.kind != "binary" and (case.mask_pattern or case.custom_mask):
         needed += (2 + case.batch * case.num_head) * queries * case.seq_len
     if case.probe == "far" and not hardware.is_cpu:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+from statistics import median
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.meaning import query_length
@@ -31,6 +32,7 @@ class Progress:
         self._verified: defaultdict[str, set[object]] = defaultdict(set)
         self._left_out: Counter[str] = Counter()
         self._margin = 0.0
+        self._recipe_errors: list[float] = []
         self._rows = Counter[str]()
 
     def add(self, case: FmhaArgs, result: Result) -> None:
@@ -61,6 +63,9 @@ class Progress:
             if self._rows["rows"]:
                 share = self._rows["rows_checked"] / self._rows["rows"]
                 lines.append(f"  rows compared: {share:.1%}; worst error: {self._margin:.2f} of its bound")
+            if self._recipe_errors:
+                typical = median(self._recipe_errors)
+                lines.append(f"  error from quantizing the inputs, not charged to the kernel: {typical:.1%}")
         if self.done < self._total:
             self._left_out["not reached: the run was stopped"] = self._total - self.done
         if self._left_out:
@@ -82,13 +87,18 @@ class Progress:
     def _note(self, case: FmhaArgs, result: Result) -> None:
         verified = self._verified
         verified["precisions"].add(case.precision)
-        verified["features"].update(needed_parameters(case), ["paged KV"] * (case.layout == "paged_kv"))
-        verified["features"].update(
-            ["GQA"] * bool(case.num_kv_heads), ["ragged batches"] * bool(case.kv_lens)
-        )
+        others = {
+            "paged KV": case.layout == "paged_kv",
+            "GQA": case.num_kv_heads,
+            "ragged batches": case.kv_lens,
+            "gradients": case.backward,
+        }
+        verified["features"].update(needed_parameters(case), filter(others.get, others))
         verified["head sizes"].add(case.head_dim)
         verified["queries"].update(case.q_lens or [query_length(case)])
         verified["keys"].update(case.kv_lens or [case.seq_len])
+        if "recipe_error" in result.metrics:
+            self._recipe_errors.append(result.metrics["recipe_error"])
         self._margin = max(self._margin, result.metrics.get("margin", 0))
         self._rows.update({name: int(result.metrics.get(name, 0)) for name in ("rows", "rows_checked")})
 

@@ -108,6 +108,10 @@ def _evidence(result: Examination) -> list[tuple[str, object]]:
     ]
     if evidence.recipe_error is not None:
         lines.append(("Recipe error", f"{evidence.recipe_error:.4g}"))
+    if evidence.gradients:
+        lines.append(("Gradients", " ".join(evidence.gradients)))
+    if evidence.dropped:
+        lines.append(("Dropped", f"{evidence.dropped[0]} of {evidence.dropped[1]} weights"))
     if result.fault:
         lines.append(("Fault", f"{result.fault.kind} in probe {evidence.probes[-1]}"))
         lines.append(("Reason", f"probe {evidence.probes[-1]}: {result.fault}"))
