@@ -1,19 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ENVS := build/env
+ADAPTER_EXTRAS := onnxruntime,jax,triton
 
-.PHONY: setup run test test-toolchain lint bench clean tools
+.PHONY: setup run test test-toolchain test-adapters onnxruntime-faults lint bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
+	$(BIN)/fmha-harness check bin/libfmha.so
 
 setup: .venv/installed ## Make .venv and build bin/
 	$(BIN)/fmha-harness build
 
 test: setup ## Test the harness itself
-	$(BIN)/pytest -n 2 -m "not toolchain" --ignore tests/sweeps
+	$(BIN)/pytest -n 2 -m "not toolchain" --ignore tests/sweeps --ignore tests/adapters/libraries
 
 test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel
 	$(BIN)/pytest -n 2 -m toolchain
+
+test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
+	OMP_NUM_THREADS=1 $(ENVS)/adapters/bin/python -m pytest -n 2 tests/adapters/libraries
+
+onnxruntime-faults: $(ENVS)/onnxruntime-1.23.0/installed $(ENVS)/onnxruntime-1.28.0/installed ## Find four faults of an old release
+	$(BIN)/python benchmarks/_onnxruntime_faults.py $(^:installed=bin/python)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -41,3 +50,18 @@ tools:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torch,dev]'
 	touch $@
+
+# An environment for the heavy libraries. It borrows .venv's packages, so torch is installed only once.
+site-packages = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+define environment
+$(BIN)/python -m venv --without-pip $(@D)
+echo "import site; site.addsitedir('$(call site-packages,$(BIN))')" > "$(call site-packages,$(@D)/bin)/borrowed.pth"
+$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt $(1)
+touch $@
+endef
+
+$(ENVS)/adapters/installed: .venv/installed
+	$(call environment,--editable '.[$(ADAPTER_EXTRAS)]')
+
+$(ENVS)/onnxruntime-%/installed: .venv/installed
+	$(call environment,onnxruntime==$*)

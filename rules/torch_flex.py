@@ -1,16 +1,28 @@
 """Faults in torch's flex_attention. docs/adapters.md has a reproducer for each."""
 
-from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, XFail, rule
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
 from fmha_harness.cases.meaning import sequence_groups
+
+_INDEX_ERROR = r"IndexError: (max\(\): Expected reduction dim|select\(\): index 0 out of range)"
+
+
+def _has_no_keys(case: FmhaArgs | FmhcaArgs) -> bool:
+    return not all(group.keys for group in sequence_groups(case.as_fmha()))
 
 
 @rule(kernels="torch-flex")
 def flex_takes_no_empty_sequence(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> XFail | None:
     """In torch 2.13, an empty sequence passes flex_attention's checks and ends in an IndexError."""
-    if kernel.version("torch") < (2, 13) or all(group.keys for group in sequence_groups(case.as_fmha())):
+    if kernel.version("torch") < (2, 13) or not _has_no_keys(case):
         return None
-    return XFail(
-        "no keys give an IndexError (seen in 2.13)",
-        "error",
-        r"IndexError: (max\(\): Expected reduction dim|select\(\): index 0 out of range)",
-    )
+    return XFail("no keys give an IndexError (seen in 2.13)", "error", _INDEX_ERROR)
+
+
+@rule(kernels="torch-flex-compiled")
+def compiled_flex_dies_without_keys(
+    case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device
+) -> XFail | None:
+    """In torch 2.13 on a CPU, no keys end the process with SIGFPE, unless the block mask fails first."""
+    if hardware.is_gpu or kernel.version("torch") < (2, 13) or not _has_no_keys(case):
+        return None
+    return XFail("no keys give SIGFPE (seen in 2.13)", match=f"Floating.point exception|{_INDEX_ERROR}")

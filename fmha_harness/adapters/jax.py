@@ -30,7 +30,7 @@ def _refusal(case: FmhaArgs) -> str | None:
 
 @kernel(
     layout="bshd",
-    precisions=("fp16_fp32", "bf16", "fp32"),
+    precisions=("fp32", "bf16", "fp16_fp32"),  # most cases take the first, and fp16 fails on a CPU
     devices="cuda" if jax.default_backend() == "gpu" else "cpu",
     contiguous=True,
     differentiable=False,

@@ -1,0 +1,92 @@
+"""The adapters on the libraries themselves. `make test-adapters` installs those, and runs this."""
+
+import re
+import signal
+import subprocess
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+REPRODUCERS = re.findall(r"### (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.S)
+
+pytestmark = pytest.mark.skipif(
+    not any(map(find_spec, ("onnxruntime", "jax", "triton"))), reason="run `make test-adapters`"
+)
+
+
+def run_share(project, adapter, step):
+    """Every so manyth case of the adapter's smoke tier, where the whole would take too long."""
+    project.write(
+        "test_share.py",
+        f"""
+        from pathlib import Path
+
+        import pytest
+
+        from fmha_harness import fmha_harness, idfn
+        from fmha_harness.tiers.build import build_tier
+        from fmha_harness.worker.loader import load
+
+        subject = load("{adapter}", Path.cwd())
+        tier = build_tier("smoke", subject.claims, lambda case: not subject.refusal(case))
+
+        @pytest.mark.parametrize("case", [c for c in tier if not subject.refusal(c)][::{step}], ids=idfn)
+        def test_case(case):
+            fmha_harness("unused", case)
+        """,
+    )
+    assert project.pytest("test_share.py", f"--fmha-kernel={adapter}").ret == 0
+    return Counter(case["outcome"] for case in project.cases())
+
+
+def test_compiled_flex_attention(project):
+    flags = "-x-fp32 -b 2 -h 4 -gqa 2 -s 200 -s-q 70 -separate-q-k-v -x-window 17,40 -x-alibi -x-probe noise"
+    result = project.cli("run", "torch-flex-compiled", *flags.split())
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "SUCCESS" in result.stdout
+    assert "without torch.compile" not in result.stderr
+
+
+@pytest.mark.parametrize("adapter", ["onnxruntime", "onnxruntime-gqa"])
+def test_the_smoke_tier_is_green(project, adapter):
+    result = project.cli("check", adapter, "--report", "report.jsonl")
+    assert result.returncode == 0, result.stdout + result.stderr
+    passed = [case["id"] for case in project.cases() if case["outcome"] == "passed"]
+    assert len(passed) > 100
+    assert {name.partition("-")[0] for name in passed} == {"fp32", "fp16_fp32"}
+
+
+@pytest.mark.parametrize(("adapter", "step"), [("jax", 4), ("torch-flex", 4), ("triton-flash", 6)])
+def test_a_share_of_the_smoke_tier_is_green(project, adapter, step):
+    assert run_share(project, adapter, step)["passed"] > 20
+
+
+def test_a_fault_planted_in_the_triton_example_is_found(project):
+    source = (ROOT / "fmha_harness/adapters/triton_flash.py").read_text()
+    project.write("mine.py", source.replace("total * decay +", "total +"))
+    flags = "-x-fp32 -b 1 -h 1 -s 600 -s-q 2 -separate-q-k-v"
+    result = project.cli("run", "mine.py:attention", *flags.split())
+    assert result.returncode == 1
+    assert "FAILED" in result.stdout
+
+
+def test_the_triton_example_compiles_for_a_gpu():
+    script = Path(__file__).with_name("compile_for_sm80.py")
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "mma.sync" in result.stdout
+
+
+@pytest.mark.parametrize(("title", "source"), REPRODUCERS, ids=[title for title, _ in REPRODUCERS])
+def test_the_manuals_reproducers_show_their_faults(title, source):
+    assert "fmha_harness" not in source
+    [(how, wrong)] = re.findall(r"# (prints|ends with) (.*), but should print", source)
+    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    if how == "prints":
+        assert wrong in result.stdout, result.stdout + result.stderr
+    else:
+        assert result.returncode == -signal.Signals[wrong], result.stdout + result.stderr
