@@ -19,7 +19,7 @@ TO_NAME = [
 
 def fails_below_half(subject, start, end):
     """Whether a length under half of the shrunk one fails in any way, with the first or last features."""
-    half = (length(end) - 1) // 2
+    half = max(length(end) - 1, 0) // 2
     lengths = sorted({*range(1, min(half, 4) + 1), half * 2 // 3, half - 1, half} - {-1, 0})
     cases = (case for most in lengths for base in (end, start) for case in cut_to(base, most))
     return any(failure(subject, case) for case in dict.fromkeys(cases))

@@ -33,8 +33,9 @@ def execute(args: argparse.Namespace) -> int:
     if answer.code == 1 and answer.outcome is None:
         from fmha_harness.worker.explain import explain
 
-        if diagnosis := explain(subject, args.flags).diagnosis:
-            print(*diagnosis["lines"], sep="\n")
+        found = explain(subject, args.flags)
+        if found.diagnosis and not found.spent:  # beside the report, which stays the binary's
+            print(*found.diagnosis["lines"], sep="\n", file=sys.stderr)
     if answer.code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.abort()

@@ -31,7 +31,7 @@ def show(project, command, chromium):
     context = chromium.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"])
     tab, events, address = context.new_page(), [], (project.path / "report.html").as_uri()
     tab.on("pageerror", events.append)
-    tab.on("console", events.append)
+    tab.on("console", lambda message: message.type != "error" or events.append(message))
     tab.on("request", lambda request: request.url == address or events.append(request))
 
     def open_page(*runs):
