@@ -16,7 +16,8 @@ def oracle_only_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | FmhaA
     if kernel.kind != "binary" or isinstance(case, FmhcaArgs):
         return None
     scaled = case.quantizer or case.kv_precision or case.precision in ("e5m2", "hif8")
-    if scaled or case.backward or case.dropout_p or case.torch_device:
+    # A binary with a dialect of its own is skipped by what that dialect lists.
+    if (kernel.nvidia or kernel.bundled) and (scaled or case.backward or case.dropout_p or case.torch_device):
         return Skip("a binary's command line can't say this; name a Python kernel or a library")
     return case._replace(recipe=None) if case.recipe else None
 

@@ -65,7 +65,10 @@ def _describe(subject: Subject, imported: set[str]) -> dict[str, Any]:
 
 def _sources(imported: set[str]) -> list[str]:
     """The files that came with the kernel. Installed packages are known by their versions instead."""
-    installed = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+    installed = (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *(folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))),
+    )
     files = (vars(sys.modules[name]).get("__file__") for name in imported if name in sys.modules)
     return sorted(
         {f for f in files if isinstance(f, str) and os.path.isfile(f) and not f.startswith(installed)}
