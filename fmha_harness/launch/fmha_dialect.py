@@ -15,6 +15,7 @@ from fmha_harness.outcome import Outcome
 
 _LABELS = (
     "Checks|Tested|Failed|Infs|Device|Elapsed|Fused time|Tensor core|Bandwidth|Margin|Rows checked|Reason"
+    "|Recipe error"
 )
 _LINE = re.compile(rf"\b({_LABELS}) ?\.+: *(.*)")
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan)"
@@ -101,6 +102,7 @@ _METRICS = [
         ("gb_per_s", r"# GB/s", 1),
         ("tested", r"^Tested: #", 1),
         ("margin", r"^Margin: #", 1),
+        ("recipe_error", r"^Recipe error: #", 1),
         ("rows_checked", r"^Rows checked: #", 1),
         ("rows", r"^Rows checked: \d+ of #", 1),
     )
