@@ -32,6 +32,13 @@ def test_the_examples_of_cases_rules_and_sweeps_run(project):
     assert "no_fp8_before_ada" in project.cli("rules").stdout
 
 
+def test_the_examples_of_a_python_kernel_and_a_bench_sweep_run_together(project):
+    project.write("my.py", examples("kernels.md")[0])
+    project.write("test_speed.py", examples("speed.md")[0])
+    project.pytest("test_speed.py", "--fmha-kernel=my.py:attention").assert_outcomes(passed=2)
+    assert all(case["metrics"]["tflops"] > 0 for case in project.cases())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
