@@ -93,7 +93,7 @@ class Progress:
             "ragged batches": case.kv_lens,
             "gradients": case.backward,
         }
-        verified["features"].update(needed_parameters(case), filter(others.get, others))
+        verified["features"].update(needed_parameters(case), (name for name in others if others[name]))
         verified["head sizes"].add(case.head_dim)
         verified["queries"].update(case.q_lens or [query_length(case)])
         verified["keys"].update(case.kv_lens or [case.seq_len])
