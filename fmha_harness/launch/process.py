@@ -5,17 +5,22 @@ from __future__ import annotations
 import os
 import select
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from fmha_harness.launch.capture import Capture
 from fmha_harness.launch.reaper import Reaper
 
 _POLL_SECONDS = 0.05
 """How soon we notice an exit where the system has no pidfd and a grandchild keeps the pipes open."""
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
+"""A new session also makes a group, but Linux then sets up a scheduling group for it, which is slow."""
 _GRACE_SECONDS = 10
 """A process stuck in a driver may ignore even SIGKILL. The run goes on without it."""
 
@@ -48,8 +53,8 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
-            start_new_session=True,
             pass_fds=pass_fds,
+            **_OWN_GROUP,
         )
         reaper.watch(self._process.pid)
         self._pipes = [cast(IO[bytes], self._process.stdout), cast(IO[bytes], self._process.stderr)]

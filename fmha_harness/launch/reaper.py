@@ -10,10 +10,13 @@ from contextlib import suppress
 
 # Reads "+pgid" and "-pgid" lines. The pipe ends when its one writer does, however that happens.
 _WATCH = """
-import os, sys
-live = set()
-for line in sys.stdin:
-    (live.add if line[0] == "+" else live.discard)(int(line[1:]))
+import os, time
+live, rest = set(), b""
+while data := os.read(0, 1 << 16):
+    *lines, rest = (rest + data).split(b"\\n")
+    for line in lines:
+        (live.add if line[:1] == b"+" else live.discard)(int(line[1:]))
+    time.sleep(0.02)  # waking for each line would cost every launch two context switches
 for group in live:
     try:
         os.killpg(group, 9)
