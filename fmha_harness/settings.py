@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.device import Device
-from fmha_harness.errors import HarnessError
 from fmha_harness.precision.recipes import find_recipe
 
 DEFAULT_TIMEOUT = 300.0
@@ -69,13 +67,6 @@ def read_count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise ArgumentTypeError(f"{text!r} is not a whole number from 0")
     return int(text)
-
-
-def read_device(text: str) -> Device:
-    try:
-        return find_device(text)
-    except HarnessError as error:
-        raise ArgumentTypeError(str(error)) from None
 
 
 def _positive(text: str, wanted: str) -> float:

@@ -1,15 +1,13 @@
 """Keeps a case within the device's memory."""
 
-import os
-
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, Skip, rule
 from fmha_harness.cases.meaning import query_length
+from fmha_harness.devices.device import HOST_MEMORY
 
 _BYTES_AN_ELEMENT = {"binary": 1, "python": 10, "library": 10}
 """The least that a binary needs. The oracle has the drawn values, the rounded ones and a guarded copy."""
 _FAR_BYTES = 4 * 2 << 31
 """Four 16-bit tensors of 2^31 elements each. On a CPU they are never touched, and take no memory."""
-_HOST_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 @rule(kernels="*")
@@ -33,7 +31,7 @@ def device_memory_rule(
     if case.probe == "far" and not hardware.is_cpu:
         needed += _FAR_BYTES
     # A dry run's decisions must not depend on the machine that makes them.
-    for memory in (device.memory, None if kernel.dry_run else hardware.memory or _HOST_MEMORY):
+    for memory in (device.memory, None if kernel.dry_run else hardware.memory or HOST_MEMORY):
         if memory and needed > 0.75 * memory:
             return Skip(f"it needs about {needed >> 30} GiB of {memory >> 30}")
     return None

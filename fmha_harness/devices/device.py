@@ -1,8 +1,11 @@
 """What a rule knows about a device."""
 
+import os
 from dataclasses import dataclass
 
 GIB = 1 << 30
+HOST_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+"""In bytes. A GPU for which the driver gives no figure shares it."""
 
 
 @dataclass(frozen=True)

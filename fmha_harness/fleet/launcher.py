@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import platform
 import time
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from fmha_harness.cases.args import Case
-from fmha_harness.devices.device import CPU, Device
+from fmha_harness.devices.device import CPU, HOST_MEMORY, Device
 from fmha_harness.fleet.broker import Line
 from fmha_harness.fleet.estimates import memory_needed
 from fmha_harness.fleet.fingerprint import Fingerprint, Variables
@@ -90,7 +89,7 @@ class Launcher:
             return
         gpus = {gpu.uuid: gpu for gpu in kernel.host.machine.gpus_like(current) if gpu.uuid}
         request = Request(
-            {uuid: gpu.memory or _host_memory() for uuid, gpu in gpus.items()},
+            {uuid: gpu.memory or HOST_MEMORY for uuid, gpu in gpus.items()},
             memory_needed(case, holds_scores=not kernel.bundled),
             alone,
             current.uuid if kernel in self._warm else None,
@@ -103,11 +102,6 @@ class Launcher:
             yield
         finally:
             self._line.send(("release", None))
-
-
-def _host_memory() -> int:
-    """A GPU for which the driver gives no figure shares the host's memory."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _device_that_ran(reading: Reading, hardware: Device, kernel: Kernel) -> tuple[str, str | None]:
