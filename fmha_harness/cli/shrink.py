@@ -170,6 +170,6 @@ def _shrink(
     smallest = shrinker.shrink(case, result, budget=args.budget, seconds=args.max_seconds, spent=tries)
     print(f"\n{smallest.describe(Path.cwd())}", flush=True)
     if exporter:
-        verdict = bug_report.write_bug_report(exporter, smallest.case, args.export)
+        verdict = bug_report.write_bug_report(exporter, smallest.case, args.export, smallest.result)
         print(f"\nWrote {shlex.quote(str(args.export / 'repro.py'))}; {verdict}")
     return 1

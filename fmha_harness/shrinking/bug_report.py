@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import sys
 import tempfile
@@ -12,11 +13,14 @@ from fmha_harness.cases.args import Case
 from fmha_harness.errors import SetupError
 from fmha_harness.launch.binary import start
 from fmha_harness.launch.kernel import Kernel
-from fmha_harness.launch.process import run_to_end
+from fmha_harness.launch.process import Completed, run_to_end
 from fmha_harness.launch.warm import WarmKernel
+from fmha_harness.outcome import Outcome
+from fmha_harness.report.result import Result
 
 _SCRIPT = "repro.py"
 _START_SECONDS = 30.0
+_ENDING = re.compile(r"(?:WRONG|RAISED: (?P<error>\w+)): .*")
 
 
 def require_free(folder: Path) -> None:
@@ -33,8 +37,8 @@ def require_python(kernel: Kernel) -> WarmKernel:
     return kernel
 
 
-def write_bug_report(kernel: WarmKernel, case: Case, folder: Path) -> str:
-    """Runs the script once, and says what it showed."""
+def write_bug_report(kernel: WarmKernel, case: Case, folder: Path, failure: Result | None = None) -> str:
+    """Runs the script once, and says whether it showed `failure`, which is the result of the case."""
     with tempfile.TemporaryDirectory() as draft:
         try:
             kernel.export(case, Path(draft))
@@ -49,9 +53,24 @@ def write_bug_report(kernel: WarmKernel, case: Case, folder: Path) -> str:
             shutil.move(item, folder)
     argv = [sys.executable, "-B", str(folder.absolute() / _SCRIPT)]
     ran = run_to_end(lambda: start(argv, kernel.host, ()), kernel.host.timeout + _START_SECONDS)
-    last = next(reversed((ran.stderr if "WRONG" not in ran.stdout else ran.stdout).splitlines()), "")[:300]
     if "calling the kernel" not in ran.stdout:
+        last = next(reversed(ran.stderr.strip().splitlines()), "")[:300]
         return f"warning: it can't load the kernel ({last}); copy what is missing into {folder / 'kernel'}"
     if ran.returncode == 0:
         return "warning: it does not show this fault, which takes one of the oracle's further checks"
-    return f"it shows the fault: {last if ran.returncode == 1 else 'the kernel crashes or hangs'}"
+    shown, same = _shown(ran, failure)
+    return f"it shows the fault: {shown}" if same else f"warning: it fails in another way: {shown}"
+
+
+def _shown(ran: Completed, failure: Result | None) -> tuple[str, bool]:
+    """A copy that lacks one of the kernel's files fails too."""
+    endings = list(_ENDING.finditer(ran.stdout))
+    if ran.returncode is None:
+        shown, outcome = "the kernel hangs", Outcome.TIMEOUT
+    elif not endings:
+        shown, outcome = "the kernel crashes", Outcome.CRASH
+    elif endings[-1]["error"]:
+        return endings[-1][0][:300], failure is None or f" {endings[-1]['error']}: " in f"{failure.message} "
+    else:
+        shown, outcome = endings[-1][0][:300], Outcome.MISMATCH
+    return shown, failure is None or failure.outcome is outcome

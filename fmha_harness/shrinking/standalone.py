@@ -11,11 +11,13 @@ allows in each element.
 import faulthandler
 import functools
 import importlib
+import importlib.util
 import json
-import runpy
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,15 +27,23 @@ from torch import Tensor
 HERE = Path(__file__).resolve().parent
 
 
-def load_kernel(source: str, attribute: str) -> Callable[..., Any]:
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else HERE / "kernel"
+def load_kernel(source: str, attribute: str) -> Any:
+    folder = Path(sys.argv[1]).absolute() if len(sys.argv) > 1 else HERE / "kernel"
+    if not folder.is_dir() or (source.endswith(".py") and not (folder / source).is_file()):
+        sys.exit(f"{folder} does not hold {source}; name the folder of the kernel's source")
     sys.path[:0] = [str(folder), str(HERE / "kernel")]
-    is_file = source.endswith(".py")
-    names = runpy.run_path(str(folder / source)) if is_file else vars(importlib.import_module(source))
-    first, *rest = attribute.split(".")
-    found = names[first] if first in names else names["__getattr__"](first)
-    function: Callable[..., Any] = functools.reduce(getattr, rest, found)
-    return function
+    module = import_file(folder / source) if source.endswith(".py") else importlib.import_module(source)
+    return functools.reduce(getattr, attribute.split("."), module)
+
+
+def import_file(path: Path) -> ModuleType:
+    """As a real module: compilers such as Triton and torch.compile look a function's module up by name."""
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "_kernel"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
 
 
 def differences(what: str, found: Any, wanted: Tensor, bound: Tensor) -> Iterator[str]:
@@ -62,16 +72,26 @@ def faults(
         typed = memory.view(getattr(torch, form["dtype"]))
         return typed.as_strided(form["shape"], form["strides"], form["offset"])
 
-    memory = {name: stored(name).to(device) for name in call["tensors"]}
+    memory = {name: stored(name).to(device, copy=True) for name in call["tensors"]}
     given = {name: view(memory[name], name) for name in memory}
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in call["options"].items()}
     qkv = [given.pop(name) for name in "qkv"]
     results = []
     for turn in ("", "on a second call, "):
         print("calling the kernel", flush=True)
+        if device != "cpu":  # the allocator hands this block out again, so an unwritten element is NaN
+            torch.full((qkv[0].numel() * qkv[0].element_size(),), 0xFF, dtype=torch.uint8, device=device)
         result = kernel(*qkv, **given, **options)
+        if device != "cpu":  # the kernel may use a stream of its own
+            torch.get_device_module(device).synchronize()
+        if options.get("return_lse") and not (isinstance(result, tuple | list) and len(result) == 2):
+            yield "with return_lse the kernel should return (out, lse)"
+            return
         out, lse = result if options.get("return_lse") else (result, None)
         out = given.get("out", out)
+        if isinstance(out, Tensor) and (str(out.dtype), out.device.type) != (call["dtype"], device):
+            yield f"out is {out.dtype} on {out.device.type}, but should be {call['dtype']} on {device}"
+            return
         found = list(differences(f"{turn}out", out, stored("expected"), stored("bound")))
         if options.get("return_lse"):
             found += differences(f"{turn}lse", lse, stored("expected_lse"), stored("lse_bound"))
@@ -94,10 +114,18 @@ def main() -> int:
     case = json.loads((HERE / "case.json").read_text())
     print(f"{case['id']}, with the inputs of the probe {case['probe']}")
     kernel = load_kernel(case["source"], case["function"])
+    if not torch.get_device_module(case["device"]).is_available():
+        sys.exit(f"this needs {case['device']}, which torch does not find here; use a machine that has it")
     if case["device"] == "cpu":
-        torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty holds NaN
-    with np.load(HERE / "tensors.npz", allow_pickle=False) as arrays:
-        found = [fault for call in case["calls"] for fault in faults(kernel, call, arrays, case["device"])]
+        # So that torch.empty holds NaN. The public switch also imports the compiler, which takes seconds.
+        torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        with np.load(HERE / "tensors.npz", allow_pickle=False) as arrays:
+            found = [f for call in case["calls"] for f in faults(kernel, call, arrays, case["device"])]
+    except Exception as error:
+        traceback.print_exc()
+        print(f"RAISED: {type(error).__name__}: {' '.join(str(error).split())}")
+        return 1
     print(*(f"WRONG: {fault}" for fault in found) if found else ["The kernel is right."], sep="\n")
     return 1 if found else 0
 

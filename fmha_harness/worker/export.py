@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-import shutil
-import sys
-import sysconfig
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import fmha_harness
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.names import absolute, adapter_target
 from fmha_harness.diagnosis.diagnose import is_modelled
@@ -25,23 +23,12 @@ from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.layouts import pack, plan_calls, query_layout
-from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.subject import KernelRaised, Subject
 from fmha_harness.oracle.trial import Trial
+from fmha_harness.shrinking.kernel_copy import copy_kernel, loaded_file
 
 _MOST_BYTES = 256 << 20
-_STAND_IN = '''"""Stands in for fmha-harness, of which a kernel uses only the decorator and some types."""
-
-
-def kernel(function=None, **declared):
-    return function or (lambda function: function)
-
-
-def __getattr__(name):
-    if not name[:1].isupper():
-        raise AttributeError(name)
-    return object
-'''
 
 
 def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path) -> None:
@@ -50,11 +37,14 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
         raise SetupError("only forward attention in 16 or 32 bits, without dropout, can be exported")
     problem = subject.problem(case)
     source, _, function = (adapter_target(name) or name).rpartition(":")
-    root = absolute(source, base).parent if source.endswith(".py") else base
-    _copy_sources(root, folder / "kernel")
+    file = absolute(source, base) if source.endswith(".py") else None
+    copy = partial(copy_kernel, file or loaded_file(source), file.parent if file else base, folder / "kernel")
+    copy()
     for probe in probes_for(problem):
         inputs = draw_inputs(problem, probe)
         expected, trial = expect(problem, inputs), Trial(subject, problem, inputs)
+        if case.epsilon == 0:  # no error at all, as in the check
+            expected = [replace(wanted, bound=torch.zeros_like(wanted.bound)) for wanted in expected]
         calls, arrays = _calls(subject, problem, inputs, trial, expected)
         described = {"id": case.id, "probe": probe.name, "device": problem.device.type, "calls": calls}
         described |= {"source": Path(source).name, "function": function, "torch": torch.__version__}
@@ -63,24 +53,8 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
         try:
             trial.check(expected, Evidence(), repeat=True)
         except (Fault, KernelRaised):
-            return
-
-
-def _copy_sources(root: Path, target: Path) -> None:
-    """What was imported from the kernel's own folder, and our adapters. Installed packages are not copied."""
-    ours = Path(fmha_harness.__file__).parent
-    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    for file in {Path(file) for file in files if isinstance(file, str) and Path(file).is_absolute()}:
-        own = file.is_relative_to(root) and not any(
-            file.is_relative_to(place) for place in (ours, *installed)
-        )
-        if file.is_file() and (own or file.is_relative_to(ours / "adapters")):
-            copy = target / file.relative_to(root if own else ours.parent)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
-    (target / ours.name).mkdir(parents=True, exist_ok=True)
-    (target / ours.name / "__init__.py").write_text(_STAND_IN)
+            break
+    copy()  # the calls may have imported more
 
 
 def _calls(
@@ -105,6 +79,7 @@ def _calls(
                 "name": f"call{number}",
                 "options": {name: value for name, value in given.items() if name not in tensors},
                 "tensors": {name: _form(tensor) for name, tensor in tensors.items()},
+                "dtype": str(dtype_of(problem.arithmetic.output)),
                 "deterministic": problem.claims.deterministic,
             }
         )

@@ -147,12 +147,18 @@ def test_wrong_usage_is_explained(project, command, stand_in, args, words):
 
 
 KERNEL = """
+    import importlib
     import torch
-    from fmha_harness import FmhaArgs, kernel
+    from fmha_harness import *
+    from fmha_harness.cases.meaning import masking
     from neighbour import REACH
 
-    @kernel(devices="cpu", precisions="fp32", head_dims=[16])
+    def refuses(case: FmhaArgs):
+        return masking(case).window and "no windows"
+
+    @kernel(devices="cpu", precisions="fp32", head_dims=[16], refuses=refuses)
     def attention(q, k, v, causal=False):
+        importlib.import_module(__name__)  # as torch.compile does
         queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
         scores = q @ k.repeat_interleave(group, 1).mT / 4
         if causal:
@@ -191,6 +197,21 @@ def test_from_a_failed_check_to_a_bug_report(project, command):
     assert mended.stdout.endswith(
         f"The kernel is right.\n{project.path}/bug/kernel/fmha_harness/__init__.py\n"
     )
+
+
+def test_a_bug_report_that_lacks_a_file_is_not_said_to_show_the_fault(project, command):
+    project.write("gain.txt", "2")
+    project.write(
+        "mine.py",
+        """
+        from pathlib import Path
+
+        def attention(q, k, v):
+            return v * int(Path(__file__).with_name("gain.txt").read_text())
+        """,
+    )
+    ran = command("shrink", "mine.py:attention", *FmhaArgs(1).to_flags(), "--budget", "1", "--export", "bug")
+    assert "warning: it fails in another way: RAISED: FileNotFoundError" in ran.out
 
 
 def test_a_crash_in_an_experiment_does_not_change_the_verdict(project):
