@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.meaning import query_length
+from fmha_harness.cases.meaning import flops
 from fmha_harness.diagnosis.formula import Formula, accounts_for_worst_row, matches
 from fmha_harness.diagnosis.formulas import known_formulas
 from fmha_harness.diagnosis.inference import inferred_formulas
 from fmha_harness.diagnosis.observation import Observation, observe_case
 from fmha_harness.diagnosis.symptoms import Symptom, symptoms, unmasked
+from fmha_harness.diagnosis.variations import Variation, has_whole_tiles, longer
 from fmha_harness.oracle.subject import Subject
 
 _PLAIN = ("noise", "flat", "edges")
 """On these a second fault, one of range or of memory, does not get in the way."""
 _LONGEST_SQUARE = 512
+_MOST_VARIED_FLOPS = 4e9
 _STEPS = ((0, 1), (0, 3), (18, 18))
 _WHOLE_STEPS = ((0, 64), (0, 128), (64, 64))
 """More queries and more keys, for the experiments on other shapes."""
@@ -38,11 +40,13 @@ class Inquiry:
         blank = not any(found.out.any() for seen in self._failed for found in seen.found)
         if blank and first.inputs.probe.name == "noise" and not self._passes(unmasked):
             return Symptom("all_zeros", "the output is all zeros", unmasked)
-        fitting = self._fitting(known_formulas(self._problem))
-        if not fitting and first.inputs.probe.name == "noise":
-            fitting = self._fitting(inferred_formulas(first))
-        if fitting:
-            return self._sole(fitting)
+        known = self._fitting(known_formulas(self._problem))
+        formula = self._sole(known) if known else None
+        if formula and all(self._survives(formula, variation) for variation in formula.varied):
+            return formula
+        inferred = self._fitting(inferred_formulas(first)) if first.inputs.probe.name == "noise" else []
+        if known or inferred:
+            return self._sole(inferred) if inferred else None
         return next((found for found in symptoms(self._failed) if self._passes(found.control)), None)
 
     def _fitting(self, formulas: Iterable[Formula]) -> list[Formula]:
@@ -58,10 +62,9 @@ class Inquiry:
         """On one shape, and most of all on a shrunk one, different mistakes can give the same numbers."""
         case = self._problem.case
         probes = [seen.inputs.probe for seen in self._binding if seen.fails]
-        whole_tiles = case.seq_len > 0 and case.seq_len % 64 == 0  # the kernel may need them
         tried = confirmed = False
-        for turn, (queries, keys) in enumerate(_WHOLE_STEPS if whole_tiles else _STEPS):
-            if others := observe_case(self._subject, _longer(case, queries, keys), probes):
+        for turn, (queries, keys) in enumerate(_WHOLE_STEPS if has_whole_tiles(case) else _STEPS):
+            if others := observe_case(self._subject, longer(case, queries, keys), probes):
                 tried = True
                 if any(seen.fails for seen in others):  # a fault may keep to some sizes
                     confirmed = True
@@ -75,22 +78,19 @@ class Inquiry:
             formulas = [f for f in formulas if all(matches(f, seen) for seen in others)]
         return formulas[0] if confirmed and len({formula.name for formula in formulas}) == 1 else None
 
+    def _survives(self, formula: Formula, variation: Variation) -> bool:
+        """A formula holds its case's numbers, so on another case its namesakes stand for it."""
+        for case in variation.offers(self._problem.case):
+            if flops(case._replace(runs=None, warm_up_runs=None)) > _MOST_VARIED_FLOPS:
+                continue
+            for seen in observe_case(self._subject, case, [self._failed[0].inputs.probe]) or ():
+                if variation.may_pass and not seen.fails:
+                    return True
+                if forms := [form for form in known_formulas(seen.problem) if form.name == formula.name]:
+                    return any(matches(form, seen) for form in forms)
+        return True
+
     def _passes(self, control: Callable[[FmhaArgs], FmhaArgs]) -> bool:
         probes = [seen.inputs.probe for seen in self._failed]
         others = observe_case(self._subject, control(self._problem.case), probes)
         return others is not None and not any(seen.fails for seen in others)
-
-
-def _longer(case: FmhaArgs, queries: int, keys: int) -> FmhaArgs:
-    """Self-attention stays self-attention, and the longer side stays the longer one."""
-    if case.seq_len_q is None or query_length(case) == case.seq_len:
-        queries = keys
-    elif query_length(case) > case.seq_len:
-        queries = 2 * keys
-    return case._replace(
-        seq_len=case.seq_len + keys,
-        min_seq_len=case.min_seq_len + keys,
-        seq_len_q=None if case.seq_len_q is None else case.seq_len_q + queries,
-        q_lens=case.q_lens and tuple(length + queries for length in case.q_lens),
-        kv_lens=case.kv_lens and tuple(length + keys for length in case.kv_lens),
-    )

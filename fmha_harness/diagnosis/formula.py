@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.diagnosis.observation import Observation, lse_excess
+from fmha_harness.diagnosis.variations import Variation
 from fmha_harness.oracle.bound import bound
 from fmha_harness.oracle.compare import Output, excess
 from fmha_harness.oracle.inputs import Batch, Inputs
@@ -90,6 +91,8 @@ class Formula:
     control: Callable[[FmhaArgs], FmhaArgs] | None = None
     """Makes a case on which this formula is the right one, so that the kernel must pass it."""
     of_mask: bool = False
+    varied: tuple[Variation, ...] = ()
+    """What must be changed to tell this mistake from others that give the same numbers on a small case."""
 
 
 class Fit(NamedTuple):

@@ -58,4 +58,4 @@ def _scale(noise: Observation, group: int, rows: slice) -> Iterator[Formula]:
             return
     if abs(2**best - 1) > _LEAST_CHANGE:
         scale = right * 2**best
-        yield scaled("wrong_scale", f"the scores are scaled by {scale:.4g}, not by {right:.4g}", scale)
+        yield scaled("wrong_scale", f"the scores are scaled by about {scale:.3g}, not by {right:.3g}", scale)

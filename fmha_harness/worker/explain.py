@@ -22,6 +22,6 @@ def explain(subject: Subject, flags: Sequence[str]) -> Explanation:
         diagnosis = diagnose(subject, case)
         synchronize(subject.device(case))  # an experiment may have broken the device
     except Exception as error:
-        line = f"none, since the experiments ended in {error!r}"[:300]
+        line = f"no diagnosis, since the experiments ended in {error!r}"[:300]
         return Explanation({"cause": None, "lines": [line], "maps": []}, spent=True)
     return Explanation(diagnosis)

@@ -83,7 +83,29 @@ def test_any_wrong_scale_is_measured():
 
 
 def scale_in(line):
-    return float(line.removeprefix("cause: the scores are scaled by ").partition(",")[0])
+    return float(line.removeprefix("cause: the scores are scaled by about ").partition(",")[0])
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "cause"),
+    [
+        ("fixed scale", case_of(2, 2, head_dim=8), "wrong_scale"),  # not "applied twice"
+        ("whole tiles", case_of(2, 2, causal=True), "mask"),  # not "the causal mask is not applied"
+        ("doubled window", case_of(3, 3, window=(1, None)), "mask"),  # not "one key too wide"
+    ],
+)
+def test_a_mistake_that_only_fits_a_small_case_is_not_named(fault, case, cause):
+    @kernel(devices="cpu")
+    def attention(q, k, v, causal=False, window=None):
+        key, row = torch.arange(k.shape[2]), torch.arange(q.shape[2])[:, None]
+        seen = key // 64 <= row // 64 if causal else key >= row - 2 * window[0] if window else None
+        scale = 0.125 if fault == "fixed scale" else None
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q.float(), k.float(), v.float(), seen, scale=scale
+        )
+        return out.to(q.dtype)
+
+    assert diagnose(Subject(attention), case)["cause"] == cause
 
 
 @pytest.mark.parametrize(

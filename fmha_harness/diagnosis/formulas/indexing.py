@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.diagnosis.formula import Formula, Given
+from fmha_harness.diagnosis.variations import BATCH, HEADS
 from fmha_harness.oracle.problem import Problem
 
 
@@ -17,11 +18,13 @@ def formulas(problem: Problem) -> Iterator[Formula]:
     heads, kv_heads, d, dv = problem.heads, problem.kv_heads, problem.d, problem.dv
     if 1 < kv_heads < heads:
         text = f"KV heads are cycled: head h reads KV head h % {kv_heads}, not h // {heads // kv_heads}"
-        yield head_map("kv_heads_cycled", text, [head % kv_heads for head in range(heads)])
+        cycled = head_map("kv_heads_cycled", text, [head % kv_heads for head in range(heads)])
+        yield replace(cycled, varied=(HEADS,))
     if any(group.sequences > 1 for group in problem.groups):
         for names in ("v", "k", "q", "kv"):
             text = f"every sequence reads the {' and '.join(names.upper())} of sequence 0"
-            yield _changed("batch_shared", text, names, lambda tensor: tensor[:1].expand(tensor.shape))
+            shared = _changed("batch_shared", text, names, lambda tensor: tensor[:1].expand(tensor.shape))
+            yield replace(shared, varied=(BATCH,))
     for name, what, tensor, size in (
         ("channels_dropped", "Q and K", "q", d),
         ("channels_zero", "the output", "v", dv),

@@ -9,6 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from fmha_harness.diagnosis.formula import Formula, Given, Tile
+from fmha_harness.diagnosis.variations import BATCH, HEADS, LENGTH, WINDOW
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block
 
@@ -52,9 +53,8 @@ def formulas(problem: Problem) -> Iterator[Formula]:
         yield from _of_given_mask()
     for size in dict.fromkeys((*problem.claims.tiles, *TILES)):
         dropped, padded = partial(_drop_last_tile, size), partial(_pad_keys, size)
-        yield Formula(
-            "last_tile_dropped", "the keys of the last, partial tile are dropped", amend=dropped, of_mask=True
-        )
+        text = "the keys of the last, partial tile are dropped"
+        yield Formula("last_tile_dropped", text, amend=dropped, of_mask=True, varied=(LENGTH,))
         yield Formula("padding_counts", "the padding of the last tile of keys is not masked", amend=padded)
     if any(mask):
         yield Formula(
@@ -96,7 +96,8 @@ def _edges(name: str, text: str, **moves: Move) -> Formula:
             visible = visible & (key // mask.chunk_size == chunk // mask.chunk_size)
         return tile.weighed(tile.block.scores, visible)
 
-    return Formula(name, text, amend=amend, of_mask=True)
+    varied = (LENGTH, WINDOW) if name.startswith("window") else (LENGTH,)
+    return Formula(name, text, amend=amend, of_mask=True, varied=varied)
 
 
 def _of_given_mask() -> Iterator[Formula]:
@@ -106,8 +107,10 @@ def _of_given_mask() -> Iterator[Formula]:
         ("mask_of_first_head", "every head uses the `mask` of head 0"): lambda mask: mask[:, :1],
         ("mask_of_first_sequence", "every sequence uses the `mask` of sequence 0"): lambda mask: mask[:1],
     }
+    varied = {"mask_of_first_head": HEADS, "mask_of_first_sequence": BATCH}
     for (name, text), change in changes.items():
-        yield Formula(name, text, partial(_change_mask, change), of_mask=True)
+        alter = partial(_change_mask, change)
+        yield Formula(name, text, alter, of_mask=True, varied=(varied.get(name, LENGTH),))
 
 
 def _change_mask(change: Callable[[Tensor], Tensor], given: Given) -> Given:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.diagnosis.formula import Formula, Given, Tile
+from fmha_harness.diagnosis.variations import HEAD_SIZE, HEADS, LENGTH, SCALE
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.reference import Block
 
@@ -20,7 +21,9 @@ def formulas(problem: Problem) -> Iterator[Formula]:
     if cap := problem.softcap:
         yield Formula("softcap_ignored", "the softcap is not applied", partial(_capped, None))
         early = partial(_capped, abs(cap * problem.scale))
-        yield Formula("softcap_before_scale", "the softcap is applied before the scale", early)
+        yield Formula(
+            "softcap_before_scale", "the softcap is applied before the scale", early, varied=(SCALE,)
+        )
         text = "the softcap is applied after the mask, so hidden keys come back with a score of -softcap"
         yield Formula("softcap_after_mask", text, amend=partial(_cap_masked, cap))
     if cap and problem.has_alibi:
@@ -56,7 +59,7 @@ def _scales(problem: Problem) -> Iterator[Formula]:
     for name, text, other in others:
         if not any(math.isclose(other, earlier, rel_tol=0.02) for earlier in tried):
             tried.append(other)
-            yield scaled(name, text, other)
+            yield replace(scaled(name, text, other), varied=(HEAD_SIZE, SCALE, HEADS))
     rounded = float(torch.tensor(scale).to(dtype_of(problem.format)))
     if problem.format.bits == 16 and rounded != scale:
         yield Formula(
@@ -98,7 +101,8 @@ def _alibi(problem: Problem) -> Iterator[Formula]:
         ),
     }
     for (name, text), distance in distances.items():
-        yield Formula(name, text, amend=partial(_with_distance, distance))
+        varied = SCALE if name == "alibi_scaled" else LENGTH
+        yield Formula(name, text, amend=partial(_with_distance, distance), varied=(varied,))
     usual = 2 ** (-8 * torch.arange(1, problem.heads + 1, device=problem.oracle_device) / problem.heads)
     yield Formula(
         "alibi_slopes_recomputed",
@@ -115,9 +119,8 @@ def _with_distance(distance: Callable[[Tile], Tensor], tile: Tile) -> Block:
 
 def _sinks(problem: Problem) -> Iterator[Formula]:
     yield Formula("sink_ignored", "the sink is not applied", partial(_with_sinks, 0.0, None))
-    yield Formula(
-        "sink_scaled", "the sink is multiplied by the scale", partial(_with_sinks, problem.scale, 0.0)
-    )
+    multiplied = partial(_with_sinks, problem.scale, 0.0)
+    yield Formula("sink_scaled", "the sink is multiplied by the scale", multiplied, varied=(SCALE,))
     for times in range(2, 9):
         text = f"the sink is counted {times} times, as when each split of the keys adds it"
         yield Formula("sink_repeated", text, partial(_with_sinks, 1.0, math.log(times)))
