@@ -76,6 +76,8 @@ def execute(args: argparse.Namespace) -> int:
     if once := len(found.timings) - len(measured):
         print(f"{once} of these were timed only once; cases marked `bench` are timed in rounds")
     regressions = found.regressions(allow_missing=args.allow_missing)
+    if broken := set(new.failed_tests) - set(old.failed_tests):
+        regressions.append(f"{len(broken)} newly failing outside of any case")
     print(f"REGRESSED: {', '.join(regressions)}" if regressions else "OK: no regression")
     return 1 if regressions else 0
 

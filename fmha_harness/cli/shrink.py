@@ -162,6 +162,8 @@ def _shrink(
             break
     else:
         print(f"It does not fail now: {result.outcome} in {tries} launches on {result.device}.")
+        if reported and reported.device != result.device:
+            tell([f"it failed on {reported.device}; run this there, or set CUDA_VISIBLE_DEVICES to that GPU"])
         return 0
     if tries > 1:
         tell(["the case fails only now and then, so it may shrink less than it could"])

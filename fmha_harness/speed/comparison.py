@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fmha_harness.outcome import Outcome
@@ -29,8 +29,7 @@ class Pair(NamedTuple):
 
 class Comparison:
     def __init__(self, old: Sequence[Result], new: Sequence[Result], tolerance: float) -> None:
-        by_test = all(result.test for results in (old, new) for result in results)
-        before, after = _by_name(old, by_test), _by_name(new, by_test)
+        before, after = _by_name(old, new)
         pairs = [Pair(name, before.get(name), after.get(name)) for name in before | after]
         self.shared = len(before.keys() & after.keys())
         self.changed = [p for p in pairs if p.old and p.new and p.old.outcome is not p.new.outcome]
@@ -38,13 +37,18 @@ class Comparison:
         self.added = [pair for pair in pairs if pair.old is None]
         self.newly_failing = sum(pair.newly_fails for pair in pairs)
         self.lost = sum(pair.lost for pair in pairs)
+        timed = [(p, p.old, p.new) for p in pairs if p.old and p.new and _timed(p.old) and _timed(p.new)]
         self.timings: list[tuple[Pair, Change]] = [
-            (pair, judge(pair.old.metrics, pair.new.metrics, tolerance))
-            for pair in pairs
-            if pair.old and pair.new and pair.old.id == pair.new.id and _timed(pair.old) and _timed(pair.new)
+            (pair, judge(then.metrics, now.metrics, tolerance))
+            for pair, then, now in timed
+            if then.id == now.id
         ]
         self.speeds = Counter(change.speed for _, change in self.timings)
         self.warnings = _differences(old, new)
+        if changed := len(timed) - len(self.timings):
+            self.warnings.append(
+                f"{changed} timed tests have another case now, so their times are not compared"
+            )
 
     def regressions(self, *, allow_missing: bool) -> list[str]:
         counts = (
@@ -60,16 +64,27 @@ def _timed(result: Result) -> bool:
     return result.outcome is Outcome.PASSED and has_time(result.metrics)
 
 
-def _by_name(results: Sequence[Result], by_test: bool) -> dict[str, Result]:
-    """A test's name outlives a change to its rules, which may change the id of its case."""
-    sizes, seen, named = Counter(result.test for result in results), Counter[str](), {}
-    for result in results:
-        name = result.id
-        if by_test:
-            name = f"{result.test} {name}" if sizes[result.test] > 1 else str(result.test)
+def _by_name(*runs: Sequence[Result]) -> list[dict[str, Result]]:
+    """A test's name outlives a change to its rules, which may change the id of its case.
+
+    What tells namesakes apart in one run is added in both, so that neither order nor absence mixes them up.
+    """
+    by_test = all(result.test for results in runs for result in results)
+    named = [[(str(result.test if by_test else result.id), result) for result in results] for results in runs]
+    for field in ("kernel", "device", "id"):
+        shared: set[str] = set()
+        for entries in named:
+            kinds = Counter(name for name, _ in {(name, getattr(result, field)) for name, result in entries})
+            shared.update(name for name, count in kinds.items() if count > 1)
+        named = [[(f"{n} {getattr(r, field)}" if n in shared else n, r) for n, r in some] for some in named]
+    return [dict(_numbered(entries)) for entries in named]
+
+
+def _numbered(entries: list[tuple[str, Result]]) -> Iterator[tuple[str, Result]]:
+    seen = Counter[str]()
+    for name, result in entries:
         seen[name] += 1
-        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = result
-    return named
+        yield name if seen[name] == 1 else f"{name} ({seen[name]})", result
 
 
 def _differences(old: Sequence[Result], new: Sequence[Result]) -> list[str]:

@@ -15,6 +15,7 @@ from fmha_harness.report.reader import ReportReader
 from fmha_harness.report.result import Result
 
 _PRECISION_FLAGS = frozenset(PRECISION.bare_flags())
+_NAMED = 3
 _CROSS_ID = re.compile(r"-skv\d")
 
 
@@ -26,30 +27,44 @@ class Run:
     started: str
     rules_disabled: bool
     wrapped: bool
+    failed_tests: tuple[str, ...] = ()
+    """Those that failed outside of their cases, as in a fixture or an assertion of their own."""
 
 
 def read_run(path: Path) -> Run:
     """Raises SetupError unless the file is a report with at least one case."""
     reader = ReportReader(path)
-    results, header, complete = [], {}, False
+    results, header, failed_tests = [], {}, []
+    complete = earlier_complete = False  # reports may have been joined with `cat`
     for line in reader.lines():
         if line["type"] == "case":
             results.append(reader.result(line))
+        elif line["type"] == "test" and line.get("status") == "failed":
+            failed_tests.append(str(line.get("test")))
         elif line["type"] == "run":
+            earlier_complete = not header or (complete and earlier_complete)
             header, complete = line, False
         elif line["type"] == "summary":
             complete = line.get("complete") is not False
     if not results:
         cause = "its run selected none" if complete else "it was cut short before its first one ended"
+        cause = f"{failed_tests[0][:200]} failed before it had one" if failed_tests else cause
         raise SetupError(f"{path} holds no case: {cause}; run it again")
-    unfinished = f"{path} is from a run that was cut short; only its {len(results)} cases are known"
+    notices = list(reader.notices)
+    if not complete or (header and not earlier_complete):
+        notices.append(f"{path} is from a run that was cut short; only its {len(results)} cases are known")
+    if failed_tests:
+        named = ", ".join(test[:200] for test in failed_tests[:_NAMED])
+        more = f" and {len(failed_tests) - _NAMED} more" * (len(failed_tests) > _NAMED)
+        notices.append(f"{path}: {named}{more} failed outside of any case; see pytest's output")
     return Run(
         path,
         results,
-        reader.notices + [unfinished] * (not complete),
+        notices,
         str(header.get("started", "")),
         bool(header.get("disable_rules")),
         bool(header.get("wrap")),
+        tuple(failed_tests),
     )
 
 

@@ -17,6 +17,11 @@ def timing(micros, *, spread=0.01, **more):
 
 
 def write_report(path, results):
-    lines = [("run", {}), *(("case", each.to_json()) for each in results), ("summary", {"complete": True})]
+    """A string among the results names a test that failed outside of its cases."""
+    told = (
+        ("test", {"test": r, "status": "failed"}) if isinstance(r, str) else ("case", r.to_json())
+        for r in results
+    )
+    lines = [("run", {}), *told, ("summary", {"complete": True})]
     ReportWriter(path, lines).close()
     return path

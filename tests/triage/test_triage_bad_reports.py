@@ -55,6 +55,13 @@ def test_a_report_that_was_cut_short_is_used_with_a_notice(project, command, goo
     assert "only its 2 cases are known" in ran.err
 
 
+def test_a_run_that_was_cut_short_is_noticed_among_joined_reports(project, command, good):
+    unfinished = b"".join(good.splitlines(keepends=True)[:-1])
+    for first, noticed in ((good, False), (unfinished, True)):
+        (project.path / "joined.jsonl").write_bytes(first + good + good)
+        assert ("cut short" in command("report", "joined.jsonl").err) == noticed
+
+
 def test_the_page_replaces_only_an_earlier_page(project, command, good):
     assert [command("report", "good.jsonl").code for _ in range(2)] == [0, 0]
     for target, words in (("good.jsonl", "is not a page"), ("rules", "is a folder"), ("k.exe/x", "can't be")):

@@ -162,3 +162,27 @@ def test_other_devices_get_a_warning_and_other_sweeps_an_error(compare):
     ran = compare([result(A, device="A100 (sm80)")], [result(A, device="H100 (sm90)")])
     assert ran.out.startswith("warning: the devices differ: A100 (sm80) then, H100 (sm90) now")
     assert "no case in common" in compare([result(A)], [result(C)]).err
+
+
+def test_a_test_that_fails_outside_of_its_cases_is_a_regression(compare):
+    green, red = [result(A)], [result(A), "test_it.py::test_own_check"]
+    ran = compare(green, red)
+    assert (ran.code, "test_own_check failed outside of any case" in ran.err) == (1, True)
+    assert compare(red, red).code == 0
+
+
+@pytest.mark.parametrize("field", ["device", "kernel"])
+def test_namesakes_are_not_mixed_up(compare, field):
+    slow, fast = (result(A, metrics=timing(us), test="t", **{field: str(us)}) for us in (200, 100))
+    assert "times: 2 same" in compare([slow, fast], [fast, slow]).out
+    assert "times: 1 same" in compare([fast, slow], [slow]).out
+
+
+def test_a_test_that_now_stops_at_its_first_case_is_still_matched(compare):
+    ran = compare([result(A, test="t"), result(B, test="t")], [result(A, "crash", test="t")])
+    assert "1 cases in both, 1 changed outcome, 1 disappeared, 0 new" in ran.out
+
+
+def test_a_time_that_can_not_be_compared_is_mentioned(compare):
+    runs = ([result(case, metrics=timing(100), test="t")] for case in (A, B))
+    assert "their times are not compared" in compare(*runs).out
