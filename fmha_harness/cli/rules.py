@@ -101,5 +101,6 @@ def _suggest(args: argparse.Namespace) -> int:
     if not groups:
         tell(["there is no failure, so there is no rule to suggest"])
     if chosen := [group for group in groups if can_be_rule(group)]:
-        print(rules_file(chosen, [rule.name for rule in load_rules(rules_folder(current_root()))]), end="")
+        taken = [rule.name for rule in load_rules(rules_folder(current_root()))]
+        print(rules_file(chosen, taken, results), end="")
     return 0

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+from types import SimpleNamespace
 
 import pytest
 from made_reports import result, write_report
@@ -25,21 +26,21 @@ def groups_of(results):
     return group_failures(results, [case_of(each) for each in results])
 
 
-def suggested(project, command, results):
-    """What the suggested rules say of each result's case."""
+def suggested(project, command, results, later=None):
+    """What the suggested rules say of each result's case, or of those of a `later` run."""
     ran = command("rules", "suggest", write_report(project.path / "made.jsonl", results))
     names = runpy.run_path(str(project.write("suggested.py", ran.out)))
     rules = [value for value in names.values() if isinstance(value, Rule)]
 
     def verdicts(each):
-        hardware = Device("some", compute_cap(each.device))
-        return [
-            v
-            for rule in rules
-            if rule.applies_to(each.kernel.split("/")) and (v := rule(case_of(each), hardware))
-        ]
+        context = {
+            "hardware": Device("some", compute_cap(each.device)),
+            "kernel": SimpleNamespace(name=each.kernel),
+        }
+        applying = (rule for rule in rules if rule.applies_to(each.kernel.split("/")))
+        return [verdict for rule in applying if (verdict := rule.ask(case_of(each), context))]
 
-    return [verdicts(each) for each in results]
+    return [verdicts(each) for each in later or results]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,22 @@ def test_a_rule_keeps_to_the_gpu_on_which_the_failure_was_seen(project, command)
         for gpu in ("A100 (sm80)", "L40 (sm89)")
     ]
     assert list(map(bool, suggested(project, command, results))) == [each.outcome.fails for each in results]
+
+
+def test_a_rule_spares_another_build_of_the_same_name(project, command):
+    results = [
+        result(FmhaArgs(s), "crash" if s > 1 and folder == "new" else "passed", kernel=f"{folder}/k.exe")
+        for folder in ("old", "new")
+        for s in (1, 2)
+    ]
+    assert list(map(bool, suggested(project, command, results))) == [False, False, False, True]
+
+
+def test_a_listed_case_is_known_again_once_a_rule_adds_its_epsilon(project, command):
+    results = [result(FmhaArgs(seed=1), "crash"), result(FmhaArgs(seed=2))]
+    relaxed = [result(FmhaArgs(seed=seed, epsilon=0.02)) for seed in (1, 2)]
+    assert list(map(bool, suggested(project, command, results, relaxed))) == [True, False]
+    assert list(map(bool, suggested(project, command, results + relaxed))) == [True, False, False, False]
 
 
 def test_text_from_a_report_stays_text(project, command):
