@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
     place = {id(result): at for at, result in enumerate(results)}
     groups = group_failures(results, cases)
     failures = [result for result in results if result.outcome.fails]
+    gpus = Counter(host for host, _ in {(r.host, r.device_uuid) for r in results if r.device_uuid})
     examples = [_example(group) for group in groups]
     detailed = [*examples, *sorted(failures, key=lambda result: result.diagnosis is None)[:MOST_DETAILS]]
     return {
@@ -32,6 +34,7 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
             {"name": str(run.path), "started": run.started, "cases": len(run.results)} for run in runs
         ],
         "notices": [*(n for run in runs for n in run.notices), *_warnings(results)],
+        "failedTests": sum(len(run.failed_tests) for run in runs),
         "outcomes": [{"name": outcome.value, "fails": outcome.fails} for outcome in Outcome],
         "id": [result.id for result in results],
         "outcome": _coded(result.outcome.value for result in results),
@@ -45,7 +48,10 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
         "margin": [_figure(result, "margin") for result in results],
         "tflops": [_figure(result, "tflops") if _is_timed(result) else None for result in results],
         "micros": [_figure(result, "time_us") if _is_timed(result) else None for result in results],
-        "commands": {place[id(result)]: reproducer(result, cwd) for result in failures},
+        "commands": {
+            place[id(result)]: reproducer(result, cwd, several_gpus=gpus[result.host] > 1)
+            for result in failures
+        },
         "details": {place[id(result)]: _details(result) for result in detailed},
         "groups": [
             {

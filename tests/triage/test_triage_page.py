@@ -107,6 +107,21 @@ def test_a_long_list_is_drawn_a_part_at_a_time(tab):
     assert tab.locator("#cases .case").count() == 48
 
 
+def test_a_test_that_failed_outside_of_its_cases_makes_the_page_red(show):
+    tab = show([result(FmhaArgs()), "test_it.py::test_own_check"])
+    assert (tab.inner_text("h1"), "test_own_check" in tab.inner_text(".notice")) == (
+        "1 failed, 1 passed",
+        True,
+    )
+
+
+def test_among_several_gpus_the_reproducer_names_its_own(show):
+    tab = show(
+        [result(FmhaArgs(s), way, device_uuid=f"GPU-{s}") for s, way in enumerate(["passed", "crash"])]
+    )
+    assert tab.inner_text(".command pre").startswith("CUDA_VISIBLE_DEVICES=GPU-1 bin/k.exe -fp16 ")
+
+
 def test_text_from_kernels_and_rules_is_only_text(show):
     text = "</script><!--<script><b id=made>$data ${x} &amp; \u2028'\""
     diagnosis = {"cause": text, "lines": [text], "maps": [{"kind": text, "title": text, "rows": [text]}]}

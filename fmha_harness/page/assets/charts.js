@@ -13,7 +13,7 @@ function roundUp(value) {
 function plot({ top, ticks, xLabel, yLabel }, marks) {
   const levels = [0, 0.5, 1].flatMap((share) => [
     svg("line", { class: "axis", x1: across(0), x2: across(1), y1: upwards(share), y2: upwards(share) }),
-    svg("text", { x: PLOT.left - 6, y: upwards(share) + 4, "text-anchor": "end" }, count(+(top * share).toPrecision(3))),
+    svg("text", { x: PLOT.left - 6, y: upwards(share) + 4, "text-anchor": "end" }, (top * share).toLocaleString("en-US", { maximumSignificantDigits: 3 })),
   ]);
   const centred = (share, y, words) => svg("text", { x: across(share), y, "text-anchor": "middle" }, words);
   return svg(
@@ -44,33 +44,35 @@ function margins(cases) {
     "div",
     { class: "row" },
     card(plot({ top, ticks, xLabel: "worst error over its bound; above 1 a case fails", yLabel: "passed cases" }, bars)),
-    card(table(["margin", "closest to failing"], closest.map((at) => [DATA.margin[at].toFixed(2), el("code", {}, DATA.id[at])]))),
+    card(table(["margin", "closest to failing"], closest.map((at) => [DATA.margin[at].toFixed(2), caseName(at)]))),
   );
 }
 
 function speed(cases) {
-  return perTarget(cases.filter((at) => DATA.tflops[at] && DATA.length[at]), speedPlot);
+  const timed = cases.filter((at) => DATA.tflops[at] && DATA.length[at]);
+  const widths = ascending(timed.map((at) => DATA.width[at]));
+  const colour = (width) => SERIES[widths.indexOf(width) % SERIES.length];
+  return perTarget(timed, (own) => speedPlot(own, colour));
 }
 
 // A line for each head size, through the fastest case at each length. Slower cases are fainter dots.
-function speedPlot(cases) {
+function speedPlot(cases, colour) {
   const lengths = ascending(cases.map((at) => DATA.length[at]));
   const [low, high] = [Math.log2(lengths[0]) - 0.3, Math.log2(lengths.at(-1)) + 0.3];
   const top = roundUp(cases.reduce((most, at) => Math.max(most, DATA.tflops[at]), 0));
   const share = (length) => (Math.log2(length) - low) / (high - low);
   const point = (at) => [across(share(DATA.length[at])), upwards(DATA.tflops[at] / top)];
   const series = [...groupBy(cases, (at) => DATA.width[at])].sort(([a], [b]) => a - b);
-  const colour = (index) => SERIES[index % SERIES.length];
-  const marks = series.flatMap(([, own], index) => {
+  const marks = series.flatMap(([width, own]) => {
     const best = [...groupBy(own, (at) => DATA.length[at])]
       .sort(([a], [b]) => a - b)
       .map(([, same]) => same.reduce((a, b) => (DATA.tflops[b] > DATA.tflops[a] ? b : a)));
     const dot = (opacity) => (at) => {
       const [cx, cy] = point(at);
       const words = `${DATA.id[at]}: ${DATA.tflops[at]} TFLOP/s, ${DATA.micros[at]} µs`;
-      return svg("circle", { cx, cy, r: 3.5, fill: colour(index), opacity }, svg("title", {}, words));
+      return svg("circle", { cx, cy, r: 3.5, fill: colour(width), opacity }, svg("title", {}, words));
     };
-    const line = svg("polyline", { points: best.map(point).join(" "), fill: "none", stroke: colour(index), "stroke-width": 1.5 });
+    const line = svg("polyline", { points: best.map(point).join(" "), fill: "none", stroke: colour(width), "stroke-width": 1.5 });
     return [line, ...own.slice(0, 100).map(dot(0.3)), ...best.slice(0, 200).map(dot(1))];
   });
   const ticks = [];
@@ -79,6 +81,6 @@ function speedPlot(cases) {
   }
   return [
     plot({ top, ticks, xLabel: "sequence length", yLabel: "TFLOP/s, over visible keys" }, marks),
-    legend(series.map(([width], index) => [colour(index), `d = ${width}`])),
+    legend(series.map(([width]) => [colour(width), `d = ${width}`])),
   ];
 }

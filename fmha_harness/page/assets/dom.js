@@ -23,6 +23,12 @@ const quiet = (text) => el("p", { class: "quiet" }, text);
 const card = (...children) => el("div", { class: "card" }, ...children);
 const ascending = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
 
+// With its device, and its kernel if there are several.
+function caseName(at) {
+  const place = [textOf("device", at), DATA.kernel.values.length > 1 && textOf("kernel", at)].filter(Boolean).join(" · ");
+  return el("span", {}, el("code", {}, DATA.id[at]), " ", el("span", { class: "quiet place" }, place));
+}
+
 function groupBy(items, keyOf) {
   const groups = new Map();
   for (const item of items) {

@@ -28,7 +28,8 @@ function heatMap({ kind, title, rows }) {
 }
 
 function command(text) {
-  const block = el("pre", {}, text);
+  // Each word is a box of its own, or a line would break after the dash of a flag.
+  const block = el("pre", {}, text.split(/( +)/).map((word) => (word.trim() ? el("span", {}, word) : word)));
   const click = async ({ target }) => {
     getSelection().selectAllChildren(block);
     // Some browsers give a local file no clipboard. The selection is then there to copy by hand.
@@ -76,8 +77,7 @@ function failureGroups(cases, narrow) {
 function caseList(cases) {
   const draw = (at) => {
     const toggle = ({ target }) => target.children.length === 1 && fill(target, {}, evidence(at));
-    const place = el("span", { class: "quiet" }, textOf("device", at));
-    const summary = el("summary", {}, tag(textOf("outcome", at)), el("code", {}, DATA.id[at]), " ", place);
+    const summary = el("summary", {}, tag(textOf("outcome", at)), caseName(at));
     return el("details", { class: "case", toggle }, summary);
   };
   const byFailure = groupBy(cases, (at) => FAILS.has(textOf("outcome", at)));

@@ -53,7 +53,7 @@ function draw() {
 }
 
 function start() {
-  const failed = Object.keys(DATA.commands).length;
+  const failed = Object.keys(DATA.commands).length + DATA.failedTests;
   const passed = BY_OUTCOME.get("passed")?.length ?? 0;
   const verdict = failed ? `${count(failed)} failed, ${count(passed)} passed` : passed ? `${count(passed)} passed, none failed` : "Nothing was verified";
   byId("verdict").textContent = verdict;
