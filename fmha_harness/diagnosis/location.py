@@ -40,10 +40,14 @@ def by_place(seen: Observation) -> Iterator[str]:
             places.append(f"{word}{'s' * (len(hit) > 1)} {spans(hit.tolist())} of {int(index.max()) + 1}")
     first, last = int(row[wrong].min()), int(row[wrong].max())
     regions = [("rows that see no key", keys_seen == 0), ("the last row of a sequence", row == queries - 1)]
-    for size in sorted({*seen.problem.claims.tiles, *TILES}, reverse=True):
-        tail = (row >= queries // size * size) & (queries > size)
+    sizes = sorted({*seen.problem.claims.tiles, *TILES})
+    tails = {size: (row >= queries // size * size) & (queries > size) for size in sizes}
+    for tail in reversed(tails.values()):
         if 2 * count >= int(tail.sum()):
-            regions.append((f"the last, partial tile of {size} rows", tail))
+            alike = [
+                str(size) for size in sizes if torch.equal(tails[size], tail)
+            ]  # these can't be told apart
+            regions.append((f"the last, partial tile of {' or '.join(alike)} rows", tail))
     named = next((words for words, region in regions if confined(region)), None)
     if named or confined((row >= first) & (row <= last), 2):
         places.append(named or f"row{'s' * (first < last)} {spans(list(range(first, last + 1)))}")

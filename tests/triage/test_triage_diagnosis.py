@@ -113,6 +113,7 @@ def test_a_mistake_that_only_fits_a_small_case_is_not_named(fault, case, cause):
     [
         ((0, 2), "only in head 2 of 4"),
         ((..., slice(64, None), slice(None)), "only in the last, partial tile of 64 rows"),
+        ((..., slice(96, None), slice(None)), "only in the last, partial tile of 16 or 32 rows"),
         ((..., -1, slice(None)), "only in the last row of a sequence"),
         ((..., slice(8, 16)), "only in channels 8 to 15 of 24"),
     ],
