@@ -52,8 +52,9 @@ def _lengths(case: FmhaArgs) -> Iterator[FmhaArgs]:
 
 def _windows(case: FmhaArgs) -> Iterator[FmhaArgs]:
     for more in (6, 16):
+        left, right = (None if side is None else side + more for side in case.window or (None, None))
         yield _longer_by(case, 3 * more)._replace(
-            window=case.window and tuple(side if side is None else side + more for side in case.window),
+            window=case.window and (left, right),
             sliding_window_size=case.sliding_window_size and case.sliding_window_size + more,
         )
 

@@ -34,7 +34,8 @@ class Run:
 def read_run(path: Path) -> Run:
     """Raises SetupError unless the file is a report with at least one case."""
     reader = ReportReader(path)
-    results, header, failed_tests = [], {}, []
+    results, failed_tests = [], []
+    header: dict[str, object] = {}
     complete = earlier_complete = False  # reports may have been joined with `cat`
     for line in reader.lines():
         if line["type"] == "case":
