@@ -12,10 +12,10 @@ def _has_no_keys(case: FmhaArgs | FmhcaArgs) -> bool:
 
 @rule(kernels="torch-flex")
 def flex_takes_no_empty_sequence(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> XFail | None:
-    """In torch 2.13, an empty sequence passes flex_attention's checks and ends in an IndexError."""
-    if kernel.version("torch") < (2, 13) or not _has_no_keys(case):
+    """From torch 2.11, an empty sequence passes flex_attention's checks and ends in an IndexError."""
+    if kernel.version("torch") < (2, 11) or not _has_no_keys(case):
         return None
-    return XFail("no keys give an IndexError (seen in 2.13)", "error", _INDEX_ERROR)
+    return XFail("no keys give an IndexError (seen in 2.11 and 2.13)", "error", _INDEX_ERROR)
 
 
 @rule(kernels="torch-flex-compiled")

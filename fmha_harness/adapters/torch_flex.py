@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.fx.experimental._config as shapes
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
@@ -12,13 +13,35 @@ from fmha_harness.adapters._band import Window, band
 
 # Past its limit of eight variants, dynamo would run the eager kernel in place of the compiled one.
 _NO_LIMIT = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-_fused = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+_compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+_MASK_ROOM = 1 << 20
 
 
 def _unfused(q: Tensor, *args: Any, **options: Any) -> Any:
     """Even eager `flex_attention` traces each new variant, which only its backward pass needs."""
     with torch.compiler.set_stance("default" if q.requires_grad else "force_eager"):
         return flex_attention(q, *args, **options)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
+    """A variant takes seconds to compile, so each is made for all lengths and strides at once."""
+    q = q.clone(memory_format=torch.contiguous_format)  # each order of Q's strides would be one more
+    with shapes.patch(use_duck_shape=False, backed_size_oblivious=True):  # type: ignore[attr-defined]
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                return _compiled(q, k, v, *args, **options)
+        except RuntimeError as error:
+            if "fail_on_recompile" not in str(error):
+                raise
+        _compiled(q, _with_gaps(k), _with_gaps(v), *args, **options)
+        return _compiled(q, k, v, *args, **options)
+
+
+def _with_gaps(tensor: Tensor) -> Tensor:
+    """No stride of this follows from the sizes, so the compiler assumes nothing about them."""
+    batch, heads, length, dim = tensor.shape
+    whole = tensor.new_zeros(batch, heads + 1, length + 1, dim + 16)
+    return whole[:, :heads, :length, :dim].detach().requires_grad_(tensor.requires_grad)
 
 
 def _adapter(flex: Callable[..., Any], **declared: Any) -> Callable[..., Any]:
@@ -55,6 +78,9 @@ def _score_mod(softcap: float | None, slopes: Tensor | None, offset: int, device
     # Numbers are captured as tensors, so that a new value is not a new kernel.
     cap = torch.tensor(float(softcap), device=device) if softcap else None
     first = torch.tensor(offset, device=device)
+    if slopes is not None:
+        slopes = slopes.clone()
+        torch._dynamo.mark_static(slopes)
 
     def modify(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         score = score if cap is None else cap * torch.tanh(score / cap)
@@ -69,16 +95,29 @@ def _block_mask(
     everything = queries + keys
     first = torch.tensor(keys - queries, device=device)
     left, right = (torch.tensor(everything if side is None else side, device=device) for side in sides)
-    chunk = torch.tensor(chunk_size, device=device) if chunk_size else None
+    chunk = torch.tensor(chunk_size or 0, device=device)
+    lookup = None if mask is None else _lookup(mask)
 
     def visible(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         position = first + row
         seen = (key >= position - left) & (key <= position + right)
-        seen = seen if chunk is None else seen & (key // chunk == position // chunk)
-        return seen if mask is None else seen & mask[batch, head, row, key]
+        seen = seen & ((chunk == 0) | (key // chunk.clamp(min=1) == position // chunk.clamp(min=1)))
+        return seen if lookup is None else seen & lookup(batch, head, row, key)
 
     batch, heads = (None, None) if mask is None else mask.shape[:2]
     return create_block_mask(visible, batch, heads, queries, keys, device)
+
+
+def _lookup(mask: Tensor) -> Callable[..., Tensor]:
+    """Reads a flat copy of a fixed size: torch 2.13 miscompiles the sizes of a captured tensor on a CPU."""
+    room = _MASK_ROOM
+    while room < mask.numel():
+        room *= 16
+    flat = mask.new_zeros(room)
+    flat[: mask.numel()] = mask.flatten()
+    torch._dynamo.mark_static(flat)
+    heads, rows, keys = (torch.tensor(size, device=mask.device) for size in mask.shape[1:])
+    return lambda batch, head, row, key: flat[((batch * heads + head) * rows + row) * keys + key]
 
 
 def _on_cpu(case: FmhaArgs) -> bool:
@@ -100,4 +139,4 @@ def _compiled_refusal(case: FmhaArgs) -> str | None:
 
 
 attention = _adapter(_unfused, refuses=_refusal)
-compiled = _adapter(_fused, refuses=_compiled_refusal)
+compiled = _adapter(_fused, compiles=True, refuses=_compiled_refusal)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from typing import Any, TypeVar, overload
@@ -46,6 +46,8 @@ LAYOUT_PARAMETERS = {
 }
 PRECISIONS = ("fp16_fp32", "bf16", "fp32", "fp16", "e4m3", "e5m2", "int8", "hif8")
 KV_PRECISIONS = ("e4m3", "int8", "int4")
+_BY_DEVICE = ("accumulator", "level", "deterministic", "deterministic_backward", "gradient_tile")
+"""These say how a result is judged, and not which cases run, so they may differ between devices."""
 _ATTRIBUTE = "fmha_declaration"
 
 
@@ -76,6 +78,14 @@ class Claims:
     output: str = "bf16"
     """What 8-bit inputs give, unless the kernel fills `out` or the case says otherwise."""
     scales_weights: bool = False
+    compiles: bool = False
+    """It builds a kernel for each new combination of types, head shapes and features."""
+    on: tuple[tuple[str, str, Any], ...] = ()
+    """A device type, a field, and that field's value there."""
+
+    def on_device(self, device: str) -> Claims:
+        changes = {name: value for where, name, value in self.on if where == device}
+        return replace(self, **changes) if changes else self
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -118,6 +128,8 @@ def kernel(
     quantizers: str | Iterable[str] = PER_TENSOR,
     output: str = "bf16",
     scales_weights: bool = False,
+    compiles: bool = False,
+    on: Mapping[str, Mapping[str, Any]] | None = None,
     refuses: Callable[[Any], str | None] | None = None,
     **unknown: Any,
 ) -> Any:
@@ -146,6 +158,8 @@ def kernel(
         quantizers=_names("quantizer", quantizers, QUANTIZERS),
         output=_names("output", output, ("bf16", "fp16"))[0],
         scales_weights=bool(scales_weights),
+        compiles=bool(compiles),
+        on=_by_device({} if on is None else on),
     )
     if not claims.precisions:
         raise HarnessError(f"@kernel needs at least one precision; choose from {', '.join(PRECISIONS)}")
@@ -198,6 +212,19 @@ def near_misses(function: Callable[..., Any]) -> list[str]:
     return [
         f"the parameter {name!r} is not tested; did you mean {near[0]!r}?" for name, near in matches if near
     ]
+
+
+def _by_device(on: Any) -> tuple[tuple[str, str, Any], ...]:
+    if not isinstance(on, Mapping) or not all(isinstance(changes, Mapping) for changes in on.values()):
+        raise HarnessError(f"@kernel's on must look like {{'cpu': {{'level': 'O2'}}}}; got {on!r}")
+    entries = []
+    for device, changes in on.items():
+        for name in changes:
+            if name not in _BY_DEVICE:
+                raise HarnessError(f"@kernel's on can't set {name!r}; {suggest(str(name), _BY_DEVICE)}")
+        checked = declaration_of(kernel(**changes)(lambda q, k, v: None)).claims
+        entries += [(str(device), name, getattr(checked, name)) for name in changes]
+    return tuple(entries)
 
 
 def _listed(values: Any) -> list[Any]:

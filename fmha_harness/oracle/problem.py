@@ -55,7 +55,7 @@ def dtype_of(format: Format) -> torch.dtype:
 
 
 def spell_out(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
-    groups = sequence_groups(case)
+    groups, claims = sequence_groups(case), claims.on_device(device.type)
     return Problem(
         case=case,
         claims=claims,

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import compress, cycle, islice, product, zip_longest
 from typing import NamedTuple
-
-import covertable
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.meaning import flops
@@ -14,6 +12,7 @@ from fmha_harness.contract.claims import Claims
 from fmha_harness.precision.recipes import with_recipe
 from fmha_harness.tiers import specials
 from fmha_harness.tiers.axes import HARD_LENGTHS, Axes, Setting, axes
+from fmha_harness.tiers.covering import cover
 
 Admits = Callable[[FmhaArgs], bool]
 
@@ -66,7 +65,7 @@ def build_tier(
         cases = {axis: [varied(**{axis: setting}) for setting in offered[axis]] for axis in offered}
         alone += [case for turn in zip_longest(*cases.values()) for case in turn if case]
         taken = {axis: list(compress(offered[axis], map(admits, cases[axis]))) for axis in offered}
-        rows = [_case(common, row) for row in _cover(taken, strength, seed)]
+        rows = [_case(common, row) for row in cover(taken, strength, seed, compiles=claims.compiles)]
         combined += rows + _with_dropout(rows) * drops
         # In the array one feature can hide another, as a window hides a causal mask's fault on long keys.
         for axis, shape in product(taken.keys() - {"lengths", "head size"}, HARD_LENGTHS):
@@ -98,14 +97,3 @@ def _plainest(all_axes: Axes, common: Setting, admits: Admits) -> dict[str, Sett
         if admits(_case(common, plain.values())):
             return plain
     return first
-
-
-def _cover(taken: Axes, strength: int, seed: int) -> Iterator[list[Setting]]:
-    if not all(taken.values()):
-        return
-    varied = {axis: settings for axis, settings in taken.items() if any(s != settings[0] for s in settings)}
-    if len(varied) < 2:
-        return
-    factors = {axis: list(range(len(settings))) for axis, settings in varied.items()}
-    for row in covertable.make(factors, strength=min(strength, len(factors)), salt=str(seed)):
-        yield [settings[row.get(axis, 0)] for axis, settings in taken.items()]
