@@ -42,7 +42,9 @@ Coin = Callable[[tuple[int, ...], int], Tensor]
 
 
 def _random(shape: Shape, coin: Coin) -> Tensor:
-    return coin(shape, 2)
+    mask = coin(shape, 2)
+    mask[0, 0, :1, -1:] = False  # even the smallest hides something
+    return mask
 
 
 def _empty_rows(shape: Shape, coin: Coin) -> Tensor:
@@ -54,6 +56,7 @@ def _empty_rows(shape: Shape, coin: Coin) -> Tensor:
 def _blocks(shape: Shape, coin: Coin) -> Tensor:
     """Hides whole tiles, the first among them."""
     blocks = coin((*shape[:2], shape[2] // 16 + 1, shape[3] // 64 + 1), 2)
+    blocks[0, 0, 0, 0] = False
     return blocks.repeat_interleave(16, 2).repeat_interleave(64, 3)[:, :, : shape[2], : shape[3]]
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from fmha_harness.oracle.draw import Draw
+from fmha_harness.oracle.masks import visibility
 from fmha_harness.oracle.probes import Probe, Values
 
 _MODERATE, _EXTREME = 0.25, 256.0
@@ -53,9 +54,22 @@ def _hidden(draw: Draw) -> Values:
         heads = (*draw.k_shape[:2], 1, 1)
         anywhere, place = draw.integers(heads, keys), draw.integers(heads, 3)
         key = anywhere.masked_fill(place == 0, 0).masked_fill(place == 1, keys - 1)
+        if draw.group.queries:  # however few the rows, one that can't see the key has a huge score for it
+            key[0, 0] = _unseen_by_first_row(draw, key[0, 0])
+            q[0, 0, 0, 0] = q_size * draw.unit
         k.scatter_(2, key, k_size)
         v.scatter_(2, key.expand(*heads[:3], draw.problem.dv), min(draw.loudest_value, 4096.0))
     return Values(q, k, v)
+
+
+def _unseen_by_first_row(draw: Draw, key: Tensor) -> Tensor:
+    """This key, or another if the row sees this one but not all."""
+    _, queries, keys = draw.group
+    seen = visibility(draw.problem.masking, draw.indices(1), queries, keys)[0]
+    if draw.mask is not None:
+        seen = seen & draw.mask[0, 0, 0]
+    other = draw.uniform((keys,), 0, 1).masked_fill_(seen, -1).argmax()
+    return key.where(~seen[key] | seen.all(), other)
 
 
 SHIFT_UP = Probe(name="shift_up", build=partial(_shift, 1.0), order=40, exact_q=True)
