@@ -16,7 +16,9 @@ from fmha_harness.plugin.planning import PLANNING
 from fmha_harness.project import write_project
 
 TESTS = Path(__file__).parent
-OWN_FOLDERS = {TESTS / name for name in ("adapters", "bundled", "fleet", "harness", "oracle", "triage")}
+OWN_FOLDERS = {
+    TESTS / name for name in ("adapters", "bundled", "fleet", "gpu", "harness", "oracle", "triage")
+}
 OWN_MARKERS = {"toolchain": "makes a build or an environment of its own; run with `make test-toolchain`"}
 
 

@@ -1,7 +1,10 @@
 """torch's `scaled_dot_product_attention`: as torch dispatches it, or on one back end."""
 
+import re
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +12,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from fmha_harness import kernel
+from fmha_harness import FmhaArgs, kernel
+from fmha_harness.cases.meaning import masking, sequence_groups
 
 _HAS_GQA = torch.__version__ >= "2.5"
-_CPU_FLASH_TILE = 32
-"""Its smallest tile of rows. It sums gradients in the input type: see docs/gradients.md."""
+_NO_KERNEL = re.compile("No available kernel|No viable backend")
+_FUSED = {
+    "cpu": {"gradient_tile": 32},  # it sums gradients in the input type: see docs/adapters.md
+    "cuda": {"deterministic_backward": False},  # they sum dQ with atomics
+}
 
 
 def _adapter(backend: SDPBackend | None, **declared: Any) -> Callable[..., Tensor]:
-    # The fused CUDA kernels sum dQ with atomics.
-    in_order = backend == SDPBackend.MATH or not torch.backends.cuda.is_built()
-    usual = {"precisions": ("fp16_fp32", "bf16", "fp32"), "deterministic_backward": in_order}
+    usual = {"precisions": ("fp16_fp32", "bf16", "fp32"), "on": {} if backend == SDPBackend.MATH else _FUSED}
 
     @kernel(propagates_nan=True, **usual | declared)
     def attention(
@@ -37,7 +42,7 @@ def _adapter(backend: SDPBackend | None, **declared: Any) -> Callable[..., Tenso
             below = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
             mask, causal = below if mask is None else mask & below, False
         options: dict[str, Any] = {"is_causal": causal, "scale": scale}
-        if group > 1 and _HAS_GQA and backend != SDPBackend.EFFICIENT_ATTENTION:
+        if group > 1 and _takes_groups(backend):
             options["enable_gqa"] = True
         elif group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
@@ -45,47 +50,64 @@ def _adapter(backend: SDPBackend | None, **declared: Any) -> Callable[..., Tenso
             with nullcontext() if backend is None else sdpa_kernel(backend):
                 return scaled_dot_product_attention(q, k, v, mask, dropout_p, **options)
         except RuntimeError as error:
-            if "No available kernel" in str(error) or "No viable backend" in str(error):
+            if _NO_KERNEL.search(str(error)):
                 raise NotImplementedError(f"torch has no {backend} kernel for this case") from error
             raise
 
     return attention
 
 
-def _lengths_refusal(case: Any) -> str | None:
-    lengths = (*(case.q_lens or ()), *(case.kv_lens or ()), case.seq_len, case.min_seq_len, case.seq_len_q)
-    return "torch's fused kernels take no empty sequence" if 0 in lengths else None
+def _takes_groups(backend: SDPBackend | None) -> bool:
+    return _HAS_GQA and backend != SDPBackend.EFFICIENT_ATTENTION
 
 
-def _flash_refusal(case: Any) -> str | None:
+def _refusal(backend: SDPBackend, case: FmhaArgs) -> str | None:
+    if not all(group.queries and group.keys for group in sequence_groups(case)):
+        return "torch's fused kernels take no empty sequence"
+    if torch.cuda.is_available() and not case.force_cpu and case.torch_device in (None, "cuda"):
+        return (
+            None if _offered(backend, case) else "torch says that this back end does not take the case here"
+        )
+    if backend != SDPBackend.FLASH_ATTENTION:
+        return None  # a dry run, with no GPU to ask about
     if case.head_dim_v not in (None, case.head_dim):
         return "torch's flash kernels need dv = d"
-    if torch.cuda.is_available() and not case.force_cpu:
-        lopsided = case.seq_len_q not in (None, case.seq_len) or case.q_lens != case.kv_lens
-        if case.precision == "fp32" or case.head_dim > 256:
-            return "torch's CUDA flash kernel has neither fp32 nor d above 256"
-        if case.mask_pattern or case.custom_mask or (case.causal and lopsided):
-            return "torch's CUDA flash kernel takes no mask"
-    elif case.dropout_p:
-        return "torch's CPU flash kernel has no dropout"
-    return _lengths_refusal(case)
+    return "torch's CPU flash kernel has no dropout" if case.dropout_p else None
 
 
-def _aligned_refusal(case: Any, largest: int) -> str | None:
-    if any(size % 8 or size > largest for size in (case.head_dim, case.head_dim_v or 8)):
-        return f"this back end needs head sizes that are multiples of 8, up to {largest}"
-    return _lengths_refusal(case)
+def _offered(backend: SDPBackend, case: FmhaArgs) -> bool:
+    """The limits differ with the GPU and with the releases of torch and cuDNN, so torch is asked."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}.get(case.precision, torch.float16)
+    heads, hidden = case.num_head, masking(case)
+    kv_heads = (case.num_kv_heads or heads) if _takes_groups(backend) else heads
+    options: dict[str, Any] = {"enable_gqa": True} if kv_heads != heads else {}
+
+    def blank(*shape: int, trained: bool = case.backward) -> Tensor:
+        return torch.empty(shape[-1], dtype=dtype, device="cuda").expand(shape).requires_grad_(trained)
+
+    for batch, queries, keys in sequence_groups(case):
+        q, k = blank(batch, heads, queries, case.head_dim), blank(batch, kv_heads, keys, case.head_dim)
+        v = blank(batch, kv_heads, keys, case.head_dim_v or case.head_dim)
+        as_data = hidden.pattern or (hidden.causal and queries != keys)
+        mask = blank(batch, heads, queries, keys, trained=False) if as_data else None
+        causal = hidden.causal and not as_data
+        try:
+            with sdpa_kernel(backend), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # it warns of each back end that is turned off
+                torch._fused_sdp_choice(q, k, v, mask, case.dropout_p or 0.0, causal, **options)
+        except RuntimeError as error:
+            if _NO_KERNEL.search(str(error)):
+                return False
+            raise
+    return True
 
 
-attention = _adapter(None, gradient_tile=_CPU_FLASH_TILE)
+def _fused(backend: SDPBackend, **declared: Any) -> Callable[..., Tensor]:
+    return _adapter(backend, refuses=partial(_refusal, backend), **declared)
+
+
+attention = _adapter(None)
 math = _adapter(SDPBackend.MATH)
-flash = _adapter(SDPBackend.FLASH_ATTENTION, gradient_tile=_CPU_FLASH_TILE, refuses=_flash_refusal)
-efficient = _adapter(
-    SDPBackend.EFFICIENT_ATTENTION, devices="cuda", refuses=lambda case: _aligned_refusal(case, 65536)
-)
-cudnn = _adapter(
-    SDPBackend.CUDNN_ATTENTION,
-    devices="cuda",
-    precisions=("fp16_fp32", "bf16"),
-    refuses=lambda case: _aligned_refusal(case, 128),
-)
+flash = _fused(SDPBackend.FLASH_ATTENTION)
+efficient = _fused(SDPBackend.EFFICIENT_ATTENTION, devices="cuda")
+cudnn = _fused(SDPBackend.CUDNN_ATTENTION, devices="cuda", precisions=("fp16_fp32", "bf16"))

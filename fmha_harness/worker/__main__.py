@@ -50,17 +50,22 @@ def _describe(subject: Subject, imported: set[str]) -> dict[str, Any]:
 
     from fmha_harness.contract.claims import near_misses
 
+    versions = _versions() | {"cpu": torch.backends.cpu.get_cpu_capability()}
     description = {
         "claims": subject.claims.to_json(),
         "refuses": subject.has_own_limits,
         "warnings": near_misses(subject.function),
         "sources": _sources(imported),
-        "versions": _versions() | {"cpu": torch.backends.cpu.get_cpu_capability()},
+        "versions": versions,
     }
     try:
-        return description | {"device": subject.device(FmhaArgs()).type}
+        device = subject.device(FmhaArgs()).type
     except SetupError as error:  # a dry run can do without the device
         return description | {"device": subject.claims.devices[0], "no_device": str(error)}
+    if device == "cuda" and (cudnn := torch.backends.cudnn.version()):
+        base = 10000 if cudnn >= 90000 else 1000
+        versions["cudnn"] = f"{cudnn // base}.{cudnn % base // 100}.{cudnn % 100}"
+    return description | {"device": device}
 
 
 def _sources(imported: set[str]) -> list[str]:

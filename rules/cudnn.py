@@ -1,0 +1,28 @@
+"""Faults in cuDNN's attention, as torch calls it. docs/gpu.md has a reproducer for each."""
+
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
+from fmha_harness.cases.meaning import Group, masking, sequence_groups
+
+_KERNELS = ["torch-sdpa", "torch-sdpa-cudnn"]
+_SEEN = "seen with torch 2.11 and cuDNN 9.19"
+
+
+def _given_to_cudnn(case: FmhaArgs, kernel: Kernel, hardware: Device) -> list[Group]:
+    """On sm90 it is torch's first choice. Other GPUs and releases have not been tried."""
+    releases = (kernel.version("torch")[:2], kernel.version("cudnn")[:2])
+    if hardware.compute_cap != 90 or releases != ((2, 11), (9, 19)) or case.precision == "fp32":
+        return []
+    if any(size % 8 or size > 256 for size in (case.head_dim, case.head_dim_v or 8)):
+        return []
+    return [group for group in sequence_groups(case) if group.queries and group.keys > 1]
+
+
+@rule(kernels=_KERNELS)
+def cudnn_mask_is_finite(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device) -> XFail | None:
+    """A boolean mask subtracts only 65,504, so a hidden key can win, and an empty row is not zero."""
+    case = case.as_fmha()
+    hidden = masking(case)
+    for group in _given_to_cudnn(case, kernel, hardware):
+        if not case.probe and (hidden.pattern or (hidden.causal and 1 < group.queries != group.keys)):
+            return XFail(f"a mask lets hidden keys through ({_SEEN})", match="output at")
+    return None
