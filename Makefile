@@ -3,7 +3,7 @@ BIN := .venv/bin
 ENVS := build/env
 ADAPTER_EXTRAS := onnxruntime,jax,triton
 
-.PHONY: setup run test test-toolchain test-adapters onnxruntime-faults lint bench clean tools
+.PHONY: setup run test test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -13,13 +13,17 @@ setup: .venv/installed ## Make .venv and build bin/
 	$(BIN)/fmha-harness build
 
 test: setup ## Test the harness itself
-	$(BIN)/pytest -n 2 -m "not toolchain" --ignore tests/sweeps --ignore tests/adapters/libraries
+	$(BIN)/pytest -n 2 -m "not toolchain" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
 
 test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel
 	$(BIN)/pytest -n 2 -m toolchain
 
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
 	OMP_NUM_THREADS=1 $(ENVS)/adapters/bin/python -m pytest -n 2 tests/adapters/libraries
+
+test-gpu: setup ## The tests that need a real NVIDIA GPU
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'
+	$(BIN)/pytest -n 2 tests/gpu
 
 onnxruntime-faults: $(ENVS)/onnxruntime-1.23.0/installed $(ENVS)/onnxruntime-1.28.0/installed ## Find four faults of an old release
 	$(BIN)/python benchmarks/_onnxruntime_faults.py $(^:installed=bin/python)

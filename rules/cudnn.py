@@ -5,6 +5,8 @@ from fmha_harness.cases.meaning import Group, masking, sequence_groups
 
 _KERNELS = ["torch-sdpa", "torch-sdpa-cudnn"]
 _SEEN = "seen with torch 2.11 and cuDNN 9.19"
+_ENOUGH_DRAWS = 96
+"""Pairs times the rarer outcome's rate squared, at which a correlation of 0.75 passes the oracle's bound."""
 
 
 def _given_to_cudnn(case: FmhaArgs, kernel: Kernel, hardware: Device) -> list[Group]:
@@ -25,4 +27,32 @@ def cudnn_mask_is_finite(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: D
     for group in _given_to_cudnn(case, kernel, hardware):
         if not case.probe and (hidden.pattern or (hidden.causal and 1 < group.queries != group.keys)):
             return XFail(f"a mask lets hidden keys through ({_SEEN})", match="output at")
+    return None
+
+
+@rule(kernels=_KERNELS)
+def cudnn_dropout_is_correlated(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device) -> XFail | None:
+    """Rows two apart drop mostly the same keys. A small mask has too few draws to show it."""
+    case = case.as_fmha()
+    if not case.dropout_p:
+        return None
+    causal, pairs = masking(case).causal, 0
+    for sequences, queries, keys in _given_to_cudnn(case, kernel, hardware):
+        seen = (max(keys - queries + row + 1, 0) if causal else keys for row in range(queries - 2))
+        pairs += sequences * case.num_head * sum(seen)
+    if pairs * min(case.dropout_p, 1 - case.dropout_p) ** 2 < _ENOUGH_DRAWS:
+        return None
+    return XFail(f"dropout masks of nearby rows are alike ({_SEEN})", match="its mask is not independent")
+
+
+@rule(kernels=_KERNELS)
+def cudnn_backward_overflows(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device) -> XFail | None:
+    """With half of the last tile of 128 keys in use, an LSE below -88.7 makes dQ NaN."""
+    case = case.as_fmha()
+    if not case.backward or case.probe:
+        return None
+    causal = masking(case).causal
+    for _, queries, keys in _given_to_cudnn(case, kernel, hardware):
+        if keys % 128 == 64 and not (causal and queries == keys):
+            return XFail(f"very low scores make dQ NaN (pytorch#196678; {_SEEN})", match="(?i)dq.* is nan")
     return None

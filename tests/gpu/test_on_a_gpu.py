@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from reproducers import assert_shows_its_fault, each_reproducer
 
 SWEEP = """
 from fmha_harness import Sweep, grid
@@ -73,7 +74,7 @@ def test_an_unwritten_output_is_not_right_by_luck(project):
 
 def test_a_fault_is_shrunk_named_and_exported(project):
     project.write("mine.py", KERNEL.format(""))
-    flags = "-bf16 -b 2 -h 2 -s 300 -causal-mask".split()
+    flags = ["-bf16", "-b", "2", "-h", "2", "-s", "300", "-causal-mask"]
     result = project.cli("shrink", "--export", "bug", "mine.py:attention", *flags)
     assert "cause: the causal mask is one key too wide" in result.stdout, result.stdout + result.stderr
     assert " -s 2 " in result.stdout
@@ -122,3 +123,10 @@ def test_memcheck_finds_what_a_binarys_own_check_does_not(project):
     project.pytest(*options, "--fmha-wrap=memcheck")
     [case] = project.cases()
     assert (case["outcome"], case["message"]) == ("sanitizer", "Invalid __global__ write of size 4 bytes")
+
+
+@each_reproducer("gpu.md")
+def test_the_manuals_reproducers_show_their_faults(source):
+    if (torch.cuda.get_device_capability(), torch.backends.cudnn.version() // 100) != ((9, 0), 919):
+        pytest.skip("these faults are known only in cuDNN 9.19 on sm90")
+    assert_shows_its_fault(source)

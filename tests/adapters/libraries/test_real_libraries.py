@@ -1,7 +1,5 @@
 """The adapters on the libraries themselves. `make test-adapters` installs those, and runs this."""
 
-import re
-import signal
 import subprocess
 import sys
 from collections import Counter
@@ -9,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from reproducers import assert_shows_its_fault, each_reproducer
 
 ROOT = Path(__file__).parents[3]
-REPRODUCERS = re.findall(r"### (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.S)
 
 pytestmark = pytest.mark.skipif(
     not any(map(find_spec, ("onnxruntime", "jax", "triton"))), reason="run `make test-adapters`"
@@ -81,12 +79,6 @@ def test_the_triton_example_compiles_for_a_gpu():
     assert "mma.sync" in result.stdout
 
 
-@pytest.mark.parametrize(("title", "source"), REPRODUCERS, ids=[title for title, _ in REPRODUCERS])
-def test_the_manuals_reproducers_show_their_faults(title, source):
-    assert "fmha_harness" not in source
-    [(how, wrong)] = re.findall(r"# (prints|ends with) (.*), but should print", source)
-    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
-    if how == "prints":
-        assert wrong in result.stdout, result.stdout + result.stderr
-    else:
-        assert result.returncode == -signal.Signals[wrong], result.stdout + result.stderr
+@each_reproducer("adapters.md")
+def test_the_manuals_reproducers_show_their_faults(source):
+    assert_shows_its_fault(source)
