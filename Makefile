@@ -8,6 +8,7 @@ ADAPTER_EXTRAS := onnxruntime,jax,triton
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
 	$(BIN)/fmha-harness check bin/libfmha.so
+	@echo "To use pytest and fmha-harness in this shell: . .venv/bin/activate"
 
 setup: .venv/installed ## Make .venv and build bin/
 	$(BIN)/fmha-harness build

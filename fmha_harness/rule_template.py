@@ -49,7 +49,7 @@ def write_rule(root: Path, name: str) -> list[Path]:
     if not usable:
         raise HarnessError(
             f"{name[:80]!r} can't name a rule; use up to 80 lower-case letters, digits and underscores, "
-            "as in no_wide_heads, and don't start with `test`"
+            "as in no_odd_heads, and don't start with `test`"
         )
     if name in _TAKEN or name in (rule.name for rule in load_rules(root / "rules")):
         raise HarnessError(f"the name {name} is taken; choose another")

@@ -37,6 +37,8 @@ def build(bin_dir: Path, *, cuda: bool | None = None, log: Callable[[str], None]
                 return
             kernels = "CPU and CUDA kernels" if toolchain.nvcc else "CPU kernel only"
             log(f"Building {', '.join(link.name for link in stale)} in {bin_dir} ({kernels})")
+            if toolchain.nvcc:
+                log("From scratch this takes a minute or two; FMHA_CUDA=0 leaves out the CUDA kernel.")
             run_steps(stale, cache)
             for link in stale:
                 if not ledger.install(link.name, link.output):

@@ -37,6 +37,7 @@ class Table:
             for name, spelling in self.spellings.items()
             for flag, read in spelling.valued_flags().items()
         }
+        self.flags = sorted({*self._bare, *self._valued})
 
     def changed(self, values: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
         """`values` with the changes made, each of them checked."""

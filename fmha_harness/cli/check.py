@@ -11,7 +11,7 @@ from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import SetupError
 from fmha_harness.launch.wrapper import PRESETS
 from fmha_harness.outcome import Outcome
-from fmha_harness.project import current_root
+from fmha_harness.project import current_root, rules_folder, sweeps_root
 from fmha_harness.report import text
 from fmha_harness.report.recorder import Recorder
 from fmha_harness.report.result import Result
@@ -39,7 +39,12 @@ _SHRINK_SECONDS = 60.0
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function, lib.so or a binary")
-    add("--tier", choices=list(TIERS), default="smoke", help="default: smoke")
+    add(
+        "--tier",
+        choices=list(TIERS),
+        default="smoke",
+        help="how many cases: about 200, 1,000 or several thousand (default: smoke)",
+    )
     add("--report", metavar="FILE", type=Path, help="write a JSON Lines report")
     add("-x", "--exitfirst", action="store_true", help="stop at the first failure")
     add("--no-shrink", action="store_true", help="do not look for a smaller form of the first failure")
@@ -84,9 +89,11 @@ def execute(args: argparse.Namespace) -> int:
         def admits(case: FmhaArgs) -> bool:
             return runner.decide(case, (), kernel).stop is None
 
+        print(f"kernel: {kernel.describe()}\ndevice: {text.device_header(runner)}", flush=True)
+        if rules_folder(settings.root) != rules_folder(sweeps_root()):
+            print("rules:  only those in ./rules; `fmha-harness init .` adds the usual ones")
         cases = build_tier(args.tier, kernel.claims or _BINARY_CLAIMS, admits, seed=args.seed, fixed=fixed)
         recorder = Recorder(runner, args.report)
-        print(f"kernel: {kernel.describe()}\ndevice: {text.device_header(runner)}")
         print(f"tier:   {args.tier}, seed {args.seed}, {len(cases)} cases", flush=True)
         progress = Progress(len(cases), settings.cwd)
         may_shrink = not args.no_shrink

@@ -12,6 +12,7 @@ from fmha_harness.report.text import table
 from fmha_harness.speed.comparison import Comparison, Pair
 from fmha_harness.speed.verdict import DEFAULT_TOLERANCE, Speed
 from fmha_harness.triage.run import read_run
+from fmha_harness.wording import counted
 
 _SHOWN = 100
 
@@ -68,7 +69,7 @@ def execute(args: argparse.Namespace) -> int:
     ]
     show("timed", ["old us", "new us", "change", "within noise", "verdict"], rows)
     print(
-        f"{found.shared} cases in both, {len(found.changed)} changed outcome, "
+        f"{counted(found.shared, 'case')} in both, {len(found.changed)} changed outcome, "
         f"{len(found.disappeared)} disappeared, {len(found.added)} new"
     )
     if found.timings:

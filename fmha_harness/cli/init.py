@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from fmha_harness.project import write_project
+from fmha_harness.wording import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +16,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     written = write_project(args.folder)
-    print(f"Wrote {len(written)} files to {args.folder}. Next:")
+    folder = args.folder.resolve()
+    print(
+        f"Wrote {counted(len(written), 'file')} to {folder}."
+        if written
+        else f"{folder} has them all already."
+    )
+    print("Next:")
     print(f"  cd {shlex.quote(str(args.folder))} && fmha-harness build && pytest -m debug")
     return 0

@@ -20,6 +20,7 @@ from fmha_harness.planning.render import FORMATS
 from fmha_harness.planning.scope import Scope, Visit
 from fmha_harness.project import sweeps_root
 from fmha_harness.report.text import command_line
+from fmha_harness.wording import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +77,7 @@ def _write(path: Path, scope: Scope) -> None:
     write_plan(path, plan)
     runs = sum(launched(gpu.fates) for gpu in plan.gpus.values())
     gates = " ".join(sorted(scope.gates)) or "none set"
-    print(f"Wrote {path}: {runs} cases run, over {len(plan.gpus)} GPUs. Build gates: {gates}")
+    print(f"Wrote {path}: {runs} cases run, over {counted(len(plan.gpus), 'GPU')}. Build gates: {gates}")
 
 
 def _check(args: argparse.Namespace) -> int:

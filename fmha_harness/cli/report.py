@@ -9,6 +9,7 @@ from fmha_harness.launch.capture import printable
 from fmha_harness.page.data import page_data
 from fmha_harness.page.document import require_free, write_page
 from fmha_harness.triage.run import read_run
+from fmha_harness.wording import counted
 
 _SHOWN_GROUPS = 20
 
@@ -27,5 +28,5 @@ def execute(args: argparse.Namespace) -> int:
     write_page(args.output, data)
     for group in data["groups"][:_SHOWN_GROUPS]:
         print(printable(f"{group['outcome']} in {group['kernel']}: {group['headline']}"))
-    print(f"Wrote {args.output}: {len(data['id'])} cases, {len(data['commands'])} failed")
+    print(f"Wrote {args.output}: {counted(len(data['id']), 'case')}, {len(data['commands'])} failed")
     return 0

@@ -17,6 +17,7 @@ from fmha_harness.triage.groups import group_failures
 from fmha_harness.triage.run import case_of, read_run
 from fmha_harness.triage.suggestions import can_be_rule, rules_file
 from fmha_harness.waivers.file import read_waivers
+from fmha_harness.wording import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +31,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add("list", _list).add_argument("--waivers", metavar="FILE", type=Path, help="in place of waivers.toml")
     add_scope_options(add("audit", _audit), default_gates="all")
-    add("new", _new).add_argument("name", metavar="NAME", help="in lower case, such as no_wide_heads")
-    add("suggest", _suggest).add_argument("reports", metavar="REPORT", nargs="+", type=Path)
+    add("new", _new).add_argument("name", metavar="NAME", help="in lower case, such as no_odd_heads")
+    add("suggest", _suggest).add_argument(
+        "reports",
+        metavar="REPORT",
+        nargs="+",
+        type=Path,
+        help="JSON Lines, best from a run with the rules off",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -56,9 +63,8 @@ def _list(args: argparse.Namespace) -> int:
         )
         for rule in load_rules(folder)
     ]
-    print(
-        f"{len(rows)} rules in {folder}", *table(["rule", "file", "applies", "what it does"], rows), sep="\n"
-    )
+    print(f"{counted(len(rows), 'rule')} in {folder}")
+    print(*table(["rule", "file", "applies", "what it does"], rows), sep="\n")
     if waivers:
         print("", *table(["waiver", "action", "expires", "reason"], waivers), sep="\n")
     return 0
@@ -66,8 +72,13 @@ def _list(args: argparse.Namespace) -> int:
 
 def _audit(args: argparse.Namespace) -> int:
     """Find idle and shadowed rules, expired waivers and untested features."""
-    found = audit(read_scope(args, whole_project(BUILD_GATES)))
+    whole = whole_project(BUILD_GATES)
+    scope = read_scope(args, whole)
+    found = audit(scope)
     tell(found.notices)
+    is_part = scope.paths or scope.marks or scope.gates < whole.gates or whole.gpus.keys() - scope.gpus.keys()
+    if found.findings and is_part:
+        tell(["only some sweeps, GPUs or build gates were chosen; an idle rule may matter to the others"])
     print(
         *table(["rule", "where", "finding"], found.findings) if found.findings else ["No findings."], sep="\n"
     )

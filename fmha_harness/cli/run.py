@@ -6,7 +6,9 @@ import resource
 import sys
 from pathlib import Path
 
+from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.names import absolute
+from fmha_harness.launch.binary import require_executable
 from fmha_harness.launch.resolve import is_for_oracle
 from fmha_harness.worker.loader import load
 
@@ -16,12 +18,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function or lib.so"
     )
     parser.add_argument("flags", metavar="FLAGS", nargs=argparse.REMAINDER, help="fmha's flags; -h is heads")
+    parser.epilog = (
+        "Example: fmha-harness run my.py:attention -bf16 -b 2 -h 4 -s 130 -d 64 -causal-mask. "
+        f"The flags: {' '.join(FmhaArgs.table.flags)}"
+    )
+    parser.set_defaults(show_help=parser.print_help)
 
 
 def execute(args: argparse.Namespace) -> int:
     """The kernel runs in this very process, where a debugger or a sanitizer can see it."""
+    if args.flags in (["--help"], ["-h"]) and is_for_oracle(args.kernel, Path.cwd()):
+        args.show_help()
+        return 0
     if not is_for_oracle(args.kernel, Path.cwd()):
         path = absolute(args.kernel, Path.cwd())
+        require_executable(path)
         os.execv(path, [str(path), *args.flags])
     subject = load(args.kernel, Path.cwd())
     from fmha_harness.worker.execute import execute as answer_for

@@ -15,6 +15,7 @@ from fmha_harness.engine.rule import RuleLike
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.launch.capture import printable
 from fmha_harness.launch.kernel import Kernel
+from fmha_harness.launch.warm import CLAIMS_RULE
 from fmha_harness.outcome import Outcome
 from fmha_harness.project import current_root
 from fmha_harness.report.result import Result
@@ -29,6 +30,7 @@ from fmha_harness.shrinking import bug_report, origin
 from fmha_harness.shrinking.launches import Shrinker
 from fmha_harness.shrinking.search import DEFAULT_BUDGET
 from fmha_harness.triage.run import read_run
+from fmha_harness.wording import counted
 
 _DEFAULT_SECONDS = 600.0
 _TRIES = 3
@@ -56,7 +58,11 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="launches (default: %(default)s)",
     )
     add(
-        "--max-seconds", metavar="S", type=read_seconds, default=_DEFAULT_SECONDS, help="default: %(default)g"
+        "--max-seconds",
+        metavar="S",
+        type=read_seconds,
+        default=_DEFAULT_SECONDS,
+        help="start no launch after this long (default: %(default)g)",
     )
     add(
         "--export",
@@ -157,11 +163,13 @@ def _shrink(
     for tries in range(1, min(_TRIES, args.budget) + 1):  # noqa: B007 - counted afterwards
         result = shrinker.launch(shrinker.decide(case))
         if not result.executed:
-            raise HarnessError(f"the rules stop this case ({printable(result.message)}); try --disable-rules")
+            unclaimed = result.message.startswith(f"{CLAIMS_RULE}:")
+            fix = "drop that from the flags" if unclaimed else "try --disable-rules"
+            raise HarnessError(f"the rules stop this case ({printable(result.message)}); {fix}")
         if result.outcome.fails:
             break
     else:
-        print(f"It does not fail now: {result.outcome} in {tries} launches on {result.device}.")
+        print(f"It does not fail now: {result.outcome} in {counted(tries, 'launch')} on {result.device}.")
         if reported and reported.device != result.device:
             tell([f"it failed on {reported.device}; run this there, or set CUDA_VISIBLE_DEVICES to that GPU"])
         return 0

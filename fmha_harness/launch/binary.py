@@ -31,7 +31,7 @@ class BinaryKernel(Kernel):
         self.path = path
         self.dialect = dialect or FmhaDialect()
         if not dry_run:
-            _require_executable(path)
+            require_executable(path)
             if (has_cuda := bundled_build(path)) is not None:
                 self.bundled, self.can_use_gpu = True, has_cuda
         self.nvidia = not self.bundled and isinstance(self.dialect, FmhaDialect)
@@ -50,7 +50,7 @@ class BinaryKernel(Kernel):
         try:
             return start(argv, self.host, self.dialect.keywords)
         except OSError as error:
-            _require_executable(self.path)
+            require_executable(self.path)
             raise SetupError(
                 f"{self.path} can't be started ({error.strerror}); "
                 "build it for this machine or, if it is a script, mend its #! line"
@@ -82,11 +82,13 @@ def bundled_build(path: Path) -> bool | None:
     return None if mark is None else mark[1] == b"1"
 
 
-def _require_executable(path: Path) -> None:
+def require_executable(path: Path) -> None:
     if not path.exists():
+        if path.parent.name != "bin" or path.name not in ("fmha.exe", "fmhca.exe"):
+            raise SetupError(f"{path} does not exist; build it, or mend the path")
         raise SetupError(
             f"{path} does not exist; build the bundled kernel with `fmha-harness build`, "
-            "name yours with --fmha-kernel=PATH, or use --dry-run"
+            "or give pytest --fmha-kernel=PATH or --dry-run"
         )
     if not path.is_file():
         raise SetupError(f"{path} is not a file; name the executable itself")

@@ -33,6 +33,7 @@ from fmha_harness.launch.process import Child, Completed
 from fmha_harness.launch.python_sources import python_sources
 from fmha_harness.outcome import Outcome
 
+CLAIMS_RULE = "kernel_claims"
 _LEAST_START_SECONDS = 120.0
 """Importing torch and a kernel is not charged to a case, and may outlast a short --fmha-timeout."""
 _DIAGNOSED = 10
@@ -93,7 +94,7 @@ class WarmKernel(Kernel):
         self._worker: Worker | None = None
         self._description: dict[str, Any] = {}
         self._mismatches, self._diagnoses = 0, True
-        self.declarations = [Rule(self._declared_limits, name="kernel_claims")]
+        self.declarations = [Rule(self._declared_limits, name=CLAIMS_RULE)]
         try:
             self._start()
             if "no_device" in self._description and not dry_run:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fmha_harness.planning.plan import STOPPED, Fate, Fates, launched
 from fmha_harness.planning.planfile import Coverage, Launches
+from fmha_harness.wording import counted
 
 _ABSENT = Launches(0, "")
 
@@ -29,7 +30,7 @@ def changes(gpu: str, old: Coverage, new: Coverage) -> list[str]:
                 f"{gpu}: {sweep} still runs {after.run} cases, but their flags or expectations differ"
             )
         elif before.run != after.run and not explained:
-            lines.append(f"{gpu}: {sweep} runs {after.run} cases, not {before.run}")
+            lines.append(f"{gpu}: {sweep} runs {counted(after.run, 'case')}, not {before.run}")
     return lines
 
 

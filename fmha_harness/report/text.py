@@ -65,7 +65,8 @@ def failure(result: Result, cwd: Path, *, several_gpus: bool = False) -> str:
         f"case:      {result.id} on {result.device}",
         f"reproduce: {reproducer(result, cwd, several_gpus=several_gpus)}",
     ]
-    output = [line[:_SHOWN_COLUMNS] for line in result.output.splitlines()]
+    repeated = f"Reason........: {result.message}"
+    output = [line[:_SHOWN_COLUMNS] for line in result.output.splitlines() if line != repeated]
     if (excess := len(output) - _SHOWN_LINES) > 0:
         output[_SHOWN_LINES // 2 : -_SHOWN_LINES // 2] = [f"[{excess} lines left out]"]
     findings = map(printable, result.diagnosis["lines"] if result.diagnosis else ())

@@ -17,6 +17,7 @@ from fmha_harness.report.result import Result
 from fmha_harness.runner import Runner
 from fmha_harness.shrinking.search import shrink
 from fmha_harness.shrinking.signature import signature
+from fmha_harness.wording import counted
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Smallest:
 
     def describe(self, cwd: Path) -> str:
         end = "" if self.finished else ", when the limit was reached; a smaller case may exist"
-        return f"smallest failing case after {self.launches} launches{end}\n{text.failure(self.result, cwd)}"
+        launches = counted(self.launches, "launch")
+        return f"smallest failing case after {launches}{end}\n{text.failure(self.result, cwd)}"
 
 
 class Shrinker:

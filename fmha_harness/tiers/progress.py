@@ -16,6 +16,7 @@ from fmha_harness.outcome import Outcome
 from fmha_harness.report import text
 from fmha_harness.report.result import Result
 from fmha_harness.report.tally import Tally
+from fmha_harness.wording import counted
 
 _FAILURES_IN_FULL = 3
 _FAILURES_IN_BRIEF = 20
@@ -58,7 +59,7 @@ class Progress:
     def summary(self, tally: Tally) -> list[str]:
         lines = [""]
         if self._verified:
-            lines += [f"Verified in {tally.outcomes[Outcome.PASSED]} cases:"]
+            lines += [f"Verified in {counted(tally.outcomes[Outcome.PASSED], 'case')}:"]
             lines += [f"  {name}: {_listing(values)}" for name, values in self._verified.items() if values]
             if self._rows["rows"]:
                 share = self._rows["rows_checked"] / self._rows["rows"]

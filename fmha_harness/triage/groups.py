@@ -15,6 +15,7 @@ from fmha_harness.report.result import Result
 from fmha_harness.triage.atoms import Atom, as_bits, atoms_for, members_of
 from fmha_harness.triage.run import compute_cap
 from fmha_harness.triage.separation import separate
+from fmha_harness.wording import counted
 
 _PASSES = (Outcome.PASSED, Outcome.XPASSED)
 Entry = tuple[Result, Case]
@@ -50,7 +51,7 @@ class Group:
     @property
     def headline(self) -> str:
         tail = ", no passes" if self.basis is Basis.CONDITION else ""
-        return f"{self.condition}: {len(self.failures)} of {self.out_of} failures{tail}"
+        return f"{self.condition}: {len(self.failures)} of {counted(self.out_of, 'failure')}{tail}"
 
     @property
     def typical_message(self) -> str:

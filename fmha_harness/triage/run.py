@@ -13,6 +13,7 @@ from fmha_harness.cases.fields import PRECISION
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.report.reader import ReportReader
 from fmha_harness.report.result import Result
+from fmha_harness.wording import counted
 
 _PRECISION_FLAGS = frozenset(PRECISION.bare_flags())
 _NAMED = 3
@@ -53,7 +54,9 @@ def read_run(path: Path) -> Run:
         raise SetupError(f"{path} holds no case: {cause}; run it again")
     notices = list(reader.notices)
     if not complete or (header and not earlier_complete):
-        notices.append(f"{path} is from a run that was cut short; only its {len(results)} cases are known")
+        notices.append(
+            f"{path} is from a run that was stopped or cut short after {counted(len(results), 'case')}"
+        )
     if failed_tests:
         named = ", ".join(test[:200] for test in failed_tests[:_NAMED])
         more = f" and {len(failed_tests) - _NAMED} more" * (len(failed_tests) > _NAMED)

@@ -77,7 +77,8 @@ def _uses_traits(group: Group) -> bool:
 
 def _rule(group: Group, name: str, by_path: bool, with_epsilon: Collection[str]) -> Iterator[str]:
     verdict = _verdict(group)
-    said = textwrap.shorten(printable(group.typical_message)[:1000], 120, placeholder=" ...")
+    said = printable(group.typical_message)[:1000]
+    said = textwrap.shorten(said if len(said) <= 120 else said.partition("; ")[0], 120, placeholder=" ...")
     reason = f"{group.condition if group.atoms else group.outcome}" + f" ({said})" * bool(said)
     arguments = repr(reason) + f", outcome={group.outcome.value!r}" * (verdict == "XFail")
     yield f"@rule(kernels={_pattern(group.kernel)!r})"

@@ -8,6 +8,7 @@ import statistics
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import pairwise
 
 import torch
@@ -21,6 +22,7 @@ from fmha_harness.oracle.timing import time_runs, visible_flops
 from fmha_harness.outcome import Outcome
 from fmha_harness.precision.recipes import with_recipe
 
+_TRACE_END = 4000
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
 )
@@ -49,14 +51,16 @@ def execute(subject: Subject, flags: Sequence[str]) -> Answer:
     try:
         case = read_case(flags)
         if case.extra_flags:
-            return _refused(255, f"Unrecognized option: {case.extra_flags[0]}. Aborting!")
+            near = get_close_matches(case.extra_flags[0][:80], FmhaArgs.table.flags, n=1)
+            hint = f"Did you mean {near[0]}?" if near else "`fmha-harness run --help` lists the flags."
+            return _refused(255, f"Unrecognized option: {case.extra_flags[0]}. Aborting!\n{hint}")
         if reason := subject.refusal(case):
             return _refused(-signal.SIGABRT, f"Unsupported config: {reason}")
         problem = subject.problem(case)
         verbosity = [value for flag, value in pairwise(flags) if flag == "-v"]
         return _run(subject, problem, verbose=verbosity[-1:] != ["0"])
     except CaseError as error:
-        return _refused(255, f"Invalid option: {error}. Aborting!")
+        return _refused(255, f"Invalid option: {error}{'.' * (not str(error).endswith('?'))} Aborting!")
     except SetupError:
         raise
     except KernelRaised as raised:
@@ -124,7 +128,9 @@ def _failure(subject: Subject, error: BaseException) -> Answer:
     if isinstance(error, NotImplementedError):
         return _refused(-signal.SIGABRT, f"Unsupported config: {summary}")
     frames = error.__traceback__.tb_next if error.__traceback__ else None  # from the kernel's own first frame
-    trace = "".join(traceback.format_exception(type(error), error, frames))[-8000:]
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    if (excess := len(trace) - 2 * _TRACE_END) > 0:  # a compiler's error ends in pages of generated code
+        trace = f"{trace[:_TRACE_END]}\n[{excess} characters left out]\n{trace[-_TRACE_END:]}"
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(summary):
         return Answer(1, stderr=f"out of memory: {summary}\n{trace}", outcome=Outcome.OOM, spent=True)
     if _DEVICE_ERROR.search(summary) or _device_is_broken(subject):

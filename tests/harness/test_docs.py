@@ -33,13 +33,18 @@ def test_the_examples_of_cases_rules_and_sweeps_run(project):
 
 
 def test_the_examples_of_a_python_kernel_and_a_bench_sweep_run_together(project):
-    project.write("my.py", examples("kernels.md")[0])
+    project.write("my.py", "\n".join(examples("kernels.md")))
     project.write("test_speed.py", examples("speed.md")[0])
     project.pytest("test_speed.py", "--fmha-kernel=my.py:attention").assert_outcomes(passed=2)
     assert all(case["metrics"]["tflops"] > 0 for case in project.cases())
+    assert project.cli("run", "my.py:declared", "-x-fp32", "-b", 1, "-s", 9).returncode == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], file

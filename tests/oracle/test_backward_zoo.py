@@ -83,3 +83,9 @@ def test_sums_in_the_input_type_pass_once_declared():
     case = case_for("gradients_summed_in_16_bits")
     assert not list(failures(training("gradients_summed_in_16_bits", gradient_tile=16), [case]))
     assert list(failures(training("gradients_summed_in_16_bits", gradient_tile=1024), [case]))
+
+
+@pytest.mark.parametrize(("device", "passes"), [("cpu", True), ("cuda", False)])
+def test_a_declaration_for_one_device_holds_only_there(device, passes):
+    function = training("gradients_summed_in_16_bits", on={device: {"gradient_tile": 16}})
+    assert (not list(failures(function, [case_for("gradients_summed_in_16_bits")]))) == passes

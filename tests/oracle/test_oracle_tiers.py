@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations, product
 
 import pytest
@@ -13,9 +14,11 @@ CLAIMS = Claims(
 )
 
 
-@pytest.mark.parametrize(("name", "strength"), [("smoke", 2), ("full", 3)])
-def test_every_combination_of_claimed_values_is_met(name, strength):
-    offered, cases = axes(CLAIMS, wide=False), tier(name, CLAIMS)
+@pytest.mark.parametrize(
+    ("name", "strength", "compiles"), [("smoke", 2, False), ("smoke", 2, True), ("full", 3, False)]
+)
+def test_every_combination_of_claimed_values_is_met(name, strength, compiles):
+    offered, cases = axes(CLAIMS, wide=False), tier(name, replace(CLAIMS, compiles=compiles))
     claimed = ["precision", "lengths", "head size", "heads", "causal", "scale", "softcap"]
 
     def having(setting):
@@ -34,6 +37,14 @@ def test_tiers_are_seeded_nested_and_follow_declared_tiles():
     assert {79, 81, 120} <= {case.seq_len for case in smoke}
 
 
+def test_a_kernel_that_compiles_gets_fewer_variants():
+    def variants(claims):
+        fields = ("precision", "head_dim", "num_head", "num_kv_heads", "scale_bmm1", "softcap")
+        return {tuple(getattr(case, field) for field in fields) for case in tier("smoke", claims)}
+
+    assert len(variants(replace(CLAIMS, compiles=True))) <= len(variants(CLAIMS)) / 2
+
+
 def test_a_causal_only_kernel_still_gets_a_whole_tier():
     assert sum(case.causal for case in build_tier("smoke", CLAIMS, lambda case: case.causal)) > 100
 
@@ -46,6 +57,9 @@ def test_a_causal_only_kernel_still_gets_a_whole_tier():
         ({"head_dim": 64}, "did you mean 'head_dims'"),
         ({"tiles": [0]}, "above 0"),
         ({"level": "O3"}, "no level 'O3'"),
+        ({"on": {"level": "O2"}}, "on must look like"),
+        ({"on": {"cpu": {"level": "O3"}}}, "no level 'O3'"),
+        ({"on": {"cpu": {"levle": "O2"}}}, "did you mean 'level'"),
     ],
 )
 def test_a_bad_declaration_is_refused(declared, message):

@@ -167,6 +167,7 @@ def test_a_kernel_that_cannot_be_loaded_is_one_set_up_error(project, name, sourc
         ("-skip-checks", 0, "DISABLED"),
         ("-causal-mask", -signal.SIGABRT, "Unsupported config: it has no parameter named causal"),
         ("-nonsense", 255, "Unrecognized option: -nonsense. Aborting!"),
+        ("-causal", 255, "Did you mean -causal-mask?"),
     ],
 )
 def test_run_behaves_as_the_binary(project, flags, code, text):

@@ -57,7 +57,16 @@ Result execute(const Problem& problem, bool on_gpu) {
   return result;
 }
 
+int print_help(Program program, const char* name) {
+  std::printf("usage: %s [FLAG...]\nRuns one attention case and checks it. -h is heads.\n\n", name);
+  for (const auto& [flag, takes_value] : list_flags(program)) {
+    std::printf("  %s%s\n", flag.c_str(), takes_value ? " VALUE" : "");
+  }
+  return 0;
+}
+
 int run_or_throw(Program program, int argc, char** argv) {
+  if (argc == 2 && std::string(argv[1]) == "--help") return print_help(program, argv[0]);
   std::string command;
   for (int n = 0; n < argc; ++n) command += (n ? " " : "") + std::string(argv[n]);
   const Problem problem = make_problem(parse_flags(program, {argv + (argc > 0), argv + argc}));
