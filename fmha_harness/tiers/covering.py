@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import product
+from itertools import combinations, cycle, product
 
 import covertable
 
@@ -28,12 +28,32 @@ def cover(axes: Axes, strength: int, seed: int, *, compiles: bool = False) -> li
     built_in = {axis: size for axis, size in sizes.items() if axis not in RUN_TIME_AXES}
     if compiles and strength == 2 and 1 < len(built_in) < len(sizes):
         rows = _on_few_variants(rows, _array(built_in, strength, seed))
+    if "lengths" in sizes:
+        rows += _off_thin_shapes(rows, axes["lengths"])
     return [[settings[row.get(axis, 0)] for axis, settings in axes.items()] for row in rows]
 
 
 def _array(sizes: dict[str, int], strength: int, seed: int) -> list[Row]:
     factors = {axis: list(range(size)) for axis, size in sizes.items()}
     return list(covertable.make(factors, strength=min(strength, len(factors)), salt=str(seed)))
+
+
+def _off_thin_shapes(rows: list[Row], shapes: list[Setting]) -> list[Row]:
+    """One query or one key makes most features moot, so a pair that occurs only there gets another row."""
+
+    def pairs(row: Row) -> set[tuple[tuple[str, int], ...]]:
+        return set(combinations(sorted(item for item in row.items() if item[0] != "lengths"), 2))
+
+    sides = [(shape.get("seq_len_q", shape["seq_len"]), shape["seq_len"]) for shape in shapes]
+    others = cycle(n for n, both in enumerate(sides) if min(both) > 16 and max(both) <= 256)
+    thin = [row for row in rows if min(sides[row["lengths"]]) <= 1]
+    met = set().union(*(pairs(row) for row in rows if row not in thin))
+    added = []
+    for row in thin:
+        if not pairs(row) <= met and (shape := next(others, None)) is not None:
+            met |= pairs(row)
+            added.append(row | {"lengths": shape})
+    return added
 
 
 def _on_few_variants(rows: list[Row], variants: list[Row]) -> list[Row]:

@@ -1,10 +1,11 @@
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 import pytest
 from in_process import tier
 
 from fmha_harness import HarnessError, kernel
+from fmha_harness.cases.meaning import query_length
 from fmha_harness.contract.claims import Claims
 from fmha_harness.tiers.axes import axes
 from fmha_harness.tiers.build import build_tier
@@ -27,6 +28,16 @@ def test_every_combination_of_claimed_values_is_met(name, strength, compiles):
     holders = [[having(setting) for setting in offered[axis]] for axis in claimed]
     for some in combinations(holders, strength):
         assert all(set.intersection(*sets) for sets in product(*some))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_pair_is_met_only_with_one_query_or_key(seed):
+    claims = replace(CLAIMS, head_dims=())
+    cases = [case for case in tier("smoke", claims, seed) if min(query_length(case), case.seq_len) > 1]
+    settings = list(chain(*axes(claims, wide=False).values()))
+    for fields in combinations(("precision", "head_dim", "causal", "softcap"), 2):
+        values = [{setting[field] for setting in settings if field in setting} for field in fields]
+        assert set(product(*values)) <= {tuple(getattr(case, field) for field in fields) for case in cases}
 
 
 def test_tiers_are_seeded_nested_and_follow_declared_tiles():
