@@ -27,7 +27,7 @@ def test_debug_on_the_bundled_kernel(project, workers):
     assert {line["schema"] for line in project.lines()} == {1}
     case = next(case for case in project.cases() if "test_default" in case["test"])
     assert (case["id"], case["device"], case["rules_device"]) == ("fp16-s256-d64-b1-h1", "cpu", "A100 (sm80)")
-    assert case["seconds"] > 0
+    assert (case["seconds"] > 0) != case["reused"]  # with two workers, its twin may get there first
     assert b"SUCCESS" in subprocess.run(case["argv"], capture_output=True, check=True).stdout
 
 

@@ -52,7 +52,7 @@ def test_a_report_that_was_cut_short_is_used_with_a_notice(project, command, goo
     ran = command(*args)
     assert ran.code != 2
     assert "line 4 was cut short" in ran.err
-    assert "only its 2 cases are known" in ran.err
+    assert "cut short after 2 cases" in ran.err
 
 
 def test_a_run_that_was_cut_short_is_noticed_among_joined_reports(project, command, good):

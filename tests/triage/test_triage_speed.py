@@ -180,7 +180,7 @@ def test_namesakes_are_not_mixed_up(compare, field):
 
 def test_a_test_that_now_stops_at_its_first_case_is_still_matched(compare):
     ran = compare([result(A, test="t"), result(B, test="t")], [result(A, "crash", test="t")])
-    assert "1 cases in both, 1 changed outcome, 1 disappeared, 0 new" in ran.out
+    assert "1 case in both, 1 changed outcome, 1 disappeared, 0 new" in ran.out
 
 
 def test_a_time_that_can_not_be_compared_is_mentioned(compare):
