@@ -3,7 +3,7 @@ BIN := .venv/bin
 ENVS := build/env
 ADAPTER_EXTRAS := onnxruntime,jax,triton
 
-.PHONY: setup run test test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
+.PHONY: setup run test test-slow test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -14,7 +14,10 @@ setup: .venv/installed ## Make .venv and build bin/
 	$(BIN)/fmha-harness build
 
 test: setup ## Test the harness itself
-	$(BIN)/pytest -n 2 -m "not toolchain" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
+	$(BIN)/pytest -n 2 -m "not toolchain and not slow" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
+
+test-slow: setup ## The few tests that take ten seconds or more
+	$(BIN)/pytest -n 2 -m slow
 
 test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel
 	$(BIN)/pytest -n 2 -m toolchain

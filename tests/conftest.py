@@ -19,7 +19,10 @@ TESTS = Path(__file__).parent
 OWN_FOLDERS = {
     TESTS / name for name in ("adapters", "bundled", "fleet", "gpu", "harness", "oracle", "triage")
 }
-OWN_MARKERS = {"toolchain": "makes a build or an environment of its own; run with `make test-toolchain`"}
+OWN_MARKERS = {
+    "toolchain": "makes a build or an environment of its own; run with `make test-toolchain`",
+    "slow": "takes ten seconds or more; run with `make test-slow`",
+}
 
 
 def pytest_configure(config):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.util
 import inspect
@@ -45,6 +46,7 @@ def load(name: str, base: Path) -> Subject:
     # OpenMP's threads spin between the oracle's many small steps. On a busy machine that costs tenfold.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
+        _import_torch()
         from fmha_harness.oracle.subject import Subject
 
         if is_library(name):
@@ -56,6 +58,18 @@ def load(name: str, base: Path) -> Subject:
         raise
     except BaseException as error:
         raise SetupError(f"the kernel {name} can't be loaded: {_explain(error)}") from None
+
+
+def _import_torch() -> None:
+    """A quarter of its time would go to the garbage collector, searching objects that never die."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _function(target: str, base: Path) -> Callable[..., Any]:

@@ -49,6 +49,7 @@ def test_a_library_without_an_extra_has_its_own_advice(monkeypatch, adapter, mod
     assert fix in complaint(monkeypatch, adapter, module)
 
 
+@pytest.mark.slow
 def test_check_stops_with_one_line_and_a_dry_run_goes_on(project):
     project.write("jax.py", "raise ModuleNotFoundError(name='jax')")
     result = project.cli("check", "jax")

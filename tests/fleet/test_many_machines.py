@@ -124,6 +124,7 @@ def test_never_called(dryrun):
 """
 
 
+@pytest.mark.slow
 def test_shards_are_disjoint_complete_and_balanced_and_merge_misses_nothing(
     project, log, fake_gpus, monkeypatch
 ):

@@ -151,6 +151,7 @@ def test_explain_takes_an_id_or_flags_and_shows_every_rule(project):
     assert "corner_case_rule skip no kernel has s = 16 with d = 64" in outside
 
 
+@pytest.mark.slow
 def test_check_says_how_coverage_changed_under_the_gates_of_the_file(project, monkeypatch):
     project.write("test_it.py", SMALL)
     monkeypatch.setenv("ENABLE_SM89_QMMA", "1")

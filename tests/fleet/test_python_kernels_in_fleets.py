@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from fmha_harness import FmhaArgs
 from fmha_harness.devices.catalogue import detected_gpu
 from fmha_harness.devices.nvml import Machine
@@ -25,6 +27,7 @@ def attend(q, k, v, scale):
 CASE = "FmhaArgs(seq_len=16, min_seq_len=16, head_dim=16, precision='bf16')"
 
 
+@pytest.mark.slow
 def test_a_changed_source_file_invalidates_a_pass_even_if_it_is_imported_late(project):
     project.write("mine.py", KERNEL)
     project.write("parts.py", PARTS)

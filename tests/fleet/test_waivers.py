@@ -215,6 +215,7 @@ def test_the_audit_finds_idle_shadowed_and_expired_rules_and_untested_features(p
     assert project.cli("rules", "audit", "test_it.py", "--gpu=sm75").returncode == 0
 
 
+@pytest.mark.slow
 def test_rules_new_writes_a_rule_that_applies_and_a_test_that_can_fail(project):
     assert project.cli("rules", "new", "no_wide_heads").returncode == 0
     test, rule = "tests/test_rule_no_wide_heads.py", project.path / "rules/no_wide_heads.py"

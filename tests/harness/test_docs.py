@@ -32,6 +32,7 @@ def test_the_examples_of_cases_rules_and_sweeps_run(project):
     assert "no_fp8_before_ada" in project.cli("rules").stdout
 
 
+@pytest.mark.slow
 def test_the_examples_of_a_python_kernel_and_a_bench_sweep_run_together(project):
     project.write("my.py", "\n".join(examples("kernels.md")))
     project.write("test_speed.py", examples("speed.md")[0])

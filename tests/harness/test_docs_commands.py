@@ -42,6 +42,7 @@ def test_a_command_has_valid_options(command):
 @pytest.mark.parametrize(
     "command", commands("pytest", sorted(PAGES.keys() - {"fleets.md"}))
 )  # tests/fleet runs those
+@pytest.mark.slow
 def test_a_pytest_command_selects_tests(project, command):
     project.use_bundled_kernel()
     command = re.sub(r"--fmha-kernel=(/?path\S+|KERNEL|my\.py\S+)", "--fmha-kernel=bin/fmha.exe", command)

@@ -102,6 +102,7 @@ def test_smoke_touches_every_field_that_the_bundled_binary_has():
     assert untouched <= {*lacked.split(), *no_feature.split()}
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_every_command_and_needs_no_binary(project):
     result = project.pytest("-m", "fmha", "--dry-run", "--mock-gpu", "sm80", "-q")
     assert result.ret == 0

@@ -27,6 +27,7 @@ def test_the_bundled_library_in_every_precision():
     assert {"fp16_fp32", "bf16"} <= set(claims.precisions)
 
 
+@pytest.mark.slow
 def test_a_library_serves_the_sweeps_and_is_named_as_the_bundled_one(project):
     project.use_bundled_kernel()
     result = project.pytest(

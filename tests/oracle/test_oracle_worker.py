@@ -55,6 +55,7 @@ def kernels(project):
     project.write("moody.py", MOODY)
 
 
+@pytest.mark.slow
 def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventually, is_gone):
     project.write(
         "test_it.py",

@@ -43,6 +43,7 @@ def test_the_smoke_tier_catches(name):
 
 
 @pytest.mark.parametrize("name", zoo.HUGE_FAULTS)
+@pytest.mark.slow
 def test_the_full_tiers_sizes_catch(name):
     function = zoo.HUGE_FAULTS[name]()
     subject = Subject(function)

@@ -31,6 +31,7 @@ def test_plan_shows_recipes_against_devices(project):
     assert {"sm75", "Intel NPU", "Qualcomm AI 100"} <= running("fp16_mixed") - running(PLAIN)
 
 
+@pytest.mark.slow
 def test_a_recipe_applies_to_every_case_and_its_own_error_is_reported_apart(project):
     project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep(grid(seq_len=40))")
     options = ["test_it.py", "--fmha-kernel=emulated", "--fmha-recipe=FP16-with-MXFP8-mixed"]

@@ -168,6 +168,7 @@ KERNEL = """
 """
 
 
+@pytest.mark.slow
 def test_from_a_failed_check_to_a_bug_report(project, command):
     project.write("src/mine.py", KERNEL)
     project.write("src/neighbour.py", "REACH = 1")
