@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import combinations, cycle, product
+from typing import Any
 
 import covertable
 
@@ -44,7 +45,9 @@ def _off_thin_shapes(rows: list[Row], shapes: list[Setting]) -> list[Row]:
     def pairs(row: Row) -> set[tuple[tuple[str, int], ...]]:
         return set(combinations(sorted(item for item in row.items() if item[0] != "lengths"), 2))
 
-    sides = [(shape.get("seq_len_q", shape["seq_len"]), shape["seq_len"]) for shape in shapes]
+    sides: list[tuple[Any, Any]] = [
+        (shape.get("seq_len_q", shape["seq_len"]), shape["seq_len"]) for shape in shapes
+    ]
     others = cycle(n for n, both in enumerate(sides) if min(both) > 16 and max(both) <= 256)
     thin = [row for row in rows if min(sides[row["lengths"]]) <= 1]
     met = set().union(*(pairs(row) for row in rows if row not in thin))
