@@ -5,7 +5,7 @@ from fmha_harness.cases.meaning import Group, masking, sequence_groups
 
 _KERNELS = ["torch-sdpa", "torch-sdpa-cudnn"]
 _SEEN = "seen with torch 2.11 and cuDNN 9.19"
-_ENOUGH_DRAWS = 96
+_ENOUGH_DRAWS = 90
 """Pairs times the rarer outcome's rate squared, at which a correlation of 0.75 passes the oracle's bound."""
 
 
@@ -32,13 +32,13 @@ def cudnn_mask_is_finite(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: D
 
 @rule(kernels=_KERNELS)
 def cudnn_dropout_is_correlated(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device) -> XFail | None:
-    """Rows two apart drop mostly the same keys. A small mask has too few draws to show it."""
+    """Four rows of each eight drop the same keys. A small mask has too few draws to show it."""
     case = case.as_fmha()
     if not case.dropout_p:
         return None
     causal, pairs = masking(case).causal, 0
     for sequences, queries, keys in _given_to_cudnn(case, kernel, hardware):
-        seen = (max(keys - queries + row + 1, 0) if causal else keys for row in range(queries - 2))
+        seen = (max(keys - queries + row + 1, 0) if causal else keys for row in range(queries) if queries > 2)
         pairs += sequences * case.num_head * sum(seen)
     if pairs * min(case.dropout_p, 1 - case.dropout_p) ** 2 < _ENOUGH_DRAWS:
         return None

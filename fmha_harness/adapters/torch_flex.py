@@ -25,6 +25,8 @@ def _unfused(q: Tensor, *args: Any, **options: Any) -> Any:
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
     """A variant takes seconds to compile, so each is made for all lengths and strides at once."""
+    if q.device.type != "cpu":  # the CUDA lowering of torch 2.11 must know that a head count is 1
+        return _compiled(q, k, v, *args, **options)
     q = q.clone(memory_format=torch.contiguous_format)  # each order of Q's strides would be one more
     with shapes.patch(use_duck_shape=False, backed_size_oblivious=True):  # type: ignore[attr-defined]
         try:

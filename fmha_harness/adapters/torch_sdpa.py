@@ -17,10 +17,12 @@ from fmha_harness.cases.meaning import masking, sequence_groups
 
 _HAS_GQA = torch.__version__ >= "2.5"
 _NO_KERNEL = re.compile("No available kernel|No viable backend")
-_FUSED = {
+_FUSED: dict[str, dict[str, Any]] = {
     "cpu": {"gradient_tile": 32},  # it sums gradients in the input type: see docs/adapters.md
     "cuda": {"deterministic_backward": False},  # they sum dQ with atomics
 }
+_MAY_BE_CUDNN = _FUSED | {"cuda": {"deterministic": False, "deterministic_backward": False}}
+"""As torch documents. With one query, its last bit differs now and then between calls."""
 
 
 def _adapter(backend: SDPBackend | None, **declared: Any) -> Callable[..., Tensor]:
@@ -106,8 +108,8 @@ def _fused(backend: SDPBackend, **declared: Any) -> Callable[..., Tensor]:
     return _adapter(backend, refuses=partial(_refusal, backend), **declared)
 
 
-attention = _adapter(None)
+attention = _adapter(None, on=_MAY_BE_CUDNN)
 math = _adapter(SDPBackend.MATH)
 flash = _fused(SDPBackend.FLASH_ATTENTION)
 efficient = _fused(SDPBackend.EFFICIENT_ATTENTION, devices="cuda")
-cudnn = _fused(SDPBackend.CUDNN_ATTENTION, devices="cuda", precisions=("fp16_fp32", "bf16"))
+cudnn = _fused(SDPBackend.CUDNN_ATTENTION, devices="cuda", precisions=("fp16_fp32", "bf16"), on=_MAY_BE_CUDNN)
