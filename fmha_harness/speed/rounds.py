@@ -10,13 +10,15 @@ from fmha_harness.cases.args import Case
 from fmha_harness.launch.dialect import Reading
 from fmha_harness.launch.kernel import Kernel
 from fmha_harness.speed.work import visible_flops
-from fmha_harness.speed.yardstick import yardstick_us
+from fmha_harness.speed.yardstick import matmul_us, yardstick_us
 
 _LEAST_ROUNDS = 9
-_LIMITS = {"steady": (40, 1.0), "unsteady": (300, 8.0)}
+_LIMITS = {"steady": (40, 1.0), "unsteady": (300, 8.0), "unsettled": (1500, 16.0)}
 """Rounds and seconds. A busy machine can be slow for seconds on end, so it is watched for longer."""
 _STEADY = 1.1
 """Three rounds in four are within this factor of the fastest."""
+_SETTLED = 1.03
+"""`time_us` is within this factor of the fastest round."""
 _ROUND_US = {"cpu": 1e3, "gpu": 2e4}
 """The kernel's time in one round. On a CPU, a short round has a chance to run undisturbed."""
 _MOST_RUNS = 1000
@@ -32,6 +34,7 @@ def timed(kernel: Kernel, case: Case, verified: Reading) -> Reading:
     on_cpu = not kernel.hardware(case).is_gpu and (verified.device or "CPU").upper().startswith("CPU")
     times: list[float] = []
     yardsticks: list[float] = []
+    matmuls: list[float] = []
     runs, started = case.runs or 1, time.monotonic()
     while not _enough(times, time.monotonic() - started):
         affordable = min(round(_WARM_UP_US / min(times)), _WARM_UP_RUNS) if times else 0
@@ -44,12 +47,16 @@ def timed(kernel: Kernel, case: Case, verified: Reading) -> Reading:
             return verified
         if on_cpu:
             yardsticks.append(yardstick_us(min(times) * runs / 1e6))
+            matmuls.append(matmul_us())
         wanted = round(_ROUND_US["cpu" if on_cpu else "gpu"] / min(times))
         runs = case.runs or min(max(wanted, 1), _MOST_RUNS)
     # The oracle's rate counts only visible keys already.
     work = visible_flops(case) if kernel.kind == "binary" else reading.metrics["tflops"] * times[-1] * 1e6
     kept = {name: value for name, value in verified.metrics.items() if name not in _OF_ONE_LAUNCH}
     figures = _figures("time", times) | _figures("yardstick", yardsticks) | {"rounds": len(times)}
+    if on_cpu:  # a round of twice the least time was interrupted
+        pairs = zip(times, matmuls, strict=True)
+        figures["time_in_matmuls"] = statistics.median(t / unit for t, unit in pairs if t < 2 * min(times))
     rate = {"tflops": work / figures["time_us"] / 1e6} if work else {}
     return replace(verified, metrics=kept | figures | rate)
 
@@ -58,7 +65,8 @@ def _enough(times: list[float], elapsed: float) -> bool:
     if len(times) < _LEAST_ROUNDS:
         return False
     steady = statistics.quantiles(times)[2] <= _STEADY * min(times)
-    rounds, seconds = _LIMITS["steady" if steady else "unsteady"]
+    settled = _figures("time", times)["time_us"] <= _SETTLED * min(times)
+    rounds, seconds = _LIMITS["steady" if steady else "unsteady" if settled else "unsettled"]
     return len(times) >= rounds or elapsed >= seconds
 
 

@@ -53,9 +53,14 @@ def judge(old: Metrics, new: Metrics, tolerance: float = DEFAULT_TOLERANCE) -> C
         # A neighbour on the same core slows attention about twice as much as it slows the yardstick.
         drift = (new["yardstick_us"] / old["yardstick_us"]) ** 2
         least, most = least / max(drift, 1), most / min(drift, 1)
+    paired = ratio
+    if all(_LEAST_US < run.get("time_in_matmuls", 0) < _MOST_US for run in (old, new)):
+        # The machine can be slow for a whole run. Set against the work beside each round, that cancels.
+        paired = new["time_in_matmuls"] / old["time_in_matmuls"]
+        least, most = min(least, paired), max(most, paired)
     limit = 1 + tolerance
-    if ratio > limit and least > math.sqrt(limit):
+    if min(ratio, paired) > limit and least > math.sqrt(limit):
         return Change(Speed.SLOWER, ratio, least, most)
-    if ratio < 1 / limit and most < 1 / math.sqrt(limit):
+    if max(ratio, paired) < 1 / limit and most < 1 / math.sqrt(limit):
         return Change(Speed.FASTER, ratio, least, most)
     return Change(Speed.SAME if 1 / limit <= least and most <= limit else Speed.NOISY, ratio, least, most)

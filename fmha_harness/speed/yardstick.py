@@ -1,10 +1,14 @@
-"""A fixed piece of work, timed between a CPU kernel's rounds. It shows a change in the machine itself."""
+"""Fixed pieces of work, timed between a CPU kernel's rounds. They show a change in the machine itself."""
 
 import time
 import zlib
 
+import numpy as np
+
 _DATA = bytes(range(256)) * 1024
 _LONGEST = 0.02
+_MATRIX = np.ones((64, 64), np.float32)  # too small for BLAS to start threads
+_PRODUCTS = 60
 
 
 def yardstick_us(seconds: float) -> float:
@@ -14,3 +18,12 @@ def yardstick_us(seconds: float) -> float:
         zlib.adler32(_DATA)
         units += 1
     return (time.perf_counter() - started) * 1e6 / units
+
+
+def matmul_us() -> float:
+    """A neighbour on the same core slows this as much as it slows attention, and the yardstick far less."""
+    np.matmul(_MATRIX, _MATRIX)
+    started = time.perf_counter()
+    for _ in range(_PRODUCTS):
+        np.matmul(_MATRIX, _MATRIX)
+    return (time.perf_counter() - started) * 1e6 / _PRODUCTS

@@ -53,6 +53,7 @@ def test_a_python_kernel_is_timed_in_rounds(project):
     project.pytest("test_timed.py", "--fmha-kernel=torch-sdpa").assert_outcomes(passed=1)
     figures = project.cases()[0]["metrics"]
     assert figures["time_min_us"] <= figures["time_us"] <= figures["time_median_us"]
+    assert figures["time_in_matmuls"] > 0
     assert figures["tflops"] * figures["time_us"] * 1e6 == pytest.approx(2 * 5050 * 128, rel=1e-3)
 
 
@@ -123,6 +124,10 @@ def test_a_gpu_is_timed_by_its_own_events(monkeypatch):
         (timing(100, spread=0.2), timing(100), "too noisy to tell"),
         (timing(100, yardstick_us=10), timing(140, yardstick_us=14), "too noisy to tell"),
         (timing(100, yardstick_us=10), timing(250, yardstick_us=14), "slower"),
+        (timing(100, time_in_matmuls=10), timing(170, time_in_matmuls=10.8), "too noisy to tell"),
+        (timing(170, time_in_matmuls=10.8), timing(100, time_in_matmuls=10), "too noisy to tell"),
+        (timing(100, time_in_matmuls=10), timing(100, time_in_matmuls=12), "too noisy to tell"),
+        (timing(100, time_in_matmuls=10), timing(120, time_in_matmuls=12), "slower"),
         ({"time_us": 100}, {"time_us": 300}, "too noisy to tell"),
     ],
 )
