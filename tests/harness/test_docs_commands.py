@@ -1,7 +1,9 @@
 """The manual's shell examples. Those that show output are run; the rest are parsed or collected."""
 
+import os
 import re
 import shlex
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -25,7 +27,8 @@ def commands(program, pages=PAGES):
 
 
 @pytest.mark.parametrize(("page", "command", "shown"), SESSIONS)
-def test_a_command_prints_what_is_shown(project, page, command, shown):
+def test_a_command_prints_what_is_shown(project, monkeypatch, page, command, shown):
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # as if activated
     for source in re.findall(r"```python\n(.*?)```", PAGES[page], re.S)[:1]:
         project.write("my.py", source)
     printed = " ".join(project.cli(*shlex.split(command)).stdout.split())
