@@ -22,7 +22,7 @@ _FUSED: dict[str, dict[str, Any]] = {
     "cuda": {"deterministic_backward": False},  # they sum dQ with atomics
 }
 _MAY_BE_CUDNN = _FUSED | {"cuda": {"deterministic": False, "deterministic_backward": False}}
-"""As torch documents. With one query, its last bit differs now and then between calls."""
+"""As torch documents. With one query, an element differs now and then between calls."""
 
 
 def _adapter(backend: SDPBackend | None, **declared: Any) -> Callable[..., Tensor]:
