@@ -27,13 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """The kernel runs in this very process, where a debugger or a sanitizer can see it."""
-    if args.flags in (["--help"], ["-h"]) and is_for_oracle(args.kernel, Path.cwd()):
-        args.show_help()
-        return 0
     if not is_for_oracle(args.kernel, Path.cwd()):
         path = absolute(args.kernel, Path.cwd())
         require_executable(path)
         os.execv(path, [str(path), *args.flags])
+    if args.flags in (["--help"], ["-h"]):
+        args.show_help()
+        return 0
     subject = load(args.kernel, Path.cwd())
     from fmha_harness.worker.execute import execute as answer_for
 

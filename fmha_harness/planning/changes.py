@@ -21,7 +21,7 @@ def changes(gpu: str, old: Coverage, new: Coverage) -> list[str]:
     for (precision, what), moved in head_dims.items():
         total, sizes = sum(count for _, count in moved), ", ".join(str(size) for size, _ in moved)
         what = what.format(s="s" * (total == 1), are="is" if total == 1 else "are")
-        lines.append(f"{gpu}: {total} {precision} case{'s' * (total != 1)} with d = {sizes} {what}")
+        lines.append(f"{gpu}: {counted(total, f'{precision} case')} with d = {sizes} {what}")
     explained = bool(lines)
     for sweep in sorted({*old.sweeps, *new.sweeps}):
         before, after = old.sweeps.get(sweep, _ABSENT), new.sweeps.get(sweep, _ABSENT)

@@ -55,8 +55,8 @@ def timed(kernel: Kernel, case: Case, verified: Reading) -> Reading:
     kept = {name: value for name, value in verified.metrics.items() if name not in _OF_ONE_LAUNCH}
     figures = _figures("time", times) | _figures("yardstick", yardsticks) | {"rounds": len(times)}
     if on_cpu:  # a round of twice the least time was interrupted
-        pairs = zip(times, matmuls, strict=True)
-        figures["time_in_matmuls"] = statistics.median(t / unit for t, unit in pairs if t < 2 * min(times))
+        pairs, interrupted = zip(times, matmuls, strict=True), 2 * figures["time_min_us"]
+        figures["time_in_matmuls"] = statistics.median(t / unit for t, unit in pairs if t < interrupted)
     rate = {"tflops": work / figures["time_us"] / 1e6} if work else {}
     return replace(verified, metrics=kept | figures | rate)
 

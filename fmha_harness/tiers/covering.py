@@ -49,8 +49,9 @@ def _off_thin_shapes(rows: list[Row], shapes: list[Setting]) -> list[Row]:
         (shape.get("seq_len_q", shape["seq_len"]), shape["seq_len"]) for shape in shapes
     ]
     others = cycle(n for n, both in enumerate(sides) if min(both) > 16 and max(both) <= 256)
-    thin = [row for row in rows if min(sides[row["lengths"]]) <= 1]
-    met = set().union(*(pairs(row) for row in rows if row not in thin))
+    is_thin = [min(both) <= 1 for both in sides]
+    thin = [row for row in rows if is_thin[row["lengths"]]]
+    met = set().union(*(pairs(row) for row in rows if not is_thin[row["lengths"]]))
     added = []
     for row in thin:
         if not pairs(row) <= met and (shape := next(others, None)) is not None:
