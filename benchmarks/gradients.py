@@ -8,9 +8,9 @@ from _measure import ROOT
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
-from fmha_harness.runner import Runner
-from fmha_harness.settings import Settings, read_count
-from fmha_harness.tiers.build import TIERS, build_tier
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.settings import Settings, read_count
+from fmha_harness.search.build import TIERS, build_tier
 
 
 def options() -> argparse.Namespace:

@@ -10,7 +10,7 @@ from pathlib import Path
 from _measure import PYTEST, ROOT, empty_tests, judge, seconds
 
 from fmha_harness import grid
-from fmha_harness.launch.kernel import BUILD_GATES
+from fmha_harness.kernels.kernel import BUILD_GATES
 from fmha_harness.project import write_project
 
 ROUNDS = 3

@@ -4,13 +4,13 @@ import torch
 
 from fmha_harness import FmhaArgs
 from fmha_harness.adapters import emulated
+from fmha_harness.attention.precision.recipes import RECIPES, with_recipe
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import Probe, Values
 from fmha_harness.oracle.quantize import GAINS
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
-from fmha_harness.precision.recipes import RECIPES, with_recipe
-from fmha_harness.report.text import markdown_table
+from fmha_harness.results.text import markdown_table
 
 SEEDS = range(4)
 

@@ -11,8 +11,8 @@ from _measure import HARNESS, judge, seconds
 
 from fmha_harness import FmhaArgs
 from fmha_harness.devices.nvml import detect
-from fmha_harness.runner import Runner
-from fmha_harness.settings import Settings
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.settings import Settings
 
 LONG, DIM = 131072, 128
 # With Q = 0 attention is the mean of V. That costs nothing, so the time and the memory are the oracle's.

@@ -9,7 +9,7 @@ import torch
 from _measure import ROOT, judge
 
 from fmha_harness.adapters import emulated
-from fmha_harness.fleet.shards import read_shard
+from fmha_harness.attention.precision.recipes import RECIPES
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.finding import Evidence, Fault
@@ -19,8 +19,8 @@ from fmha_harness.oracle.masks import visibility
 from fmha_harness.oracle.probes import Probe, Values, all_probes
 from fmha_harness.oracle.subject import KernelRaised, Subject
 from fmha_harness.oracle.trial import Trial
-from fmha_harness.precision.recipes import RECIPES
-from fmha_harness.report.text import markdown_table
+from fmha_harness.results.shards import read_shard
+from fmha_harness.results.text import markdown_table
 
 sys.path.insert(0, str(ROOT / "tests/oracle"))
 import zoo

@@ -1,5 +1,7 @@
 """A test harness for fused attention kernels."""
 
+from fmha_harness import _released
+from fmha_harness.api.harness import apply_rule, fmha_harness
 from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
 from fmha_harness.cases.builders import (
     combinations_base,
@@ -21,14 +23,15 @@ from fmha_harness.cases.builders import (
 )
 from fmha_harness.contract.claims import kernel
 from fmha_harness.devices.device import Device
-from fmha_harness.engine.discovery import export_rules
-from fmha_harness.engine.rule import rule, unless, when
-from fmha_harness.engine.verdicts import Mock, Skip, Warn, XFail, first_skip
 from fmha_harness.errors import CaseError, HarnessError
-from fmha_harness.harness import apply_rule, fmha_harness
-from fmha_harness.launch.kernel import Kernel
-from fmha_harness.outcome import Outcome
-from fmha_harness.sweep import Sweep, idfn
+from fmha_harness.filters.discovery import export_rules
+from fmha_harness.filters.rule import rule, unless, when
+from fmha_harness.filters.verdicts import Mock, Skip, Warn, XFail, first_skip
+from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.running.sweep import Sweep, idfn
+
+_released.install()
 
 __all__ = [
     "CaseError",

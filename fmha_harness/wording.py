@@ -1,6 +1,15 @@
-"""Small helpers for messages."""
+"""Text for messages."""
+
+import re
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def counted(number: int, noun: str) -> str:
     """As in `1 case` and `2 launches`."""
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def printable(text: str) -> str:
+    """Without colour codes and control characters, which could drive a terminal or break XML."""
+    return _CONTROL.sub("", text)

@@ -1,7 +1,7 @@
 """Faults in JAX's dot_product_attention. docs/adapters.md has a reproducer for each."""
 
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
-from fmha_harness.cases.meaning import sequence_groups
+from fmha_harness.cases.geometry import sequence_groups
 
 
 @rule(kernels="jax")

@@ -1,7 +1,7 @@
 """Keeps a case within the device's memory."""
 
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, Skip, rule
-from fmha_harness.cases.meaning import query_length
+from fmha_harness.cases.geometry import query_length
 from fmha_harness.devices.device import HOST_MEMORY
 
 _BYTES_AN_ELEMENT = {"binary": 1, "python": 10, "library": 10}

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from _pytest.mark.expression import Expression
 
-from fmha_harness.launch.kernel import BUILD_GATES
+from fmha_harness.kernels.kernel import BUILD_GATES
 from fmha_harness.plugin.planning import PLANNING
 from fmha_harness.project import write_project
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fmha_harness import kernel
+from fmha_harness.attention.precision import casts
+from fmha_harness.attention.precision.formats import FORMATS, HIF8, INT4, Format
+from fmha_harness.attention.precision.quantizers import apply_scale
+from fmha_harness.attention.precision.recipes import QUANTIZERS
 from fmha_harness.contract.claims import KV_PRECISIONS
-from fmha_harness.precision import casts
-from fmha_harness.precision.formats import FORMATS, HIF8, INT4, Format
-from fmha_harness.precision.quantizers import apply_scale
-from fmha_harness.precision.recipes import QUANTIZERS
 
 Scale = Tensor | float
 _TILE = 128

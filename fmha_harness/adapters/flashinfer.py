@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
-from fmha_harness.cases.meaning import masking
+from fmha_harness.cases.geometry import masking
 
 _WORKSPACE_BYTES = 256 << 20
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band, band_mask
-from fmha_harness.cases.meaning import masking, sequence_groups
+from fmha_harness.cases.geometry import masking, sequence_groups
 
 _DECLARED: dict[str, Any] = {
     "devices": "cpu",

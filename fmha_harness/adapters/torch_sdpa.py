@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_harness import FmhaArgs, kernel
-from fmha_harness.cases.meaning import masking, sequence_groups
+from fmha_harness.cases.geometry import masking, sequence_groups
 
 _HAS_GQA = torch.__version__ >= "2.5"
 _NO_KERNEL = re.compile("No available kernel|No viable backend")

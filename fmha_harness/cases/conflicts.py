@@ -1,8 +1,8 @@
 """Combinations of fields that have no meaning. What one kernel can't do is a rule, not a conflict."""
 
+from fmha_harness.attention.precision.recipes import QUANTIZERS, find_recipe
 from fmha_harness.cases.fields import FmhaFields
 from fmha_harness.errors import CaseError, suggest
-from fmha_harness.precision.recipes import QUANTIZERS, find_recipe
 
 _EXCLUSIVE = (
     ("causal", "sliding_or_chunked_causal", "bidirectional", "custom_mask"),

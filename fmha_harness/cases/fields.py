@@ -6,7 +6,7 @@ None means "leave the flag out". Flags are rendered in this order, which puts `-
 
 from typing import Annotated, NamedTuple
 
-from fmha_harness.cases.spelling import (
+from fmha_harness.attention.spelling import (
     Choice,
     Integer,
     KvHeads,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, get_type_hints
 
-from fmha_harness.cases.spelling import Spelling
+from fmha_harness.attention.spelling import Spelling
 from fmha_harness.errors import CaseError, suggest
 
 VERBOSITY = "-v"

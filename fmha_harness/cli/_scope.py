@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from fmha_harness.launch.capture import printable
-from fmha_harness.planning.scope import Scope, read_gates, read_gpus
 from fmha_harness.project import sweeps_root
+from fmha_harness.tools.planning.scope import Scope, read_gates, read_gpus
+from fmha_harness.wording import printable
 
 
 def add_scope_options(parser: argparse.ArgumentParser, *, default_gates: str) -> None:

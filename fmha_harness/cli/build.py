@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fmha_harness.build import build
+from fmha_harness.bundled import build
 from fmha_harness.project import current_root
 
 

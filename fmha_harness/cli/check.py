@@ -6,17 +6,17 @@ import argparse
 from pathlib import Path
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.claims import Claims
+from fmha_harness.cli._progress import Progress
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import SetupError
-from fmha_harness.launch.wrapper import PRESETS
-from fmha_harness.outcome import Outcome
+from fmha_harness.kernels.wrapper import PRESETS
 from fmha_harness.project import current_root, rules_folder, sweeps_root
-from fmha_harness.report import text
-from fmha_harness.report.recorder import Recorder
-from fmha_harness.report.result import Result
-from fmha_harness.runner import Runner
-from fmha_harness.settings import (
+from fmha_harness.results import text
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.running.recorder import Recorder
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.settings import (
     DEFAULT_CPU_BUDGET,
     DEFAULT_TIMEOUT,
     Settings,
@@ -25,13 +25,11 @@ from fmha_harness.settings import (
     read_count,
     read_seconds,
 )
-from fmha_harness.shrinking.launches import Shrinker
-from fmha_harness.shrinking.search import DEFAULT_BUDGET
-from fmha_harness.tiers.build import TIERS, build_tier
-from fmha_harness.tiers.progress import Progress
+from fmha_harness.search.build import TIERS
+from fmha_harness.search.shrinking.launches import Shrinker
+from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
+from fmha_harness.search.start import start_search
 
-_BINARY_CLAIMS = Claims(precisions=("fp16_fp32", "bf16", "fp32", "fp16"))
-"""A binary claims nothing. Every value is offered to it, and its rules decide."""
 _SMOKE_TIMEOUT = 60.0
 _SHRINK_SECONDS = 60.0
 
@@ -86,13 +84,11 @@ def execute(args: argparse.Namespace) -> int:
     with Runner(settings, detect()) as runner:
         kernel = runner.kernel()
 
-        def admits(case: FmhaArgs) -> bool:
-            return runner.decide(case, (), kernel).stop is None
-
         print(f"kernel: {kernel.describe()}\ndevice: {text.device_header(runner)}", flush=True)
         if rules_folder(settings.root) != rules_folder(sweeps_root()):
             print("rules:  only those in ./rules; `fmha-harness init .` adds the usual ones")
-        cases = build_tier(args.tier, kernel.claims or _BINARY_CLAIMS, admits, seed=args.seed, fixed=fixed)
+        search = start_search(runner, kernel, tier=args.tier, seed=args.seed, fixed=fixed)
+        cases = next(search.rounds())
         recorder = Recorder(runner, args.report)
         print(f"tier:   {args.tier}, seed {args.seed}, {len(cases)} cases", flush=True)
         progress = Progress(len(cases), settings.cwd)
@@ -101,7 +97,8 @@ def execute(args: argparse.Namespace) -> int:
             for case in cases:
                 result = runner.run(case, (), kernel)
                 recorder.add(result)
-                progress.add(case, result)
+                search.note(case, result)
+                progress.add(result)
                 if may_shrink and result.outcome.fails and result.executed:
                     may_shrink = False
                     _shrink(Shrinker(runner, kernel), case, result, progress)
@@ -109,7 +106,13 @@ def execute(args: argparse.Namespace) -> int:
                     break
         finally:
             recorder.close(complete=progress.done == len(cases))
-            print(*text.launch_notes(recorder.tally), *progress.summary(recorder.tally), sep="\n")
+            print(
+                *text.launch_notes(recorder.tally),
+                "",
+                *search.closing_lines(),
+                *progress.summary(recorder.tally),
+                sep="\n",
+            )
     if not recorder.tally.executed and not recorder.tally.failed:
         raise SetupError("no case was launched, so nothing is verified; see what was left out, above")
     return 1 if recorder.tally.failed else 0

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from fmha_harness.cli._scope import tell
 from fmha_harness.errors import HarnessError
-from fmha_harness.launch.capture import printable
-from fmha_harness.report.text import table
-from fmha_harness.speed.comparison import Comparison, Pair
-from fmha_harness.speed.verdict import DEFAULT_TOLERANCE, Speed
-from fmha_harness.triage.run import read_run
-from fmha_harness.wording import counted
+from fmha_harness.results.text import table
+from fmha_harness.tools.speed.comparison import Comparison, Pair
+from fmha_harness.tools.speed.verdict import DEFAULT_TOLERANCE, Speed
+from fmha_harness.tools.triage.run import read_run
+from fmha_harness.wording import counted, printable
 
 _SHOWN = 100
 

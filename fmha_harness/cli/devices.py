@@ -6,7 +6,7 @@ from fmha_harness.devices.accelerators import ACCELERATORS
 from fmha_harness.devices.catalogue import CATALOGUE
 from fmha_harness.devices.device import CPU, GIB, Device
 from fmha_harness.devices.nvml import detect
-from fmha_harness.report.text import table
+from fmha_harness.results.text import table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

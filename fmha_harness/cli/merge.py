@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fmha_harness.cli._scope import tell
 from fmha_harness.errors import HarnessError
-from fmha_harness.report import text
-from fmha_harness.report.merging import Merge
-from fmha_harness.report.writer import ReportWriter
-from fmha_harness.settings import read_count
+from fmha_harness.results import text
+from fmha_harness.results.merging import Merge
+from fmha_harness.results.writer import ReportWriter
+from fmha_harness.running.settings import read_count
 
 _SHOWN_FAILURES = 50
 

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 
 from fmha_harness.cli._scope import tell
-from fmha_harness.launch.capture import printable
-from fmha_harness.page.data import page_data
-from fmha_harness.page.document import require_free, write_page
-from fmha_harness.triage.run import read_run
-from fmha_harness.wording import counted
+from fmha_harness.tools.page.data import page_data
+from fmha_harness.tools.page.document import require_free, write_page
+from fmha_harness.tools.triage.run import read_run
+from fmha_harness.wording import counted, printable
 
 _SHOWN_GROUPS = 20
 

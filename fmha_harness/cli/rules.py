@@ -6,17 +6,17 @@ import shlex
 from pathlib import Path
 
 from fmha_harness.cli._scope import add_scope_options, read_scope, tell, whole_project
-from fmha_harness.engine.discovery import load_rules
 from fmha_harness.errors import HarnessError
-from fmha_harness.launch.kernel import BUILD_GATES
-from fmha_harness.planning.audit import audit
+from fmha_harness.filters.discovery import load_rules
+from fmha_harness.filters.waivers.file import read_waivers
+from fmha_harness.kernels.kernel import BUILD_GATES
 from fmha_harness.project import current_root, rules_folder, waiver_file
-from fmha_harness.report.text import table
-from fmha_harness.rule_template import write_rule
-from fmha_harness.triage.groups import group_failures
-from fmha_harness.triage.run import case_of, read_run
-from fmha_harness.triage.suggestions import can_be_rule, rules_file
-from fmha_harness.waivers.file import read_waivers
+from fmha_harness.results.text import table
+from fmha_harness.tools.planning.audit import audit
+from fmha_harness.tools.rule_template import write_rule
+from fmha_harness.tools.triage.groups import group_failures
+from fmha_harness.tools.triage.run import case_of, read_run
+from fmha_harness.tools.triage.suggestions import can_be_rule, rules_file
 from fmha_harness.wording import counted
 
 

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.names import absolute
-from fmha_harness.launch.binary import require_executable
-from fmha_harness.launch.resolve import is_for_oracle
-from fmha_harness.worker.loader import load
+from fmha_harness.kernels.binary import require_executable
+from fmha_harness.kernels.names import absolute
+from fmha_harness.kernels.resolve import is_for_oracle
+from fmha_harness.kernels.worker.loader import load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,14 +35,14 @@ def execute(args: argparse.Namespace) -> int:
         args.show_help()
         return 0
     subject = load(args.kernel, Path.cwd())
-    from fmha_harness.worker.execute import execute as answer_for
+    from fmha_harness.kernels.worker.execute import execute as answer_for
 
     answer = answer_for(subject, args.flags)
     for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
         if text:
             print(text.rstrip(), file=stream, flush=True)
     if answer.code == 1 and answer.outcome is None:
-        from fmha_harness.worker.explain import explain
+        from fmha_harness.kernels.worker.explain import explain
 
         found = explain(subject, args.flags)
         if found.diagnosis and not found.spent:  # beside the report, which stays the binary's

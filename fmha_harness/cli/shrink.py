@@ -11,26 +11,26 @@ from pathlib import Path
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cli._scope import tell
 from fmha_harness.devices.nvml import detect
-from fmha_harness.engine.rule import RuleLike
 from fmha_harness.errors import HarnessError, suggest
-from fmha_harness.launch.capture import printable
-from fmha_harness.launch.kernel import Kernel
-from fmha_harness.launch.warm import CLAIMS_RULE
-from fmha_harness.outcome import Outcome
+from fmha_harness.filters.rule import RuleLike
+from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.kernels.warm import CLAIMS_RULE
 from fmha_harness.project import current_root
-from fmha_harness.report.result import Result
-from fmha_harness.runner import Runner
-from fmha_harness.settings import (
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.settings import (
     DEFAULT_TIMEOUT,
     Settings,
     read_count,
     read_seconds,
 )
-from fmha_harness.shrinking import bug_report, origin
-from fmha_harness.shrinking.launches import Shrinker
-from fmha_harness.shrinking.search import DEFAULT_BUDGET
-from fmha_harness.triage.run import read_run
-from fmha_harness.wording import counted
+from fmha_harness.search.shrinking import bug_report
+from fmha_harness.search.shrinking.launches import Shrinker
+from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
+from fmha_harness.tools.triage import origin
+from fmha_harness.tools.triage.run import read_run
+from fmha_harness.wording import counted, printable
 
 _DEFAULT_SECONDS = 600.0
 _TRIES = 3

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from typing import Any, TypeVar, overload
 
+from fmha_harness.attention.precision.policies import LEVELS
+from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
 from fmha_harness.errors import HarnessError, suggest
-from fmha_harness.precision.policies import LEVELS
-from fmha_harness.precision.recipes import PER_TENSOR, QUANTIZERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

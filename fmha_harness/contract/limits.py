@@ -1,10 +1,10 @@
 """Which cases a kernel's claims admit."""
 
+from fmha_harness.attention.precision.formats import FORMATS, Format, input_format
+from fmha_harness.attention.precision.recipes import PER_TENSOR
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.meaning import masking
+from fmha_harness.cases.geometry import masking
 from fmha_harness.contract.claims import Claims
-from fmha_harness.precision.formats import FORMATS, Format, input_format
-from fmha_harness.precision.recipes import PER_TENSOR
 
 DEFAULT_PAGE_SIZE = 64
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fmha_harness.attention.precision.formats import FORMATS, FP16, FP32, Format, input_format
+from fmha_harness.attention.precision.policies import in_16_bits
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import Claims
 from fmha_harness.contract.limits import is_quantized, precision_run, wide_format
-from fmha_harness.precision.formats import FORMATS, FP16, FP32, Format, input_format
-from fmha_harness.precision.policies import in_16_bits
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.precision.formats import FP32
 from fmha_harness.oracle.arithmetic import Arithmetic
 from fmha_harness.oracle.draw import HEADROOM
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, against_keys, over_values
-from fmha_harness.precision.formats import FP32
 
 FALSE_ALARM = 1e-7
 """The chance, for one probe of one case, that independent roundings add up beyond the bound."""

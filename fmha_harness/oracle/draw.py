@@ -9,9 +9,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.meaning import Group
+from fmha_harness.attention.precision.formats import FP32, Format
+from fmha_harness.cases.geometry import Group
 from fmha_harness.oracle.problem import Problem, dtype_of
-from fmha_harness.precision.formats import FP32, Format
 
 HEADROOM = 1.25
 """On errors that a correct kernel makes in full. They then give a margin of 0.8, not 1."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.meaning import flops
+from fmha_harness.cases.geometry import flops
 from fmha_harness.contract.limits import is_quantized
 from fmha_harness.errors import CaseError, suggest
 from fmha_harness.oracle.backward.trial import GradientTrial

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.meaning import Group
+from fmha_harness.cases.geometry import Group
 from fmha_harness.oracle.bound import bound
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem

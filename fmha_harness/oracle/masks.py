@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.meaning import Masking
+from fmha_harness.cases.geometry import Masking
 from fmha_harness.errors import CaseError, suggest
 
 _LARGEST_DISTINCT = 1 << 24

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from fmha_harness.attention.precision.formats import Format
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.meaning import Group, Masking, masking, sequence_groups
+from fmha_harness.cases.geometry import Group, Masking, masking, sequence_groups
 from fmha_harness.contract.claims import Claims
 from fmha_harness.contract.limits import is_paged, page_size, precision_run, wide_format
 from fmha_harness.oracle.arithmetic import Arithmetic, arithmetic_of
-from fmha_harness.precision.formats import Format
 
 
 @dataclass(frozen=True, kw_only=True)

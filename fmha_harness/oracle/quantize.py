@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.precision import hifloat8_scaling, quantizers
+from fmha_harness.attention.precision.formats import FORMATS, Format, input_format
+from fmha_harness.attention.precision.recipes import PER_TENSOR, find_recipe
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.precision import hifloat8_scaling, quantizers
-from fmha_harness.precision.formats import FORMATS, Format, input_format
-from fmha_harness.precision.recipes import PER_TENSOR, find_recipe
 
 GAINS = (0.3, 1 / 0.3, 0.83)
 """For Q, K and V. They leave the scores alone, and keep the three scales apart."""

@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.meaning import Group
+from fmha_harness.cases.geometry import Group
 from fmha_harness.oracle.problem import Problem
 
 WORK_BUDGET = {"cpu": 1 << 29, "cuda": 1 << 35}

@@ -7,11 +7,9 @@ from typing import Any
 import pytest
 
 from fmha_harness.devices.nvml import Machine, detect
-from fmha_harness.engine.decision import Decision, Question
 from fmha_harness.errors import HarnessError
-from fmha_harness.fleet.probing import candidate
-from fmha_harness.fleet.shards import read_shard
-from fmha_harness.launch.kernel import open_gates
+from fmha_harness.filters.decision import Decision, Question
+from fmha_harness.kernels.kernel import open_gates
 from fmha_harness.plugin.collection import SweepCollection
 from fmha_harness.plugin.controller import Controller
 from fmha_harness.plugin.execution import Execution
@@ -21,7 +19,9 @@ from fmha_harness.plugin.planning import PLANNING
 from fmha_harness.plugin.sharding import Sharding
 from fmha_harness.plugin.targets import Targets
 from fmha_harness.plugin.workers import NEWS
-from fmha_harness.runner import Runner
+from fmha_harness.results.shards import read_shard
+from fmha_harness.running.probing import candidate
+from fmha_harness.running.runner import Runner
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import pytest
 from _pytest.mark.expression import Expression  # pytest has no public way to evaluate -m before collection
 
+from fmha_harness.api.harness import RunningTest
 from fmha_harness.cases.args import Case
 from fmha_harness.errors import HarnessError
-from fmha_harness.harness import RunningTest
 from fmha_harness.plugin.kernel_tests import case_parameter, is_kernel_function
 from fmha_harness.plugin.targets import LABEL, Targets
-from fmha_harness.sweep import Entry, Sweep
+from fmha_harness.running.sweep import Entry, Sweep
 
 
 class SweepItem(pytest.Item):

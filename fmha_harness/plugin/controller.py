@@ -9,15 +9,15 @@ from typing import Any
 import pytest
 
 from fmha_harness.errors import SetupError
-from fmha_harness.fleet.probing import Prober, Skipped
-from fmha_harness.launch.resolve import DEFAULT_KERNEL
-from fmha_harness.outcome import Outcome
+from fmha_harness.kernels.resolve import DEFAULT_KERNEL
 from fmha_harness.plugin.options import read_min_executed
 from fmha_harness.plugin.workers import Workers, has_remote_workers
-from fmha_harness.report import text
-from fmha_harness.report.recorder import Recorder
-from fmha_harness.report.result import Result
-from fmha_harness.runner import Runner
+from fmha_harness.results import text
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.running.probing import Prober, Skipped
+from fmha_harness.running.recorder import Recorder
+from fmha_harness.running.runner import Runner
 
 _LETTERS = {Outcome.DRY_RUN.value: "d", Outcome.MOCKED.value: "m", Outcome.UNVERIFIED.value: "u"}
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import pytest
 
-from fmha_harness.engine.rule import RuleLike
+from fmha_harness.api.harness import RunningTest, default_compute_cap
 from fmha_harness.errors import SetupError
-from fmha_harness.harness import RunningTest, default_compute_cap
-from fmha_harness.outcome import Outcome
+from fmha_harness.filters.rule import RuleLike
 from fmha_harness.plugin.collection import is_kernel_test
 from fmha_harness.plugin.targets import Targets
-from fmha_harness.report import text
-from fmha_harness.report.result import Result
+from fmha_harness.results import text
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
 
 _RESULTS = pytest.StashKey[list[Result]]()
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
+from fmha_harness.api.harness import fmha_harness
 from fmha_harness.cases.args import Case
-from fmha_harness.harness import fmha_harness
 
 _OUR_PARAMETERS = frozenset({"fmha_arg", "dryrun"})
 _FROM_A_MODULE = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")

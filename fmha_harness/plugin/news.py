@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from fmha_harness.engine.decision import Decision, Question
+from fmha_harness.filters.decision import Decision, Question
 from fmha_harness.plugin.collection import case_of, is_kernel_test
-from fmha_harness.runner import Runner
+from fmha_harness.running.runner import Runner
 
 Announce = Callable[[str, Any], None]
 """Takes a subject and plain data."""

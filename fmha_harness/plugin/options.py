@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fmha_harness.devices.catalogue import find_device
-from fmha_harness.fleet.shards import read_shard
-from fmha_harness.launch.wrapper import PRESETS
-from fmha_harness.settings import (
+from fmha_harness.kernels.wrapper import PRESETS
+from fmha_harness.results.shards import read_shard
+from fmha_harness.running.settings import (
     DEFAULT_CPU_BUDGET,
     DEFAULT_TIMEOUT,
     Settings,

@@ -11,16 +11,16 @@ import pytest
 
 from fmha_harness.cases.args import Case
 from fmha_harness.devices.nvml import Machine
-from fmha_harness.engine.decision import Decision, Question, Step, decide_each
 from fmha_harness.errors import HarnessError
-from fmha_harness.planning.scope import Scope, Visit, Visitor
+from fmha_harness.filters.decision import Decision, Question, Step, decide_each
 from fmha_harness.plugin.collection import is_kernel_test
 from fmha_harness.plugin.execution import Execution
 from fmha_harness.plugin.kernel_tests import case_parameter
 from fmha_harness.plugin.options import AUDIT_ACCEPT, read_settings
 from fmha_harness.plugin.targets import Targets
-from fmha_harness.runner import Runner
-from fmha_harness.sweep import Sweep
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.sweep import Sweep
+from fmha_harness.tools.planning.scope import Scope, Visit, Visitor
 
 PLANNING = "fmha-planning"
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 import pytest
 
 from fmha_harness.errors import SetupError
-from fmha_harness.fleet.estimates import cost
-from fmha_harness.fleet.shards import Job, Shard, assign, split_digest
 from fmha_harness.plugin.collection import SweepItem
 from fmha_harness.plugin.kernel_tests import case_parameter
 from fmha_harness.plugin.news import Announce
 from fmha_harness.plugin.targets import Targets
+from fmha_harness.results.shards import Job, Shard, assign, split_digest
+from fmha_harness.running.estimates import cost
 
 _NO_LAUNCH = 1
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import pytest
 
 from fmha_harness.plugin.kernel_tests import is_kernel_function
-from fmha_harness.runner import Runner
+from fmha_harness.running.runner import Runner
 
 _PARAMETER = "fmha_gpu"
 LABEL = pytest.StashKey[str]()

@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
-from fmha_harness.fleet.broker import Message, Reply
-from fmha_harness.launch.resolve import DEFAULT_KERNEL
-from fmha_harness.outcome import Outcome
+from fmha_harness.kernels.resolve import DEFAULT_KERNEL
 from fmha_harness.plugin.news import Announce
-from fmha_harness.report import text
-from fmha_harness.report.result import Result
-from fmha_harness.runner import Runner
+from fmha_harness.results import text
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.running.broker import Message, Reply
+from fmha_harness.running.runner import Runner
 
 NEWS = "news"
 """The verb of a message that is for the controller, not the broker."""

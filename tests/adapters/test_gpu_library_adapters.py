@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fmha_harness import FmhaArgs
-from fmha_harness.worker.execute import execute
-from fmha_harness.worker.loader import load
+from fmha_harness.kernels.worker.execute import execute
+from fmha_harness.kernels.worker.loader import load
 
 STANDINS = Path(__file__).parent / "standins"
 LIBRARIES = {"flash_attn2": "flash_attn", "flash_attn3": "flash_attn_interface", "flashinfer": "flashinfer"}

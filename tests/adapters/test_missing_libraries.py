@@ -8,7 +8,7 @@ import pytest
 import tomli
 
 from fmha_harness.errors import SetupError
-from fmha_harness.worker.loader import load
+from fmha_harness.kernels.worker.loader import load
 
 EXTRAS = tomli.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
     "optional-dependencies"

@@ -11,10 +11,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from fmha_harness.build import CSRC
-from fmha_harness.build.plan import Planner
-from fmha_harness.build.steps import run_steps
-from fmha_harness.build.toolchain import Toolchain, find_toolchain
+from fmha_harness.bundled import CSRC
+from fmha_harness.bundled.plan import Planner
+from fmha_harness.bundled.steps import run_steps
+from fmha_harness.bundled.toolchain import Toolchain, find_toolchain
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent

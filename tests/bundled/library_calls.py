@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from fmha_harness.build import CSRC
+from fmha_harness.bundled import CSRC
 
 _HEADER = re.sub(r"/\*.*?\*/", "", (CSRC / "fmha.h").read_text(), flags=re.DOTALL)
 _TYPES = {"uint32_t": ctypes.c_uint32, "int32_t": ctypes.c_int32, "int64_t": ctypes.c_int64}

@@ -1,4 +1,4 @@
-"""fmha_harness.build. All but the last test use a compiler that only hashes what it is given."""
+"""fmha_harness.bundled. All but the last test use a compiler that only hashes what it is given."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from program_runs import SHAPE, Run
 
-from fmha_harness.build import CSRC, build
+from fmha_harness.bundled import CSRC, build
 from fmha_harness.errors import SetupError
 
 NAMES = ("fmha.exe", "fmhca.exe", "libfmha.so")
@@ -71,7 +71,7 @@ def test_a_deleted_file_is_only_linked_again(compiler, bin_dir):
 
 def test_a_changed_header_rebuilds_what_includes_it(compiler, bin_dir, tmp_path, monkeypatch):
     sources = shutil.copytree(CSRC, tmp_path / "csrc")
-    monkeypatch.setattr(sys.modules["fmha_harness.build.plan"], "CSRC", sources)
+    monkeypatch.setattr(sys.modules["fmha_harness.bundled.plan"], "CSRC", sources)
     logged_build(bin_dir)
     compiler()
     objects = len(list(bin_dir.glob(".build/*.o")))

@@ -8,8 +8,8 @@ import extra_builds
 import pytest
 from program_runs import FEATURES, GPU_PRECISIONS, SHAPE, Run
 
-from fmha_harness.build import CSRC
-from fmha_harness.build.toolchain import find_nvcc
+from fmha_harness.bundled import CSRC
+from fmha_harness.bundled.toolchain import find_nvcc
 
 pytestmark = pytest.mark.toolchain
 

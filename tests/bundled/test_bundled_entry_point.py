@@ -9,8 +9,8 @@ import pytest
 from library_calls import FMHA, Library, Tensor, attention, dense
 from program_runs import BIN
 
-from fmha_harness.build import CSRC
-from fmha_harness.build.toolchain import find_toolchain
+from fmha_harness.bundled import CSRC
+from fmha_harness.bundled.toolchain import find_toolchain
 
 NOWHERE = 8  # not NULL, and fatal to read
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from program_runs import BIN, FEATURES, PRECISIONS, SHAPE, fmha, fmhca
 
-from fmha_harness.build import CSRC
+from fmha_harness.bundled import CSRC
 
 TINY = "-b 2 -h 2 -s 40 -d 16"
 

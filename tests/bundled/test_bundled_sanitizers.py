@@ -8,7 +8,7 @@ import extra_builds
 import pytest
 from program_runs import FEATURES, PRECISIONS, SHAPE, Run
 
-from fmha_harness.build import CSRC
+from fmha_harness.bundled import CSRC
 
 pytestmark = pytest.mark.toolchain
 

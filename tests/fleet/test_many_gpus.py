@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_harness import FmhaArgs
-from fmha_harness.fleet.estimates import memory_needed
-from fmha_harness.fleet.leases import Leases, Request
+from fmha_harness.running.estimates import memory_needed
+from fmha_harness.running.leases import Leases, Request
 
 BOX = {
     "GPU-a0": ("NVIDIA A100-SXM4-40GB", 80, 40, "A100"),

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_harness import FmhaArgs
-from fmha_harness.cases.meaning import flops
-from fmha_harness.fleet.shards import Job, assign
+from fmha_harness.cases.geometry import flops
+from fmha_harness.results.shards import Job, assign
 
 LOGS = """
 echo "$CUDA_VISIBLE_DEVICES $*" >> "$LOG"

@@ -7,9 +7,9 @@ import pytest
 from fmha_harness import FmhaArgs
 from fmha_harness.devices.catalogue import detected_gpu
 from fmha_harness.devices.nvml import Machine
-from fmha_harness.launch.python_sources import python_sources
-from fmha_harness.runner import Runner
-from fmha_harness.settings import Settings
+from fmha_harness.kernels.python_sources import python_sources
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.settings import Settings
 
 KERNEL = """
 import os

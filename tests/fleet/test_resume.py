@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_harness.errors import SetupError
-from fmha_harness.report.reader import ReportReader
+from fmha_harness.results.reader import ReportReader
 
 LOGS = """
 echo "$*" >> log

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_harness.errors import SetupError
-from fmha_harness.waivers.file import read_waivers
+from fmha_harness.filters.waivers.file import read_waivers
 
 CLEAN = '''\
 version = 1

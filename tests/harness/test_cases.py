@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fmha_harness
 from fmha_harness import CaseError, FmhaArgs, FmhcaArgs
-from fmha_harness.cases import spelling
+from fmha_harness.attention import spelling
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 SIZES = st.sampled_from([1, 2, 4, 6, 64, 300, 2**31 - 1])

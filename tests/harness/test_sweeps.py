@@ -8,9 +8,9 @@ import pytest
 from fmha_harness import FmhaArgs, Sweep
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.nvml import Machine
-from fmha_harness.launch.kernel import BUILD_GATES
-from fmha_harness.runner import Runner
-from fmha_harness.settings import Settings
+from fmha_harness.kernels.kernel import BUILD_GATES
+from fmha_harness.running.runner import Runner
+from fmha_harness.running.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 FIVE_GATES = BUILD_GATES[:5]

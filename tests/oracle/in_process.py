@@ -4,11 +4,11 @@ from functools import cache
 
 import torch
 
-from fmha_harness.cases.meaning import flops
+from fmha_harness.cases.geometry import flops
 from fmha_harness.contract.limits import refusal
+from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.tiers.build import build_tier
-from fmha_harness.worker.execute import execute
+from fmha_harness.search.build import build_tier
 
 torch.set_num_threads(1)
 

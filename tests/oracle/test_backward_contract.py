@@ -14,7 +14,7 @@ from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import HarnessError
 from fmha_harness.oracle.examine import examine
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.outcome import Outcome
+from fmha_harness.results.outcome import Outcome
 
 CASE = FmhaArgs(seq_len=20, min_seq_len=20, head_dim=16, batch=1, num_head=2, precision="bf16", backward=True)
 NO_KEYS = CASE._replace(seq_len=0, min_seq_len=0, seq_len_q=3, layout="separate_q_k_v")

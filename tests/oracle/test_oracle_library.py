@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from in_process import tier
 
-from fmha_harness.worker.execute import execute
-from fmha_harness.worker.library import LibrarySubject
+from fmha_harness.kernels.worker.execute import execute
+from fmha_harness.kernels.worker.library import LibrarySubject
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,10 +5,10 @@ import pytest
 from in_process import tier
 
 from fmha_harness import HarnessError, kernel
-from fmha_harness.cases.meaning import query_length
+from fmha_harness.cases.geometry import query_length
 from fmha_harness.contract.claims import Claims
-from fmha_harness.tiers.axes import axes
-from fmha_harness.tiers.build import build_tier
+from fmha_harness.search.axes import axes
+from fmha_harness.search.build import build_tier
 
 CLAIMS = Claims(
     features=("scale", "causal", "softcap"), layouts=("bhsd",), head_dims=((32, 32), (64, 64)), tiles=(80,)

@@ -13,12 +13,12 @@ from in_process import failures, tier
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters import emulated
-from fmha_harness.cases.meaning import flops
+from fmha_harness.attention.precision.recipes import RECIPES
+from fmha_harness.cases.geometry import flops
 from fmha_harness.contract.limits import needed_parameters
+from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.precision.recipes import RECIPES
-from fmha_harness.tiers import specials
-from fmha_harness.worker.execute import execute
+from fmha_harness.search import specials
 
 RAISES = {"divides_by_key_count", "reads_past_the_table", "grid_limit", "large_window_exhausts_memory"}
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fmha_harness import CaseError, FmhaArgs, HarnessError
-from fmha_harness.precision import casts, hifloat8, hifloat8_scaling, quantizers
-from fmha_harness.precision.formats import E4M3, E5M2, FORMATS, INT4
-from fmha_harness.precision.policies import STEPS, in_16_bits
-from fmha_harness.precision.recipes import RECIPES, with_recipe
+from fmha_harness.attention.precision import casts, hifloat8, hifloat8_scaling, quantizers
+from fmha_harness.attention.precision.formats import E4M3, E5M2, FORMATS, INT4
+from fmha_harness.attention.precision.policies import STEPS, in_16_bits
+from fmha_harness.attention.precision.recipes import RECIPES, with_recipe
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import torch
 
 from fmha_harness import kernel
 from fmha_harness.adapters import emulated
-from fmha_harness.precision import casts
-from fmha_harness.precision.formats import E4M3, E5M2
-from fmha_harness.precision.quantizers import apply_scale
-from fmha_harness.precision.recipes import QUANTIZERS
+from fmha_harness.attention.precision import casts
+from fmha_harness.attention.precision.formats import E4M3, E5M2
+from fmha_harness.attention.precision.quantizers import apply_scale
+from fmha_harness.attention.precision.recipes import QUANTIZERS
 
 
 def make(*switches):

@@ -4,7 +4,7 @@ Select with `-m recipes`. `fmha-harness plan -m recipes --gpu all,accelerators` 
 """
 
 from fmha_harness import Sweep, grid
-from fmha_harness.precision.recipes import RECIPES
+from fmha_harness.attention.precision.recipes import RECIPES
 
 for name in RECIPES:
     cases = grid(

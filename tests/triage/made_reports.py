@@ -1,8 +1,8 @@
 """Reports made to order, for the tests of what reads them and for the benchmark of the page."""
 
 from fmha_harness import Outcome
-from fmha_harness.report.result import Result
-from fmha_harness.report.writer import ReportWriter
+from fmha_harness.results.result import Result
+from fmha_harness.results.writer import ReportWriter
 
 
 def result(case, outcome="passed", **fields):

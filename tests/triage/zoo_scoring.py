@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from fmha_harness import FmhaArgs, Outcome
-from fmha_harness.cases.meaning import query_length, sequence_groups
+from fmha_harness.cases.geometry import query_length, sequence_groups
+from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.shrinking.search import shrink
-from fmha_harness.shrinking.signature import signature
-from fmha_harness.tiers.axes import heads, lengths, ragged
-from fmha_harness.worker.execute import execute
+from fmha_harness.search.axes import heads, lengths, ragged
+from fmha_harness.search.shrinking.search import shrink
+from fmha_harness.search.shrinking.signature import signature
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
 import zoo

@@ -26,8 +26,8 @@ def run_share(project, adapter, step):
         import pytest
 
         from fmha_harness import fmha_harness, idfn
-        from fmha_harness.tiers.build import build_tier
-        from fmha_harness.worker.loader import load
+        from fmha_harness.search.build import build_tier
+        from fmha_harness.kernels.worker.loader import load
 
         subject = load("{adapter}", Path.cwd())
         tier = build_tier("smoke", subject.claims, lambda case: not subject.refusal(case))

@@ -1,0 +1,1 @@
+"""What attention is: its features, its number formats and its recipes."""

@@ -1,0 +1,1 @@
+"""The rule mechanism, and waiver files as rules."""

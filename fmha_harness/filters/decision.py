@@ -1,0 +1,165 @@
+"""Puts a case through its rules. Every front door decides with this one function."""
+
+from __future__ import annotations
+
+import reprlib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from fmha_harness.cases.args import Case
+from fmha_harness.devices.catalogue import find_device
+from fmha_harness.devices.device import Device
+from fmha_harness.errors import HarnessError
+from fmha_harness.filters.rule import Conditional, Constant, Rule
+from fmha_harness.filters.verdicts import Mock, Skip, Verdict, Warn, XFail
+
+
+class Step(NamedTuple):
+    """What one rule said."""
+
+    rule: str
+    effect: str
+    """`none`, `change`, `skip`, `xfail`, `mock`, `warn` or `error`."""
+    reason: str = ""
+
+
+@dataclass
+class Decision:
+    case: Case
+    """With every rule's changes folded in."""
+    device: Device
+    """The device that the last rule saw."""
+    steps: list[Step] = field(default_factory=list)
+    stop: Step | None = None
+    """The skip or the error that ended the matter."""
+    xfails: list[tuple[str, XFail]] = field(default_factory=list)
+    stand_in: Mock | None = None
+    """A mock that replaces the launch."""
+
+
+class Question(NamedTuple):
+    """The arguments of `decide`."""
+
+    case: Case
+    rules: Sequence[Rule]
+    device: Device
+    context: Mapping[str, Any]
+
+
+def decide(case: Case, rules: Iterable[Rule], device: Device, context: Mapping[str, Any]) -> Decision:
+    """`context` holds what rules can ask for besides `device` and `gpu_compute_cap`."""
+    return _go_on(Decision(case, device), rules, context)
+
+
+def decide_each(questions: Sequence[Question]) -> Iterator[Decision]:
+    """Decides questions that differ only in their device. Leading rules that can't see it are asked once."""
+    case, rules, device, context = questions[0]
+    blind = next((index for index, rule in enumerate(rules) if rule.sees_device), len(rules))
+    start, rest = decide(case, rules[:blind], device, context), rules[blind:]
+    if any(step.effect == "mock" for step in start.steps):
+        start, rest = Decision(case, device), rules
+    for _, _, device, context in questions:
+        decision = Decision(start.case, device, start.steps[:], start.stop, start.xfails[:], start.stand_in)
+        yield decision if start.stop else _go_on(decision, rest, context)
+
+
+def hear_all(question: Question) -> Iterator[tuple[Rule, list[Step]]]:
+    """What each rule says, or would have said had no earlier one ended the matter."""
+    decision = Decision(question.case, question.device)
+    for rule in question.rules:
+        decision.steps, decision.stop = [], None
+        yield rule, _go_on(decision, [rule], question.context).steps
+
+
+def _go_on(decision: Decision, rules: Iterable[Rule], context: Mapping[str, Any]) -> Decision:
+    device = decision.device
+    _apply(rules, decision, {**context, "device": device, "gpu_compute_cap": device.compute_cap}, None)
+    return decision
+
+
+def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], owner: str | None) -> None:
+    for rule in rules:
+        name = owner if owner and isinstance(rule, Constant) else rule.__name__
+        try:
+            answer = rule.ask(decision.case, context)
+            if isinstance(rule, Conditional):
+                if bool(answer) == rule.wanted:
+                    _apply(rule.rules, decision, context, name)
+                else:
+                    decision.steps.append(_silence(name))
+            elif answer is None:
+                decision.steps.append(_silence(name))
+            else:
+                _record(name, answer, decision, context)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # pytest.skip and sys.exit raise no Exception
+            if verdict := _pytest_verdict(error):
+                _record(name, verdict, decision, context)
+            else:
+                decision.stop = Step(name, "error", _describe(rule, error))
+                decision.steps.append(decision.stop)
+        if decision.stop:
+            return
+
+
+def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any]) -> None:
+    if isinstance(answer, Skip):
+        step = decision.stop = Step(name, "skip", answer.reason)
+    elif isinstance(answer, XFail):
+        step = Step(name, "xfail", answer.reason)
+        decision.xfails.append((name, answer))
+    elif isinstance(answer, Warn):
+        step = Step(name, "warn", answer.reason)
+    elif isinstance(answer, Mock):
+        step = Step(name, "mock", answer.reason)
+        if answer.device is not None:
+            decision.device = find_device(answer.device)
+            context.update(device=decision.device, gpu_compute_cap=decision.device.compute_cap)
+        if answer.kernel is not None or answer.device is None:
+            decision.stand_in = answer
+    elif type(answer) is type(decision.case):
+        step = Step(name, "none") if answer == decision.case else Step(name, "change", answer.id)
+        decision.case = answer
+    elif type(answer) in (list, tuple) and all(isinstance(flag, str | int | float) for flag in answer):
+        flags = tuple(map(str, answer))
+        step = Step(name, "change", " ".join(flags)) if flags else Step(name, "none")
+        decision.case = _fold(decision.case, flags)
+    else:
+        raise HarnessError(
+            f"it returned {reprlib.repr(answer)}; return None, a list of flags, "
+            f"a changed {type(decision.case).__name__}, Skip(...), XFail(...) or Mock(...)"
+        )
+    decision.steps.append(step)
+
+
+@lru_cache(maxsize=1024)
+def _silence(name: str) -> Step:
+    """Most answers are this one, and a plan hears millions."""
+    return Step(name, "none")
+
+
+@lru_cache(maxsize=256)
+def _fold(case: Case, flags: tuple[str, ...]) -> Case:
+    return case.with_flags(flags)
+
+
+def _pytest_verdict(error: BaseException) -> Verdict | None:
+    pytest = sys.modules.get("pytest")  # a rule that called it has imported it
+    if pytest and isinstance(error, pytest.skip.Exception):
+        return Skip(error.msg or "no reason given")
+    if pytest and isinstance(error, pytest.xfail.Exception):
+        return XFail(error.msg or "no reason given")
+    return None
+
+
+def _describe(rule: Rule, error: BaseException) -> str:
+    file = rule.location.rpartition(":")[0]
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    place = f"{file}:{lines[-1]}" if lines else rule.location
+    cause = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
+    return f"rule {rule.name} ({place}) failed: {cause}"

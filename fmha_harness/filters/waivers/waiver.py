@@ -1,0 +1,36 @@
+"""One waiver, as a rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, timezone
+
+from fmha_harness.cases.args import Case
+from fmha_harness.devices.device import Device
+from fmha_harness.filters.rule import Rule
+from fmha_harness.filters.verdicts import Verdict, Warn
+from fmha_harness.filters.waivers.conditions import Term
+from fmha_harness.kernels.kernel import Kernel
+
+
+class Waiver(Rule):
+    """Past its date it waives nothing, and warns on the cases that it used to cover."""
+
+    def __init__(
+        self, name: str, terms: Sequence[Term], verdict: Verdict, expires: date, locate: Callable[[], str]
+    ) -> None:
+        super().__init__(self._judge, name=name)
+        self.__doc__ = verdict.reason
+        self.terms = terms
+        self.verdict = verdict
+        self.expires = expires
+        self.expired = expires < datetime.now(timezone.utc).date()  # one date for a whole fleet
+        self.locate = locate
+        """The file and line. Finding the line takes several parses, so it is done on demand."""
+
+    def _judge(self, case: Case, device: Device, kernel: Kernel) -> Verdict | None:
+        if not all(term.holds(case, device, kernel) for term in self.terms):
+            return None
+        if self.expired:
+            return Warn(f"{self.name} expired on {self.expires} and no longer applies: {self.verdict.reason}")
+        return self.verdict

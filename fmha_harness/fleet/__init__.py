@@ -1,1 +1,0 @@
-"""Getting many launches through many GPUs and machines, with no work lost or repeated."""

@@ -1,0 +1,96 @@
+"""A kernel that is an executable, and checks its own numbers: one process for each case."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fmha_harness.cases.args import Case
+from fmha_harness.errors import SetupError
+from fmha_harness.kernels.dialect import Dialect, Reading
+from fmha_harness.kernels.fmha_dialect import FmhaDialect, join_output
+from fmha_harness.kernels.kernel import Host, Kernel
+from fmha_harness.kernels.process import Child, Completed, run_to_end
+from fmha_harness.results.outcome import Outcome
+
+_BUNDLED_MARK = re.compile(rb"fmha-harness bundled kernel: cuda=([01])")
+_LARGEST_BUNDLED = 64 << 20
+"""NVIDIA's binary can be hundreds of megabytes; there is no need to read it."""
+
+
+class BinaryKernel(Kernel):
+    kind = "binary"
+
+    def __init__(
+        self, name: str, path: Path, host: Host, *, dry_run: bool, dialect: Dialect | None = None
+    ) -> None:
+        """A dry run never looks at the file, so that its decisions are the same on every machine."""
+        super().__init__(name, [path.name, str(path)], host, dry_run=dry_run)
+        self.path = path
+        self.dialect = dialect or FmhaDialect()
+        if not dry_run:
+            require_executable(path)
+            if (has_cuda := bundled_build(path)) is not None:
+                self.bundled, self.can_use_gpu = True, has_cuda
+        self.nvidia = not self.bundled and isinstance(self.dialect, FmhaDialect)
+
+    def command(self, case: Case) -> list[str]:
+        return [str(self.path), *self.dialect.flags(case)]
+
+    def launch(self, case: Case) -> Reading:
+        completed = run_to_end(lambda: self._start(self.command(case)), self.host.timeout)
+        return judge(completed, self.dialect, self.host.timeout)
+
+    def sources(self) -> list[Path]:
+        return [self.path]
+
+    def _start(self, argv: list[str]) -> Child:
+        try:
+            return start(argv, self.host, self.dialect.keywords)
+        except OSError as error:
+            require_executable(self.path)
+            raise SetupError(
+                f"{self.path} can't be started ({error.strerror}); "
+                "build it for this machine or, if it is a script, mend its #! line"
+            ) from None
+
+
+def start(argv: Sequence[str], host: Host, keywords: Sequence[bytes]) -> Child:
+    env = {**os.environ, **host.variables} if host.variables else None
+    return Child(argv, env, host.reaper, keywords=keywords)
+
+
+def judge(completed: Completed, dialect: Dialect, timeout: float) -> Reading:
+    if completed.returncode is None:
+        return timed_out(completed, timeout)
+    if completed.returncode == 127 and "error while loading shared libraries" in completed.stderr:
+        raise SetupError(f"{completed.stderr.strip()}; add that library's folder to LD_LIBRARY_PATH")
+    return dialect.read(completed)
+
+
+def timed_out(completed: Completed, seconds: float) -> Reading:
+    return Reading(Outcome.TIMEOUT, f"killed after {seconds:g} s without a result", join_output(completed))
+
+
+def bundled_build(path: Path) -> bool | None:
+    """Whether a bundled kernel's file holds the CUDA path. None for any other file."""
+    if path.stat().st_size > _LARGEST_BUNDLED or not os.access(path, os.R_OK):
+        return None
+    mark = _BUNDLED_MARK.search(path.read_bytes())
+    return None if mark is None else mark[1] == b"1"
+
+
+def require_executable(path: Path) -> None:
+    if not path.exists():
+        if path.parent.name != "bin" or path.name not in ("fmha.exe", "fmhca.exe"):
+            raise SetupError(f"{path} does not exist; build it, or mend the path")
+        raise SetupError(
+            f"{path} does not exist; build the bundled kernel with `fmha-harness build`, "
+            "or give pytest --fmha-kernel=PATH or --dry-run"
+        )
+    if not path.is_file():
+        raise SetupError(f"{path} is not a file; name the executable itself")
+    if not os.access(path, os.X_OK):
+        raise SetupError(f"{path} is not executable; run `chmod +x` on it")

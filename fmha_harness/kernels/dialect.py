@@ -1,0 +1,37 @@
+"""A dialect renders a case as one kind of binary's flags, and reads that binary's output."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fmha_harness.cases.args import Case
+from fmha_harness.kernels.process import Completed
+from fmha_harness.results.diagnosis import Diagnosis
+from fmha_harness.results.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one launch came to, before any expected failure is applied."""
+
+    outcome: Outcome
+    message: str = ""
+    output: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    device: str | None = None
+    """What the kernel says that it ran on."""
+    exit_code: int | None = None
+    diagnosis: Diagnosis | None = None
+    path: str | None = None
+    allows: list[str] = field(default_factory=list)
+    needed: list[str] = field(default_factory=list)
+    hint: str | None = None
+
+
+class Dialect(Protocol):
+    keywords: tuple[bytes, ...]
+    """Mark the lines that `read` needs, so that they survive a flood of output."""
+
+    def flags(self, case: Case) -> list[str]: ...
+
+    def read(self, completed: Completed) -> Reading:
+        """Judges a process that ended in time."""

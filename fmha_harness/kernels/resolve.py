@@ -1,0 +1,41 @@
+"""Turns a kernel's name into a kernel."""
+
+import os
+from pathlib import Path
+
+from fmha_harness.errors import SetupError, suggest
+from fmha_harness.kernels.binary import BinaryKernel
+from fmha_harness.kernels.dialect_file import find_dialect
+from fmha_harness.kernels.dialect_kernel import DialectKernel
+from fmha_harness.kernels.kernel import Host, Kernel
+from fmha_harness.kernels.names import absolute, adapter_names, adapter_target, is_library
+from fmha_harness.kernels.warm import WarmKernel
+from fmha_harness.project import current_root
+
+DEFAULT_KERNEL = "bin/fmha.exe"
+
+
+def resolve(name: str, base: Path, host: Host, *, dry_run: bool) -> Kernel:
+    """A relative path in `name` is taken from `base`."""
+    if is_for_oracle(name, base):
+        return WarmKernel(name, base, host, dry_run=dry_run)
+    path = absolute(name, base)
+    if dialect := find_dialect(path.name, (base, current_root())):
+        return DialectKernel(name, path, host, dry_run=dry_run, dialect=dialect)
+    return BinaryKernel(name, path, host, dry_run=dry_run)
+
+
+def is_for_oracle(name: str, base: Path) -> bool:
+    """Whether the name is of a Python kernel or a library, and not of an executable."""
+    path, bare = absolute(name, base), not {"/", "."}.intersection(name)
+    if is_library(name):
+        return True
+    if path.suffix == ".py" and not (path.is_file() and os.access(path, os.X_OK)):
+        raise SetupError(f"name the function too, as in {name}:attention")
+    if path.is_file():
+        return False
+    if ":" in path.name or (bare and adapter_target(name)):
+        return True
+    if bare and not path.exists():
+        raise SetupError(f"{name!r} is neither a file nor an adapter; {suggest(name, adapter_names())}")
+    return False

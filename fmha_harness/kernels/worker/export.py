@@ -1,0 +1,120 @@
+"""Writes a failing case's tensors and the kernel's source, for the script in shrinking/standalone.py."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.errors import SetupError
+from fmha_harness.kernels.names import absolute, adapter_target
+from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file
+from fmha_harness.oracle.diagnosis.diagnose import is_modelled
+from fmha_harness.oracle.examine import probes_for
+from fmha_harness.oracle.expected import Expected, expect
+from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.inputs import Inputs, draw_inputs
+from fmha_harness.oracle.interception import intercepted
+from fmha_harness.oracle.layouts import pack, plan_calls, query_layout
+from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.trial import Trial
+
+_MOST_BYTES = 256 << 20
+
+
+def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path) -> None:
+    """Each probe is written before it is tried, so that even a crash leaves the inputs that caused it."""
+    if not is_modelled(case):
+        raise SetupError("only forward attention in 16 or 32 bits, without dropout, can be exported")
+    problem = subject.problem(case)
+    source, _, function = (adapter_target(name) or name).rpartition(":")
+    file = absolute(source, base) if source.endswith(".py") else None
+    copy = partial(copy_kernel, file or loaded_file(source), file.parent if file else base, folder / "kernel")
+    copy()
+    for probe in probes_for(problem):
+        inputs = draw_inputs(problem, probe)
+        expected, trial = expect(problem, inputs), Trial(subject, problem, inputs)
+        if case.epsilon == 0:  # no error at all, as in the check
+            expected = [replace(wanted, bound=torch.zeros_like(wanted.bound)) for wanted in expected]
+        calls, arrays = _calls(subject, problem, inputs, trial, expected)
+        described = {"id": case.id, "probe": probe.name, "device": problem.device.type, "calls": calls}
+        described |= {"source": Path(source).name, "function": function, "torch": torch.__version__}
+        (folder / "case.json").write_text(json.dumps(described, indent=1) + "\n")
+        np.savez_compressed(folder / "tensors.npz", **arrays)
+        try:
+            trial.check(expected, Evidence(), repeat=True)
+        except (Fault, KernelRaised):
+            break
+    copy()  # the calls may have imported more
+
+
+def _calls(
+    subject: Subject, problem: Problem, inputs: Inputs, trial: Trial, expected: list[Expected]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    arguments: list[dict[str, Any]] = []
+    with intercepted(subject, lambda q, k, v, **rest: arguments.append({"q": q, "k": k, "v": v} | rest)):
+        for call in trial.calls:
+            trial.launch(call)
+    size = sum(v.untyped_storage().nbytes() for a in arguments for v in a.values() if isinstance(v, Tensor))
+    if size > _MOST_BYTES:
+        raise SetupError(f"its tensors take {size >> 20} MiB, and the limit is {_MOST_BYTES >> 20}")
+    arrays: dict[str, Any] = {}
+    calls, answers = [], iter(expected)
+    for number, (given, batches) in enumerate(zip(arguments, plan_calls(problem, inputs), strict=True)):
+        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        stored = {name: _memory(tensor) for name, tensor in tensors.items()}
+        stored |= _results(problem, [(next(answers), batch.q.shape[2]) for batch in batches])
+        arrays |= {f"call{number}.{name}": tensor.cpu().numpy() for name, tensor in stored.items()}
+        calls.append(
+            {
+                "name": f"call{number}",
+                "options": {name: value for name, value in given.items() if name not in tensors},
+                "tensors": {name: _form(tensor) for name, tensor in tensors.items()},
+                "dtype": str(dtype_of(problem.arithmetic.output)),
+                "deterministic": problem.claims.deterministic,
+            }
+        )
+    return calls, arrays
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _form(tensor: Tensor) -> dict[str, Any]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return {
+        "dtype": dtype,
+        "shape": tensor.shape,
+        "strides": tensor.stride(),
+        "offset": tensor.storage_offset(),
+    }
+
+
+def _results(problem: Problem, parts: list[tuple[Expected, int]]) -> dict[str, Tensor]:
+    """In the kernel's layout. What is not checked has an infinite bound."""
+
+    def whole(field: str, layout: str) -> Tensor:
+        tensors = []
+        for wanted, queries in parts:
+            some = getattr(wanted, field)
+            if field == "lse_bound" and problem.case.sinks:  # an empty row's LSE may be -inf or the sink
+                some = some.masked_fill(wanted.keys_seen == 0, math.inf)
+            tensors.append(some.new_full((*some.shape[:2], queries, some.shape[3]), math.inf))
+            tensors[-1][:, :, wanted.rows] = some
+        return pack(tensors, layout)
+
+    layout = query_layout(problem)
+    results = {"expected": whole("out", layout), "bound": whole("bound", layout)}
+    for name, field in (("expected_lse", "lse"), ("lse_bound", "lse_bound")) * problem.case.save_softmax:
+        results[name] = whole(field, "thd")[..., 0].T if layout == "thd" else whole(field, "bhsd")[..., 0]
+    return results

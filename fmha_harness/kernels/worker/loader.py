@@ -1,0 +1,126 @@
+"""Finds the function, or the library, that a kernel's name stands for."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fmha_harness.errors import HarnessError, SetupError, suggest
+from fmha_harness.kernels.names import absolute, adapter_target, is_library
+
+if TYPE_CHECKING:
+    from fmha_harness.oracle.subject import Subject
+
+_EXTRAS = {
+    "torch": "torch",
+    "onnx": "onnxruntime",
+    "onnxruntime": "onnxruntime",
+    "jax": "jax",
+    "triton": "triton",
+    "flashinfer": "flashinfer",
+}
+"""The extra of ours that installs each optional module."""
+_FIXES = {
+    **{
+        name: f"install it, or reinstall fmha-harness with the extra [{extra}]"
+        for name, extra in _EXTRAS.items()
+    },
+    # These are compiled against the installed torch, which an extra can't ask for.
+    "flash_attn": "run `pip install flash-attn --no-build-isolation`",
+    "flash_attn_interface": "build it from the `hopper` folder of the flash-attention repository",
+}
+
+
+def load(name: str, base: Path) -> Subject:
+    """Any failure is one SetupError that says where it happened."""
+    # OpenMP's threads spin between the oracle's many small steps. On a busy machine that costs tenfold.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    try:
+        _import_torch()
+        from fmha_harness.oracle.subject import Subject
+
+        if is_library(name):
+            from fmha_harness.kernels.worker.library import LibrarySubject
+
+            return LibrarySubject(absolute(name, base))
+        return Subject(_function(adapter_target(name) or name, base))
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        raise SetupError(f"the kernel {name} can't be loaded: {_explain(error)}") from None
+
+
+def _import_torch() -> None:
+    """A quarter of its time would go to the garbage collector, searching objects that never die."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _function(target: str, base: Path) -> Callable[..., Any]:
+    where, _, attribute = target.rpartition(":")
+    if where.endswith(".py"):
+        module = _import_file(absolute(where, base))
+    else:
+        sys.path.insert(0, str(base))
+        module = importlib.import_module(where)
+    try:
+        function = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        public = [n for n, value in vars(module).items() if _is_own_function(value, module) and n[0] != "_"]
+        fix = suggest(attribute, public) if public else "it defines no function"
+        raise HarnessError(f"{where} has no {attribute!r}; {fix}") from None
+    if not callable(function):
+        raise HarnessError(f"{attribute} is not a function; name one that takes q, k and v")
+    return function
+
+
+def _is_own_function(value: object, module: ModuleType) -> bool:
+    return inspect.isfunction(value) and value.__module__ == module.__name__
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As for a script, the file's neighbours can be imported."""
+    if not path.is_file():
+        raise HarnessError(f"{path} does not exist")
+    sys.path.insert(0, str(path.parent))
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "_fmha_kernel"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    # From the source: cached bytecode misses an edit that keeps the size, made within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, HarnessError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name in _FIXES:
+        return f"{error.name} is missing; {_FIXES[error.name]}"
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
+    ours = str(Path(__file__).parent)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((ours, "<")) and "importlib" not in frame.filename
+    ]
+    place = f"{frames[0].filename}:{frames[0].lineno}: " if frames else ""
+    return f"{place}{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,1 +1,0 @@
-"""Launching: kernels, their processes, and the reading of what they print."""

@@ -1,0 +1,14 @@
+"""Known wrong formulas. Each file here has a function `formulas(problem)`; there is no registry."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+
+from fmha_harness.oracle.diagnosis.formula import Formula
+from fmha_harness.oracle.problem import Problem
+
+
+def known_formulas(problem: Problem) -> Iterator[Formula]:
+    """Formulas that share a name are forms of one mistake, and the likeliest comes first."""
+    for info in pkgutil.iter_modules(__path__):
+        yield from importlib.import_module(f"{__name__}.{info.name}").formulas(problem)

@@ -1,0 +1,121 @@
+"""Reads the mask that a kernel really applies. With Q = 0 and V one-hot, each channel shows one key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fmha_harness.cases.geometry import Masking, flops
+from fmha_harness.oracle.diagnosis.formula import Formula, Given, matches
+from fmha_harness.oracle.diagnosis.observation import Observation, run
+from fmha_harness.oracle.inputs import Batch
+from fmha_harness.oracle.masks import visibility
+from fmha_harness.oracle.subject import Subject
+
+_MOST_CALLS = 300
+_MOST_FLOPS = 1e10
+_MOST_ELEMENTS = 1 << 24
+_NAMED_SPANS = 3
+
+
+@dataclass(frozen=True)
+class MaskDifference:
+    """The masks are [queries, keys], for the first head that has a wrong row."""
+
+    sequence: int
+    head: int
+    found: Tensor
+    wanted: Tensor
+    wrong_rows: int
+    rows: int
+
+    @property
+    def first(self) -> tuple[int, int]:
+        row, key = (self.found != self.wanted).nonzero()[0].tolist()
+        return row, key
+
+    def __str__(self) -> str:
+        row = self.first[0]
+        found, wanted = self.found[row], self.wanted[row]
+        parts = (("also sees", found & ~wanted), ("misses", wanted & ~found))
+        said = " and ".join(f"{verb} {_keys(keys)}" for verb, keys in parts if keys.any())
+        return (
+            f"row {row} {said} (sequence {self.sequence}, head {self.head}); "
+            f"the mask is wrong in {self.wrong_rows} of {self.rows} rows"
+        )
+
+
+def mask_difference(subject: Subject, seen: Observation) -> MaskDifference | None:
+    """Only a mask that accounts for the observed output is believed."""
+    found = _read(subject, seen)
+    if found is None:
+        return None
+    wanted = [_wanted(seen, batch) for batch in seen.inputs.batches]
+    wrong = [(one != other).any(-1) for one, other in zip(found, wanted, strict=True)]
+    group = next((at for at, rows in enumerate(wrong) if rows.any()), None)
+
+    def alter(given: Given) -> Given:
+        mask = next(m for m, batch in zip(found, seen.inputs.batches, strict=True) if batch is given.batch)
+        problem = replace(given.problem, masking=Masking(False, None, None, None))
+        return Given(problem, given.inputs, replace(given.batch, mask=mask))
+
+    if group is None or not matches(Formula("", "", alter), seen):
+        return None
+    sequence, head, _ = wrong[group].nonzero()[0].tolist()
+    return MaskDifference(
+        sequence + sum(len(mask) for mask in found[:group]),
+        head,
+        found[group][sequence, head],
+        wanted[group][sequence, head],
+        sum(int(rows.sum()) for rows in wrong),
+        sum(rows.numel() for rows in wrong),
+    )
+
+
+def _wanted(seen: Observation, batch: Batch) -> Tensor:
+    queries, keys = batch.q.shape[2], batch.k.shape[2]
+    mask = visibility(seen.problem.masking, torch.arange(queries, device=batch.q.device), queries, keys)
+    return (mask if batch.mask is None else mask & batch.mask).expand(*batch.q.shape[:3], keys)
+
+
+def _read(subject: Subject, seen: Observation) -> list[Tensor] | None:
+    problem, batches = seen.problem, seen.inputs.batches
+    starts = range(0, max(group.keys for group in problem.groups), problem.dv)
+    elements = problem.heads * sum(sequences * queries * keys for sequences, queries, keys in problem.groups)
+    work = len(starts) * flops(problem.case._replace(runs=None, warm_up_runs=None))
+    if not 0 < len(starts) <= _MOST_CALLS or work > _MOST_FLOPS or elements > _MOST_ELEMENTS:
+        return None
+    parts: list[list[Tensor]] = [[] for _ in batches]
+    for start in starts:
+        # Without ALiBi and sinks all visible keys weigh the same, so none is lost to underflow.
+        inputs = replace(seen.inputs, batches=[_one_hot(b, start) for b in batches], slopes=None, sinks=None)
+        outputs = run(subject, problem, inputs)
+        if outputs is None or not all(bool(output.out.isfinite().all()) for output in outputs):
+            return None
+        for part, output in zip(parts, outputs, strict=True):
+            part.append(output.out != 0)
+    return [torch.cat(part, -1)[..., : batch.k.shape[2]] for part, batch in zip(parts, batches, strict=True)]
+
+
+def _one_hot(batch: Batch, start: int) -> Batch:
+    q, v = torch.zeros_like(batch.q), torch.zeros_like(batch.v)
+    v[:, :, start:].diagonal(dim1=2, dim2=3).fill_(16)  # its share among many keys is still a normal number
+    return replace(batch, q=q, v=v, fed=(q, batch.k, v))
+
+
+def _keys(chosen: Tensor) -> str:
+    keys = chosen.nonzero()[:, 0].tolist()
+    return f"key{'s' * (len(keys) > 1)} {spans(keys)}"
+
+
+def spans(numbers: list[int]) -> str:
+    """Sorted numbers as `0 to 3, 7`."""
+    members = set(numbers)
+    firsts, lasts = ([n for n in numbers if n + step not in members] for step in (-1, 1))
+    words = [
+        str(first) if first == last else f"{first} to {last}"
+        for first, last in zip(firsts, lasts, strict=True)
+    ]
+    return ", ".join(words[:_NAMED_SPANS]) + " and more" * (len(words) > _NAMED_SPANS)

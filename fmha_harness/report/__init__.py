@@ -1,1 +1,0 @@
-"""Results, and the ways to store and show them."""

@@ -1,0 +1,1 @@
+"""Outcomes, the report, tallies and merging."""

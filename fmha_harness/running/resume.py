@@ -1,0 +1,71 @@
+"""The launches that passed in earlier reports, which a resumed run need not make again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.record import Launch
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.reader import EmptyReportError, ReportReader
+from fmha_harness.results.result import Result
+
+CARRIED = "earlier"
+"""The type of a line that keeps a pass from the report that this one replaced."""
+
+
+class EarlierPasses:
+    def __init__(self, paths: Iterable[Path], report: Path | None) -> None:
+        """The run's own `report` may be missing, so that one command serves a job's first and later tries."""
+        self.paths = list(paths)
+        self.notices: list[str] = []
+        self._passes: dict[str, Result] = {}
+        for path in self.paths:
+            reader = ReportReader(path)
+            try:
+                self._read(reader)
+            except EmptyReportError:
+                if not _same_file(path, report):
+                    raise
+                self.notices.append(f"{path} holds nothing yet, so every case is launched")
+            self.notices += reader.notices
+
+    def __len__(self) -> int:
+        return len(self._passes)
+
+    def _read(self, reader: ReportReader) -> None:
+        failed = set()
+        for line in reader.lines():
+            if line["type"] in ("case", CARRIED) and (result := reader.result(line)).launch_key:
+                if result.outcome is Outcome.PASSED:
+                    self._passes[result.launch_key] = result
+                elif result.outcome.fails and result.outcome is not Outcome.XPASSED:
+                    failed.add(result.launch_key)
+        for key in failed:  # it passed once and failed once, which settles nothing
+            self._passes.pop(key, None)
+
+    def records(self) -> dict[str, dict[str, Any]]:
+        return {key: _as_launch(result).to_wire() for key, result in self._passes.items()}
+
+    def to_carry(self, report: Path) -> list[Result]:
+        """What would be lost if `report` replaced a resumed report, and its run were killed in turn."""
+        replaces = any(_same_file(path, report) for path in self.paths)
+        return list(self._passes.values()) if replaces else []
+
+
+def _as_launch(result: Result) -> Launch:
+    return Launch(
+        reading=Reading(Outcome.PASSED, metrics=result.metrics, exit_code=result.exit_code),
+        device=result.device,
+        device_uuid=result.device_uuid,
+        host=result.host,
+        key=result.launch_key,
+        resumed=True,
+    )
+
+
+def _same_file(path: Path, other: Path | None) -> bool:
+    return other is not None and os.path.realpath(path) == os.path.realpath(other)

@@ -1,0 +1,1 @@
+"""Timing a verified case."""

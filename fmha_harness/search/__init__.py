@@ -1,0 +1,1 @@
+"""Which cases to try on a kernel, and shrinking one that fails."""

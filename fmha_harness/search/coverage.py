@@ -1,0 +1,63 @@
+"""What a search has verified."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from statistics import median
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.geometry import query_length
+from fmha_harness.contract.limits import needed_parameters
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.wording import counted
+
+
+class Coverage:
+    def __init__(self) -> None:
+        self._passed = 0
+        self._verified: defaultdict[str, set[object]] = defaultdict(set)
+        self._margin = 0.0
+        self._recipe_errors: list[float] = []
+        self._rows = Counter[str]()
+
+    def note(self, case: FmhaArgs, result: Result) -> None:
+        if result.outcome is not Outcome.PASSED:
+            return
+        self._passed += 1
+        verified = self._verified
+        verified["precisions"].add(case.precision)
+        others = {
+            "paged KV": case.layout == "paged_kv",
+            "GQA": case.num_kv_heads,
+            "ragged batches": case.kv_lens,
+            "gradients": case.backward,
+        }
+        verified["features"].update(needed_parameters(case), (name for name in others if others[name]))
+        verified["head sizes"].add(case.head_dim)
+        verified["queries"].update(case.q_lens or [query_length(case)])
+        verified["keys"].update(case.kv_lens or [case.seq_len])
+        if "recipe_error" in result.metrics:
+            self._recipe_errors.append(result.metrics["recipe_error"])
+        self._margin = max(self._margin, result.metrics.get("margin", 0))
+        self._rows.update({name: int(result.metrics.get(name, 0)) for name in ("rows", "rows_checked")})
+
+    def lines(self) -> list[str]:
+        lines = []
+        if self._verified:
+            lines += [f"Verified in {counted(self._passed, 'case')}:"]
+            lines += [f"  {name}: {_listing(values)}" for name, values in self._verified.items() if values]
+            if self._rows["rows"]:
+                share = self._rows["rows_checked"] / self._rows["rows"]
+                lines.append(f"  rows compared: {share:.1%}; worst error: {self._margin:.2f} of its bound")
+            if self._recipe_errors:
+                typical = median(self._recipe_errors)
+                lines.append(f"  error from quantizing the inputs, not charged to the kernel: {typical:.1%}")
+        return lines
+
+
+def _listing(values: set[object]) -> str:
+    ordered = sorted(values)  # type: ignore[type-var]
+    if len(ordered) > 12 and isinstance(ordered[0], int):
+        return f"{len(ordered)} values from {ordered[0]} to {ordered[-1]}"
+    return ", ".join(map(str, ordered))

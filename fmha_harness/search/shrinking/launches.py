@@ -1,0 +1,74 @@
+"""Shrinks a failure on a real kernel: under its rules, and only towards the same kind of failure."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fmha_harness.cases.args import Case
+from fmha_harness.filters.decision import Decision
+from fmha_harness.filters.rule import RuleLike
+from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.kernels.warm import WarmKernel
+from fmha_harness.results import text
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.running.runner import Runner
+from fmha_harness.search.shrinking.search import shrink
+from fmha_harness.search.shrinking.signature import signature
+from fmha_harness.wording import counted
+
+
+@dataclass(frozen=True)
+class Smallest:
+    case: Case
+    result: Result
+    launches: int
+    finished: bool
+
+    def describe(self, cwd: Path) -> str:
+        end = "" if self.finished else ", when the limit was reached; a smaller case may exist"
+        launches = counted(self.launches, "launch")
+        return f"smallest failing case after {launches}{end}\n{text.failure(self.result, cwd)}"
+
+
+class Shrinker:
+    def __init__(self, runner: Runner, kernel: Kernel, rules: RuleLike = ()) -> None:
+        self._runner, self._kernel, self._rules = runner, kernel, rules
+        self._warm = kernel if isinstance(kernel, WarmKernel) else None
+
+    def decide(self, case: Case) -> Decision:
+        return self._runner.decide(case, self._rules, self._kernel)
+
+    def launch(self, decision: Decision) -> Result:
+        """The outcome as the kernel gave it: an expected failure can be shrunk too."""
+        decision.xfails = []
+        with self._warm.undiagnosed() if self._warm else nullcontext():
+            return self._runner.carry_out(decision, self._kernel)
+
+    def shrink(self, case: Case, failure: Result, *, budget: int, seconds: float, spent: int = 0) -> Smallest:
+        """`failure` is the result of `case`. Of the `budget`, `spent` launches have gone into getting it."""
+        sought, known = signature(failure.outcome, failure.message, failure.output), self.decide(case)
+        excused = {name for name, _ in known.xfails}
+        best = (known.case, failure)
+
+        def fails(candidate: Case) -> bool | None:
+            nonlocal best
+            decision = self.decide(candidate)
+            # Under another XFail lies a fault that is known already, and not this one.
+            if decision.stop or decision.stand_in or any(n not in excused for n, _ in decision.xfails):
+                return None
+            if decision.case == best[0]:  # a rule has undone the change
+                return None
+            result = self.launch(decision)
+            if same := signature(result.outcome, result.message, result.output) == sought:
+                best = (decision.case, result)
+            return same
+
+        shrunk = shrink(case, fails, budget=budget - spent, seconds=seconds)
+        smallest, result = best
+        # Under a wrapper, the launch is `fmha-harness run`, which has printed its own.
+        if result.outcome is Outcome.MISMATCH and not (result.diagnosis or self._runner.wrapper):
+            result = replace(result, diagnosis=self._warm.diagnose(smallest) if self._warm else None)
+        return Smallest(smallest, result, shrunk.launches + spent, shrunk.finished)

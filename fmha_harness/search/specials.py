@@ -1,0 +1,97 @@
+"""Cases that are too particular, or too large, to be crossed with everything."""
+
+from fmha_harness.search.axes import Setting, dims, each, heads, lengths, ragged
+
+_CAUSAL = {"causal": True}
+_PAGED = {"layout": "paged_kv"}
+_ONCE = {"probe": "noise"}
+
+SMOKE: list[Setting] = [
+    lengths(5, 0, 2),
+    lengths(520, 520) | heads(1) | _CAUSAL,
+    lengths(300, 300) | heads(1),
+    lengths(2, 16400) | heads(1),
+    lengths(1100, 3) | heads(1) | dims(16),
+    # Sizes at which kernels change tiles or paths, beyond those that the array crosses with everything.
+    *(
+        lengths(s, s) | heads(1) | dims(d) | _CAUSAL
+        for s, d in ((2, 64), (33, 80), (127, 96), (192, 32), (257, 32))
+    ),
+    *(
+        lengths(40, 700) | heads(1) | dims(16) | {"window": (left, 0)}
+        for left in (1, 32, 127, 128, 255, 256, 511)
+    ),
+    lengths(2, 130, 9) | heads(12, 2) | _CAUSAL,
+    lengths(40, 40) | heads(6) | {"alibi_non_causal": True},
+    # Below and above the width of a vector.
+    *(lengths(s, s) | {"probe": "nan_query"} for s in (3, 130)),
+    lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)},
+    lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)} | _PAGED,
+    lengths(4, 40) | {"probe": "masked_nan", "mask_pattern": "prefix"},
+]
+
+DROPOUT: list[Setting] = [
+    # Enough draws to show a small error in the rate, and a mask that repeats from tile to tile.
+    lengths(260, 260, 2) | heads(2, 1) | {"dropout_p": 0.5},
+    lengths(130, 130) | heads(6, 2) | _CAUSAL | {"dropout_p": 0.1},
+    lengths(33, 33, 2) | {"dropout_p": 0.9},
+    lengths(5, 1100) | dims(128) | {"dropout_p": 0.5},
+    ragged((70, 90), (0, 3), (70, 70), (1, 1)) | {"dropout_p": 0.5},
+]
+"""Only for kernels that name `dropout_p`, as is the next."""
+
+# A 32-bit counter wraps after 64 of these heads.
+HUGE_DROPOUT: list[Setting] = [lengths(8192, 8192) | heads(128) | dims(128) | _ONCE | {"dropout_p": 0.5}]
+
+BACKWARD: list[Setting] = [
+    lengths(2100, 20) | heads(1),  # dK and dV are long sums
+    lengths(600, 20) | {"alibi_non_causal": True},  # the LSE is large, though the scores are nearly exact
+]
+"""Only for backward cases."""
+
+# Query heads, KV heads, d and dv of published models.
+_MODELS = {
+    "Llama 3 8B": (32, 8, 128, 128),
+    "Qwen2.5 7B": (28, 4, 128, 128),
+    "Gemma 2 9B": (16, 8, 256, 256),
+    "gpt-oss": (64, 8, 64, 64),
+    "Phi-3 mini": (32, 32, 96, 96),
+    "Falcon 7B": (71, 1, 64, 64),
+    "DeepSeek V3, one of 8 shards, prefill": (16, 16, 192, 128),
+    "DeepSeek V3, one of 8 shards, decode": (16, 1, 576, 512),
+}
+
+STANDARD: list[Setting] = [
+    *(
+        shape | heads(h, kv) | dims(d, dv) | _CAUSAL
+        for h, kv, d, dv in _MODELS.values()
+        for shape in (lengths(80, 80), lengths(1, 700, 2))
+    ),
+    *(lengths(1025, 1025) | heads(1) | more for more in ({}, _CAUSAL, {"window": (511, 0)})),
+    *(lengths(33, 33) | dims(d) for d in (1, 3, 104, 512)),
+    lengths(40, 40) | {"precision": "int8", "scale_softmax": 127.0},
+    lengths(1, 32769) | heads(4, 1),
+]
+
+FULL: list[Setting] = [
+    *(lengths(65, 65) | _CAUSAL | scale for scale in each("scale_bmm1", -0.125, 0.0, 1e-4)),
+    # Offsets beyond 32 bits, with few live elements.
+    *(
+        shape | {"probe": "far"}
+        for shape in (lengths(33, 70, 3), lengths(33, 70) | heads(3), lengths(33, 70) | _PAGED)
+    ),
+    lengths(70, 70) | heads(1) | {"probe": "far"},
+    # The same for contiguous tensors: more than 2^31 elements of Q, of K, and of the mask.
+    lengths(16384, 2, 33) | heads(32) | dims(128) | _ONCE,
+    lengths(1, 16384, 33) | heads(32) | dims(128) | _ONCE,
+    lengths(65537, 65537) | heads(1) | dims(32) | {"mask_pattern": "prefix"} | _ONCE,
+    # A grid's second and third axes stop at 65,535.
+    lengths(2, 2, 65537) | heads(1) | dims(16) | _ONCE,
+    lengths(2, 2) | heads(65537) | dims(16) | _ONCE,
+    ragged(*[(1, 1), (2, 9), (0, 0)] * 400) | heads(1) | _ONCE,
+    # Very long rows and columns.
+    lengths(65537, 65537) | heads(1) | dims(32) | _CAUSAL | _ONCE,
+    lengths(65537, 16) | heads(1),
+    lengths(2, 131073) | heads(1),
+    lengths(1, 262145) | heads(1) | {"window": (65535, 0)},
+]

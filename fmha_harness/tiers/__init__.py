@@ -1,1 +1,0 @@
-"""Tiers: the cases that `check` tries, as covering arrays over what the kernel takes."""

@@ -1,0 +1,162 @@
+"""The plan file: a summary in TOML that is committed, reviewed as a diff, and checked in CI."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from fmha_harness.errors import HarnessError, SetupError, suggest
+from fmha_harness.replacing import replace_file
+from fmha_harness.tomlfile import LARGEST, Place, TomlFile
+from fmha_harness.tools.planning.plan import LAUNCHED, STOPPED, Fate, Fates, GpuPlan, Kind, Plan, launched
+from fmha_harness.tools.planning.scope import Scope, read_gates, read_gpus
+
+VERSION = 1
+_FORMAT = "fmha-harness plan"
+_Value = TypeVar("_Value")
+
+
+class Launches(NamedTuple):
+    run: int
+    digest: str
+
+
+@dataclass
+class Coverage:
+    """What a plan file holds for one GPU."""
+
+    kinds: dict[Kind, Fates]
+    sweeps: dict[str, Launches]
+    """Only those that launch something."""
+
+    @classmethod
+    def of(cls, gpu: GpuPlan) -> Coverage:
+        sweeps = {sweep: Launches(launched(gpu.sweeps[sweep]), gpu.digest(sweep)) for sweep in gpu.digests}
+        return cls(dict(gpu.kinds), sweeps)
+
+
+def write_plan(path: Path, plan: Plan) -> None:
+    data = "".join(f"{line}\n" for line in _lines(plan)).encode()
+    if len(data) > LARGEST:
+        raise SetupError("the plan is above 1 MiB, too much to review; split it by --gpu or -m")
+    try:
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as existing:
+                if f'"{_FORMAT}"'.encode() not in existing.read(4096).replace(b"\0", b""):
+                    raise SetupError(f"{path} exists and is not a plan file; choose another name")
+        replace_file(path, [data])
+    except OSError as error:
+        raise SetupError(f"{path} can't be written ({error.strerror}); free space or name another") from None
+
+
+def _lines(plan: Plan) -> Iterator[str]:
+    scope = plan.scope
+    yield "# Which cases run on which GPU. `fmha-harness plan --check` says how this has gone out of date."
+    yield f"format = {_quote(_FORMAT)}"
+    yield f"version = {VERSION}"
+    for name, values in (("gpus", scope.gpus), ("gates", sorted(scope.gates)), ("paths", scope.paths)):
+        yield f"{name} = [{', '.join(map(_quote, values))}]"
+    waivers = scope.waivers and os.path.relpath(scope.waivers, scope.root)
+    for name, value in (("marks", scope.marks), ("kernel", scope.kernel), ("waivers", waivers)):
+        if value:
+            yield f"{name} = {_quote(str(value))}"
+    for label, gpu in plan.gpus.items():
+        coverage = Coverage.of(gpu)
+        yield f"\n[cases.{_key(label)}]"
+        alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for kind, fates in sorted(coverage.kinds.items()):
+            alike[kind.precision, _inline(fates)].append(str(kind.head_dim))
+        for (precision, counts), head_dims in alike.items():
+            yield f'"{precision} d={",".join(head_dims)}" = {{ {counts} }}'
+        yield f"\n[sweeps.{_key(label)}]"
+        for sweep, (run, digest) in sorted(coverage.sweeps.items()):
+            yield f'{_key(sweep)} = {{ run = {run}, digest = "{digest}" }}'
+
+
+def _inline(fates: Fates) -> str:
+    order = sorted(fates, key=lambda fate: ((*LAUNCHED, *STOPPED).index(fate.effect), fate.rule))
+    return ", ".join(f"{'.'.join(map(_key, filter(None, fate)))} = {fates[fate]}" for fate in order)
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # TOML's escapes include JSON's
+
+
+def _key(text: str) -> str:
+    return text if re.fullmatch(r"[A-Za-z0-9_-]+", text) else _quote(text)
+
+
+class PlanFile:
+    """Ignores keys that it does not know, so that a later release may add some without a new version."""
+
+    def __init__(self, path: Path, root: Path) -> None:
+        self._file = file = TomlFile(path, "plan file")
+        if file.data.get("format") != _FORMAT:
+            raise SetupError(f"{path} is not a plan file; make one with `fmha-harness plan --write`")
+        file.require_version(("version",), file.data.get("version"), VERSION)
+        labels, waivers = self._texts("gpus"), self._get(("waivers",), str, "")
+        if not labels:
+            raise self._damaged(("gpus",), "no GPU is listed")
+        self.scope = Scope(
+            root=root,
+            cwd=root,
+            gpus=self._parsed("gpus", lambda: read_gpus(labels)),
+            gates=self._parsed("gates", lambda: read_gates(",".join(self._texts("gates")))),
+            paths=self._texts("paths"),
+            marks=self._get(("marks",), str, ""),
+            kernel=self._get(("kernel",), str, "") or None,
+            waivers=root / waivers if waivers else None,
+        )
+        self.gpus = {
+            next(iter(read_gpus([label]))): Coverage(dict(self._kinds(label)), dict(self._sweeps(label)))
+            for label in labels
+        }
+
+    def _kinds(self, gpu: str) -> Iterator[tuple[Kind, Fates]]:
+        for key in self._get(("cases", gpu), dict):
+            place = ("cases", gpu, key)
+            if not (found := re.fullmatch(r"(\w+) d=([0-9]{1,10}(?:,[0-9]{1,10})*)", key)):
+                raise self._damaged(place, f"{key[:80]!r} is not a precision with head sizes")
+            fates: Fates = Counter()
+            for effect, value in self._get(place, dict).items():
+                if effect not in (known := (*LAUNCHED, *STOPPED)):
+                    raise self._damaged(place, f"{effect[:80]!r} is not known ({suggest(effect, known)})")
+                for rule in value if isinstance(value, dict) else [""]:
+                    fates[Fate(effect, rule)] = self._get((*place, effect, *filter(None, [rule])), int)
+            yield from ((Kind(found[1], int(head_dim)), fates) for head_dim in found[2].split(","))
+
+    def _sweeps(self, gpu: str) -> Iterator[tuple[str, Launches]]:
+        for sweep in self._get(("sweeps", gpu), dict):
+            place = ("sweeps", gpu, sweep)
+            yield sweep, Launches(self._get((*place, "run"), int), self._get((*place, "digest"), str))
+
+    def _texts(self, name: str) -> list[str]:
+        values = self._get((name,), list)
+        if not all(isinstance(value, str) for value in values):
+            raise self._damaged((name,), f"{name} must be a list of names")
+        return values
+
+    def _parsed(self, name: str, parse: Callable[[], _Value]) -> _Value:
+        try:
+            return parse()
+        except SetupError:
+            raise
+        except HarnessError as error:
+            raise self._file.error((name,), str(error)) from None
+
+    def _get(self, place: Place, kind: type[_Value], default: _Value | None = None) -> _Value:
+        value: Any = self._file.data
+        for key in place:
+            value = value.get(key, default) if isinstance(value, dict) else None
+        if not isinstance(value, kind):
+            raise self._damaged(place, f"{'.'.join(map(str, place))[:200]} is missing or of the wrong type")
+        return value
+
+    def _damaged(self, place: Place, cause: str) -> SetupError:
+        return self._file.error(place, f"{cause}; write the file again with `fmha-harness plan --write`")

@@ -1,0 +1,94 @@
+"""A report as a whole: its results, the cases behind them, and what is amiss with the file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
+from fmha_harness.cases.fields import PRECISION
+from fmha_harness.errors import CaseError, SetupError
+from fmha_harness.results.reader import ReportReader
+from fmha_harness.results.result import Result
+from fmha_harness.wording import counted
+
+_PRECISION_FLAGS = frozenset(PRECISION.bare_flags())
+_NAMED = 3
+_CROSS_ID = re.compile(r"-skv\d")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    results: list[Result]
+    notices: list[str]
+    started: str
+    rules_disabled: bool
+    wrapped: bool
+    failed_tests: tuple[str, ...] = ()
+    """Those that failed outside of their cases, as in a fixture or an assertion of their own."""
+
+
+def read_run(path: Path) -> Run:
+    """Raises SetupError unless the file is a report with at least one case."""
+    reader = ReportReader(path)
+    results, failed_tests = [], []
+    header: dict[str, object] = {}
+    complete = earlier_complete = False  # reports may have been joined with `cat`
+    for line in reader.lines():
+        if line["type"] == "case":
+            results.append(reader.result(line))
+        elif line["type"] == "test" and line.get("status") == "failed":
+            failed_tests.append(str(line.get("test")))
+        elif line["type"] == "run":
+            earlier_complete = not header or (complete and earlier_complete)
+            header, complete = line, False
+        elif line["type"] == "summary":
+            complete = line.get("complete") is not False
+    if not results:
+        cause = "its run selected none" if complete else "it was cut short before its first one ended"
+        cause = f"{failed_tests[0][:200]} failed before it had one" if failed_tests else cause
+        raise SetupError(f"{path} holds no case: {cause}; run it again")
+    notices = list(reader.notices)
+    if not complete or (header and not earlier_complete):
+        notices.append(
+            f"{path} is from a run that was stopped or cut short after {counted(len(results), 'case')}"
+        )
+    if failed_tests:
+        named = ", ".join(test[:200] for test in failed_tests[:_NAMED])
+        more = f" and {len(failed_tests) - _NAMED} more" * (len(failed_tests) > _NAMED)
+        notices.append(f"{path}: {named}{more} failed outside of any case; see pytest's output")
+    return Run(
+        path,
+        results,
+        notices,
+        str(header.get("started", "")),
+        bool(header.get("disable_rules")),
+        bool(header.get("wrap")),
+        tuple(failed_tests),
+    )
+
+
+def case_of(result: Result) -> Case | None:
+    """The case after the rules' changes. Only its flags are taken from `argv`, never the program."""
+    kind = FmhcaArgs if _CROSS_ID.search(result.id) else FmhaArgs
+    with suppress(CaseError):
+        if (flags := _flags(result.argv)) and ("-s-kv" in flags) == (kind is FmhcaArgs):
+            return kind.from_flags(flags)
+    with suppress(CaseError):  # another dialect's flags, or none at all
+        return kind.from_id(result.id)
+    return None
+
+
+def compute_cap(device: str) -> int:
+    """Of a report's `device`: 80 for `A100 (sm80)`, and 0 for a CPU."""
+    found = re.search(r"\bsm(\d{1,4})\)?$", device)
+    return int(found[1]) if found else 0
+
+
+def _flags(argv: Sequence[str]) -> Sequence[str]:
+    """A case's flags open with its precision."""
+    return next((argv[at:] for at, word in enumerate(argv) if word in _PRECISION_FLAGS), ())
