@@ -4,29 +4,52 @@ from fmha_harness import Device, FmhaArgs, Kernel, Skip, Warn, first_skip, rule
 from fmha_harness.devices.catalogue import ARCHITECTURES
 
 _BEFORE_HOPPER = (70, 72, 75, 80, 86, 89)
-_HAVE_RULES = (*_BEFORE_HOPPER, 90, 100, 120, 121)
+_BLACKWELL = (100, 120)
 _HOPPER_NON_FLASH_LENGTHS = (64, 128, 256, 384, 512)
+_MOCK_CAPABILITY = 30
+"""The value of the fixture `mock_gpu_compute_cap`: a test that uses it means to be unknown."""
 
 
+@rule(kinds="binary")
+def architecture_rule(case: FmhaArgs, gpu_compute_cap: int, kernel: Kernel) -> Skip | None:
+    """Skips what no build can have on the GPU. `check` applies it too; the kernel table decides the rest."""
+    if not gpu_compute_cap or kernel.holds(case, gpu_compute_cap):
+        return None
+    return _any_build(case, gpu_compute_cap)
+
+
+@rule(kinds="binary")
 def compute_cap_specific_rule(case: FmhaArgs, gpu_compute_cap: int, kernel: Kernel) -> Skip | None:
-    """Skips what sm70 to sm90 have no kernel for, given the build gates."""
+    """Skips what NVIDIA's older sweeps leave out on the GPU, given the build gates."""
     if gpu_compute_cap in _BEFORE_HOPPER:
-        return _before_hopper(case, gpu_compute_cap, kernel)
+        return _any_build(case, gpu_compute_cap) or _before_hopper(case, gpu_compute_cap, kernel)
+    if gpu_compute_cap in _BLACKWELL:
+        return _any_build(case, gpu_compute_cap)
     return _hopper(case, kernel) if gpu_compute_cap == 90 else None
+
+
+def _any_build(case: FmhaArgs, cap: int) -> Skip | None:
+    return first_skip(
+        (cap != 90 and case.use_tma, "TMA needs sm90"),
+        (cap != 90 and not case.force_non_warp_specialization, "warp specialization needs sm90"),
+        (cap < 80 and case.precision != "fp16", "below sm80 there is only fp16"),
+        (cap < 89 and case.precision.startswith("e4m3"), "e4m3 needs sm89"),
+    )
+
+
+def _is_gated(gate: str, case: FmhaArgs, cap: int, kernel: Kernel) -> bool:
+    """A gate says what a build has beyond its table, so it never holds back a kernel that is listed there."""
+    return not (kernel.gate(gate) or kernel.holds(case, cap))
 
 
 def _before_hopper(case: FmhaArgs, cap: int, kernel: Kernel) -> Skip | None:
     non_flash_fits = case.head_dim in (16, 32, 64) and case.seq_len <= 512
     return first_skip(
-        (case.use_tma, "TMA needs sm90"),
-        (not case.force_non_warp_specialization, "warp specialization needs sm90"),
         (
             case.force_non_flash_attention and not non_flash_fits,
             "non-flash needs d = 16, 32 or 64 and s <= 512",
         ),
-        (cap < 80 and case.precision != "fp16", "below sm80 there is only fp16"),
-        (cap < 89 and case.precision.startswith("e4m3"), "e4m3 needs sm89"),
-        (cap == 89 and not kernel.gate("ENABLE_SM89_QMMA"), "ENABLE_SM89_QMMA is not set"),
+        (cap == 89 and _is_gated("ENABLE_SM89_QMMA", case, cap, kernel), "ENABLE_SM89_QMMA is not set"),
     )
 
 
@@ -37,16 +60,16 @@ def _hopper(case: FmhaArgs, kernel: Kernel) -> Skip | None:
     half = precision in ("fp16", "bf16") or (precision == "fp16_fp32" and kernel.gate("ENABLE_HMMA_FP32"))
     plain_tma = d == 64 and s in (64, 128, 256) and precision not in ("bf16", "fp16_fp32")
     return first_skip(
-        (not kernel.gate("ENABLE_SM90"), "ENABLE_SM90 is not set"),
-        (precision == "bf16" and not kernel.gate("SM90_USE_HMMA"), "bf16 needs SM90_USE_HMMA"),
+        (_is_gated("ENABLE_SM90", case, 90, kernel), "ENABLE_SM90 is not set"),
+        (precision == "bf16" and _is_gated("SM90_USE_HMMA", case, 90, kernel), "bf16 needs SM90_USE_HMMA"),
         (
-            precision == "int8" and not kernel.gate("SM90_USE_IMMA") and not (d == 64 and short),
+            precision == "int8" and _is_gated("SM90_USE_IMMA", case, 90, kernel) and not (d == 64 and short),
             "this int8 shape needs SM90_USE_IMMA",
         ),
-        (half and d not in (32, 64, 128, 256), "sm90 has d = 32, 64, 128 or 256"),
+        (half and d not in (32, 64, 128, 256), "on sm90 these sweeps take d = 32, 64, 128 or 256"),
         (
             half and not specialized and not (non_flash and d in (32, 64) and short),
-            "without warp specialization, sm90 has only short non-flash kernels with d = 32 or 64",
+            "without warp specialization, these sweeps take only short non-flash cases with d = 32 or 64",
         ),
         (
             case.use_tma and (non_flash or not specialized) and not plain_tma,
@@ -73,9 +96,14 @@ def non_sm90_only(case: FmhaArgs, gpu_compute_cap: int) -> Skip | None:
 
 @rule(kernels="*")
 def unknown_capability_rule(case: FmhaArgs, device: Device, kernel: Kernel) -> Warn | None:
-    """Warns when no rule knows the GPU's limits. Its cases are launched all the same."""
-    if device.is_gpu and device.compute_cap not in (_HAVE_RULES if kernel.nvidia else ARCHITECTURES):
+    """Warns once when neither the kernel table nor a rule knows the GPU. Its cases launch all the same."""
+    cap, table = device.compute_cap, kernel.host.table
+    if not device.is_gpu or cap == _MOCK_CAPABILITY:
+        return None
+    unknown = "" if cap in ARCHITECTURES else f"unknown compute capability {device.arch}: "
+    if kernel.nvidia and cap not in table.compute_caps:
         return Warn(
-            f"unknown compute capability {device.arch}: no rule knows its limits, so its cases launch"
+            f"{unknown}{table.name} lists no kernel for {device.arch}, so each case is probed: "
+            "one that the binary has no kernel for is a skip"
         )
-    return None
+    return Warn(f"{unknown}no rule knows its limits, so its cases launch") if unknown else None

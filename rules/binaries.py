@@ -1,6 +1,7 @@
 """What the executables' command lines can't express, whatever the GPU."""
 
 from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, Skip, first_skip, rule
+from fmha_harness.kernels.stock import checker
 
 
 @rule(kernels=["fmha.exe", "fmhca.exe"])
@@ -45,6 +46,15 @@ def binary_flags_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | None
             "-save-softmax needs contiguous Q+KV, or separate Q, K and V with d/dv = 192/128",
         ),
     )
+
+
+def checker_rule(case: FmhaArgs, kernel: Kernel) -> Skip | FmhaArgs | None:
+    """Asks NVIDIA's binary only what its checker can answer, and skips a flag that it would ignore."""
+    if not kernel.nvidia:
+        return None
+    if ignored := checker.ignored_flags(case):
+        return Skip(f"NVIDIA's binary ignores {' and '.join(ignored.values())}")
+    return checker.answerable(case) or Skip(str(checker.objection(case)))
 
 
 def _needs_our_flags(case: FmhaArgs) -> bool:

@@ -1,12 +1,13 @@
 """Shapes that NVIDIA's kernels, or the check in its binary, can't take."""
 
-from fmha_harness import Device, FmhaArgs, Skip, first_skip
-from fmha_harness.cases.builders import BASE_SEQ_LENS
+from fmha_harness import Device, FmhaArgs, Skip, first_skip, rule
+from fmha_harness.kernels.stock.checker import LENGTHS
 
 _MISSING_HEAD_DIMS = {16: {64}, 32: {16, 32, 64}, 64: {16, 32}, 96: {16, 32}, 192: {16, 32, 64}, 384: {16}}
 _MEMORY_LIMIT = 4 << 30
 
 
+@rule(kinds="binary")
 def corner_case_rule(case: FmhaArgs) -> Skip | None:
     """Skips the pairs of length and head size for which no kernel is generated."""
     s, d, int8 = case.seq_len, case.head_dim, case.precision == "int8"
@@ -17,6 +18,7 @@ def corner_case_rule(case: FmhaArgs) -> Skip | None:
     )
 
 
+@rule(kinds="binary")
 def avoid_oom_rule(case: FmhaArgs, device: Device | None = None) -> Skip | None:
     """Skips cases in which a buffer of the binary's check would be above 4 GiB, or the device's memory."""
     element = 1 if case.precision == "int8" else 2
@@ -26,6 +28,7 @@ def avoid_oom_rule(case: FmhaArgs, device: Device | None = None) -> Skip | None:
     return first_skip((largest > limit, f"the check needs a buffer above {limit >> 30} GiB"))
 
 
+@rule(kinds="binary")
 def flash_attn_limitation_rule(case: FmhaArgs, gpu_compute_cap: int) -> Skip | None:
     """Skips what the flash kernels lack."""
     d = case.head_dim
@@ -36,6 +39,7 @@ def flash_attn_limitation_rule(case: FmhaArgs, gpu_compute_cap: int) -> Skip | N
     )
 
 
+@rule(kinds="binary")
 def non_flash_attn_limitation_rule(case: FmhaArgs, gpu_compute_cap: int) -> Skip | None:
     """Skips what the non-flash kernels lack."""
     s = case.seq_len
@@ -47,9 +51,10 @@ def non_flash_attn_limitation_rule(case: FmhaArgs, gpu_compute_cap: int) -> Skip
     )
 
 
+@rule(kinds="binary")
 def host_softmax_limitation_rule(case: FmhaArgs) -> Skip | None:
     """Skips lengths for which the binary's check has no softmax."""
-    return first_skip((case.seq_len not in BASE_SEQ_LENS, f"the check has no softmax for s = {case.seq_len}"))
+    return first_skip((case.seq_len not in LENGTHS, f"the check has no softmax for s = {case.seq_len}"))
 
 
 def sliding_window_rule(case: FmhaArgs) -> Skip | None:

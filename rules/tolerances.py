@@ -1,6 +1,6 @@
 """The tolerance of a binary's own check."""
 
-from fmha_harness import FmhaArgs
+from fmha_harness import FmhaArgs, rule
 
 
 def error_relaxation_rule(case: FmhaArgs) -> list[str] | None:
@@ -15,6 +15,7 @@ def error_relaxation_rule(case: FmhaArgs) -> list[str] | None:
     return next((["-epsilon", epsilon] for applies, epsilon in steps if applies), None)
 
 
+@rule(kinds="binary")
 def war_cublas_sm89_fp8_not_supported(case: FmhaArgs, gpu_compute_cap: int) -> list[str] | None:
     """Turns the check off for e4m3 on sm89, where it lacks cuBLAS support. Such a case is `unverified`."""
     return ["-skip-checks"] if case.precision == "e4m3" and gpu_compute_cap == 89 else None

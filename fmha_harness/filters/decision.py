@@ -15,7 +15,8 @@ from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.device import Device
 from fmha_harness.errors import HarnessError
 from fmha_harness.filters.rule import Conditional, Constant, Rule
-from fmha_harness.filters.verdicts import Mock, Skip, Verdict, Warn, XFail
+from fmha_harness.filters.verdicts import IfSupported, Mock, Skip, Verdict, Warn, XFail
+from fmha_harness.results.outcome import Outcome
 
 
 class Step(NamedTuple):
@@ -23,7 +24,7 @@ class Step(NamedTuple):
 
     rule: str
     effect: str
-    """`none`, `change`, `skip`, `xfail`, `mock`, `warn` or `error`."""
+    """`none`, `change`, `skip`, `xfail`, `probe`, `mock`, `warn` or `error`."""
     reason: str = ""
 
 
@@ -39,6 +40,15 @@ class Decision:
     xfails: list[tuple[str, XFail]] = field(default_factory=list)
     stand_in: Mock | None = None
     """A mock that replaces the launch."""
+
+    def excuse(self, outcome: Outcome) -> Step | None:
+        """The skip that a launch comes to, if it was refused and a rule had allowed for that."""
+        if outcome is not Outcome.UNSUPPORTED or self.stand_in:
+            return None
+        if any(xfail.outcome == outcome for _, xfail in self.xfails):
+            return None
+        probes = (step for step in self.steps if step.effect == "probe")
+        return next((Step(s.rule, "skip", f"{s.reason}, and it is unsupported here") for s in probes), None)
 
 
 class Question(NamedTuple):
@@ -84,6 +94,9 @@ def _go_on(decision: Decision, rules: Iterable[Rule], context: Mapping[str, Any]
 def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], owner: str | None) -> None:
     for rule in rules:
         name = owner if owner and isinstance(rule, Constant) else rule.__name__
+        if rule.kinds and context["kernel"].kind not in rule.kinds:
+            decision.steps.append(_silence(name))
+            continue
         try:
             answer = rule.ask(decision.case, context)
             if isinstance(rule, Conditional):
@@ -113,6 +126,8 @@ def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any])
     elif isinstance(answer, XFail):
         step = Step(name, "xfail", answer.reason)
         decision.xfails.append((name, answer))
+    elif isinstance(answer, IfSupported):
+        step = Step(name, "probe", answer.reason)
     elif isinstance(answer, Warn):
         step = Step(name, "warn", answer.reason)
     elif isinstance(answer, Mock):
@@ -125,8 +140,7 @@ def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any])
     elif type(answer) is type(decision.case):
         step = Step(name, "none") if answer == decision.case else Step(name, "change", answer.id)
         decision.case = answer
-    elif type(answer) in (list, tuple) and all(isinstance(flag, str | int | float) for flag in answer):
-        flags = tuple(map(str, answer))
+    elif (flags := _as_flags(answer)) is not None:
         step = Step(name, "change", " ".join(flags)) if flags else Step(name, "none")
         decision.case = _fold(decision.case, flags)
     else:
@@ -135,6 +149,15 @@ def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any])
             f"a changed {type(decision.case).__name__}, Skip(...), XFail(...) or Mock(...)"
         )
     decision.steps.append(step)
+
+
+def _as_flags(answer: Any) -> tuple[str, ...] | None:
+    """NVIDIA's rules were written for a shell, in which an empty string is no flag."""
+    if isinstance(answer, str) and answer.lstrip()[:1] in ("", "-"):
+        return tuple(answer.split())
+    if type(answer) in (list, tuple) and all(isinstance(flag, str | int | float) for flag in answer):
+        return tuple(word for flag in answer if (word := str(flag).strip()))
+    return None
 
 
 @lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ RuleLike = Any
 """A function of the case, a `Rule`, a verdict such as `Skip(...)`, or a list of these."""
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_KINDS = ("binary", "python", "library")
 _DEVICE_PARAMETERS = frozenset({"device", "gpu_compute_cap", "hardware"})
 
 
@@ -30,6 +31,8 @@ class Rule:
         self.location = f"{code.co_filename}:{code.co_firstlineno}" if code else "an unknown file"
         self.kernels: tuple[str, ...] = ()
         """Globs of the kernels to which the rule applies by itself."""
+        self.kinds: tuple[str, ...] = ()
+        """If any, the only kinds of kernel on which it has an opinion, even where it is listed."""
         parameters = list(inspect.signature(function).parameters.values())
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._asks = [p.name for p in parameters[1:] if p.kind in _NAMED]
@@ -98,15 +101,24 @@ def unless(condition: Callable[..., Any], *rules: RuleLike, name: str | None = N
 @overload
 def rule(function: Callable[..., Any], /) -> Rule: ...
 @overload
-def rule(*, kernels: str | Iterable[str] = (), name: str | None = None) -> Callable[[Any], Rule]: ...
+def rule(
+    *, kernels: str | Iterable[str] = (), kinds: str | Iterable[str] = (), name: str | None = None
+) -> Callable[[Any], Rule]: ...
 def rule(
     function: Callable[..., Any] | None = None,
     /,
     *,
     kernels: str | Iterable[str] = (),
+    kinds: str | Iterable[str] = (),
     name: str | None = None,
 ) -> Rule | Callable[[Any], Rule]:
-    """In `rules/`, `@rule(kernels="GLOB")` applies a rule to every run of a matching kernel."""
+    """In `rules/`, `@rule(kernels="GLOB")` applies a rule to every run of a matching kernel.
+
+    `@rule(kinds="binary")` keeps a rule from the other kinds of kernel, wherever it is listed.
+    """
+    bound = (kinds,) if isinstance(kinds, str) else tuple(kinds)
+    if unknown := [kind for kind in bound if kind not in _KINDS]:
+        raise HarnessError(f"{unknown[0]!r} is no kind of kernel; {suggest(unknown[0], _KINDS)}")
 
     def mark(target: Any) -> Rule:
         if not callable(target):
@@ -114,6 +126,7 @@ def rule(
         marked = target if isinstance(target, Rule) else Rule(target)
         marked.__name__ = name or marked.name
         marked.kernels = (kernels,) if isinstance(kernels, str) else tuple(kernels)
+        marked.kinds = bound
         return marked
 
     return mark if function is None else mark(function)

@@ -34,6 +34,11 @@ class Warn(Verdict):
 
 
 @dataclass(frozen=True)
+class IfSupported(Verdict):
+    """Launch the case. If the kernel refuses it as unsupported, that is a skip and not a failure."""
+
+
+@dataclass(frozen=True)
 class XFail(Verdict):
     """Launch the case; it must fail in this way.
 

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from fmha_harness.cases.args import Case
+from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.errors import SetupError
+from fmha_harness.filters.rule import Rule
+from fmha_harness.filters.verdicts import IfSupported
 from fmha_harness.kernels.dialect import Dialect, Reading
 from fmha_harness.kernels.fmha_dialect import FmhaDialect, join_output
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.process import Child, Completed, run_to_end
+from fmha_harness.kernels.stock import checker
+from fmha_harness.kernels.stock.table import kernel_name
 from fmha_harness.results.outcome import Outcome
 
+TABLE_RULE = "kernel_table"
 _BUNDLED_MARK = re.compile(rb"fmha-harness bundled kernel: cuda=([01])")
 _LARGEST_BUNDLED = 64 << 20
 """NVIDIA's binary can be hundreds of megabytes; there is no need to read it."""
@@ -35,16 +42,28 @@ class BinaryKernel(Kernel):
             if (has_cuda := bundled_build(path)) is not None:
                 self.bundled, self.can_use_gpu = True, has_cuda
         self.nvidia = not self.bundled and isinstance(self.dialect, FmhaDialect)
+        if self.nvidia:
+            self.declarations = [Rule(self._beyond_the_table, name=TABLE_RULE)]
 
     def command(self, case: Case) -> list[str]:
         return [str(self.path), *self.dialect.flags(case)]
 
     def launch(self, case: Case) -> Reading:
         completed = run_to_end(lambda: self._start(self.command(case)), self.host.timeout)
-        return judge(completed, self.dialect, self.host.timeout)
+        reading = judge(completed, self.dialect, self.host.timeout)
+        if self.nvidia and reading.outcome in (Outcome.CRASH, Outcome.MISMATCH):
+            return replace(reading, hint=_checker_hint(case))
+        return reading
 
     def sources(self) -> list[Path]:
         return [self.path]
+
+    def _beyond_the_table(self, case: Case, gpu_compute_cap: int) -> IfSupported | None:
+        """Lets NVIDIA's binary lack a kernel that its table does not list for the GPU."""
+        if not gpu_compute_cap or self.holds(case, gpu_compute_cap):
+            return None
+        kernel = kernel_name(case, gpu_compute_cap)
+        return IfSupported(f"{self.host.table.name} has no {kernel} kernel for sm{gpu_compute_cap}")
 
     def _start(self, argv: list[str]) -> Child:
         try:
@@ -55,6 +74,15 @@ class BinaryKernel(Kernel):
                 f"{self.path} can't be started ({error.strerror}); "
                 "build it for this machine or, if it is a script, mend its #! line"
             ) from None
+
+
+def _checker_hint(case: Case) -> str | None:
+    if not isinstance(case, FmhaArgs) or not (objection := checker.objection(case)):
+        return None
+    nearest = checker.answerable(case)
+    return f"{objection}, so the kernel may be right" + (
+        f"; it can answer {shlex.join(nearest.to_flags())}" if nearest else ""
+    )
 
 
 def start(argv: Sequence[str], host: Host, keywords: Sequence[bytes]) -> Child:

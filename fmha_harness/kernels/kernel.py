@@ -17,6 +17,7 @@ from fmha_harness.filters.rule import Rule
 from fmha_harness.kernels.dialect import Dialect, Reading
 from fmha_harness.kernels.fmha_dialect import FmhaDialect
 from fmha_harness.kernels.reaper import Reaper
+from fmha_harness.kernels.stock.table import KernelTable, read_table
 
 BUILD_GATES = (
     "ENABLE_SM89_QMMA",
@@ -27,7 +28,7 @@ BUILD_GATES = (
     "ENABLE_SM100",
     "ENABLE_SM120",
 )
-"""The environment variables that say what a build of NVIDIA's binary holds."""
+"""The environment variables that say what a build of NVIDIA's binary holds beyond its table."""
 
 
 def open_gates() -> frozenset[str]:
@@ -45,6 +46,8 @@ class Host:
     variables: Mapping[str, str]
     """What launches get on top of our own environment."""
     reaper: Reaper = field(default_factory=Reaper)
+    table: KernelTable = field(default_factory=read_table)
+    """The kernels that NVIDIA's binary must have."""
 
     def on(self, gpu: Device) -> Host:
         """This host, with its launches pinned to one of its GPUs."""
@@ -60,7 +63,7 @@ class Kernel(ABC):
     bundled = False
     """Whether this is the kernel that ships with the harness."""
     nvidia = False
-    """Whether NVIDIA's limits bind it: true of any binary but the bundled one, and of all in a dry run."""
+    """Whether NVIDIA's limits bind it: true of any binary with NVIDIA's flags but the bundled one."""
     can_use_gpu = True
     dialect: Dialect = FmhaDialect()
     """What the program of `command` speaks."""
@@ -82,8 +85,12 @@ class Kernel(ABC):
         return self.name
 
     def gate(self, name: str) -> bool:
-        """Whether a build gate is open. Gates bind NVIDIA's binary and dry runs; for others all are open."""
-        return name in self.host.gates or not (self.nvidia or self.dry_run)
+        """Whether a build gate is open. Gates bind NVIDIA's binary; for other kernels all are open."""
+        return name in self.host.gates or not self.nvidia
+
+    def holds(self, case: Case, compute_cap: int) -> bool:
+        """Whether this is NVIDIA's binary, and its table lists the kernel that the case selects."""
+        return self.nvidia and bool(self.host.table.find(case, compute_cap))
 
     def version(self, library: str) -> tuple[int, ...]:
         """Such as (2, 13, 0), for comparing. Empty for a library that the kernel did not load."""

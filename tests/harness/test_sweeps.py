@@ -1,6 +1,7 @@
 """The carried sweeps and rules decide as NVIDIA's do."""
 
 import runpy
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from fmha_harness import FmhaArgs, Sweep
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.kernels.kernel import BUILD_GATES
+from fmha_harness.kernels.stock.table import read_table
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
 
@@ -44,51 +46,55 @@ def launched(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "gates", "count"),
+    ("gpu", "count", "digest"),  # of the first release's commands
     [
-        ("sm70", FIVE_GATES, 360),
-        ("sm72", FIVE_GATES, 544),
-        ("sm75", FIVE_GATES, 496),
-        ("sm86", FIVE_GATES, 1058),
-        ("sm89", FIVE_GATES, 970),
-        ("sm90", FIVE_GATES, 1162),
-        ("sm90", ["ENABLE_SM90"], 658),
-        ("sm90", [], 0),
-        ("sm120", FIVE_GATES, 0),
+        ("sm70", 360, "37e69e42cb66"),
+        ("sm72", 544, "6899eb4cc86b"),
+        ("sm75", 496, "d8520c90c427"),
+        ("sm80", 1090, "6b10db0a9be6"),
+        ("sm86", 1058, "e21905b9973d"),
+        ("sm89", 970, "0d869eec5921"),
+        ("sm90", 1162, "169dec61132b"),
     ],
 )
-def test_distinct_commands_for_each_gpu(nine_sweeps, launched, gpu, gates, count):
-    assert len(set().union(*launched(nine_sweeps, gpu, gates))) == count
+def test_the_nine_sweeps_keep_their_commands(nine_sweeps, launched, gpu, count, digest):
+    by_sweep = launched(nine_sweeps, gpu, FIVE_GATES)
+    commands = sorted({" ".join([*case.to_flags(), "-v", "1"]) for cases in by_sweep for case in cases})
+    assert (len(commands), sha256("\n".join(commands).encode()).hexdigest()[:12]) == (count, digest)
+    assert gpu != "sm80" or list(map(len, by_sweep)) == [432, 432, 144, 96, 48, 24, 26, 32, 0]
 
 
-def test_distinct_commands_by_sweep_on_sm80(nine_sweeps, launched):
-    assert [len(cases) for cases in launched(nine_sweeps, "sm80", [])] == [
-        432,
-        432,
-        144,
-        96,
-        48,
-        24,
-        26,
-        32,
-        0,
-    ]
+@pytest.mark.parametrize("gpu", ["sm89", "sm90"])
+def test_a_gate_holds_back_only_what_a_stock_build_lacks(nine_sweeps, launched, gpu):
+    gated, opened = (set().union(*launched(nine_sweeps[2:], gpu, gates)) for gates in ([], FIVE_GATES))
+    flash = {
+        c for c in opened if c.precision in ("fp16", "bf16") and not (c.force_non_flash_attention or c.v1)
+    }
+    assert gated == flash != opened
 
 
-@pytest.mark.parametrize(
-    ("gpu", "head_dims"), [("sm100", {80}), ("sm120", {16, 32, 40, 64, 80, 128, 160, 256})]
-)
-def test_stock_blackwell_builds_hold_only_flash_kernels(nine_sweeps, launched, gpu, head_dims):
-    cases = set().union(*launched(nine_sweeps, gpu, BUILD_GATES))
-    assert {case.head_dim for case in cases} == head_dims
-    assert not any(c.v1 or c.force_non_flash_attention or c.use_tma or c.precision == "int8" for c in cases)
-
-
-@pytest.mark.parametrize("name", ["extended", "sliding_window", "fp16_fp32", "bench"])
+@pytest.mark.parametrize("name", ["sliding_window", "fp16_fp32", "bench"])
 def test_every_other_sweep_launches_something_on_some_gpu(launched, name):
     sweeps = sweeps_in(f"test_{name}.py")
-    by_gpu = [launched(sweeps, gpu, BUILD_GATES) for gpu in ("sm89", "sm90")]
+    by_gpu = [launched(sweeps, gpu, []) for gpu in ("sm89", "sm90")]
     assert all(any(cases) for cases in zip(*by_gpu, strict=True))
+
+
+@pytest.mark.parametrize("gpu", ["sm89", "sm90", "sm120"])
+def test_the_extended_sweeps_select_kernels_that_a_stock_build_has(launched, gpu):
+    table, cap = read_table(), find_device(gpu).compute_cap
+    flash, chunks, mla, statistics, sage = launched(sweeps_in("test_extended.py"), gpu, [])
+
+    def lacking(cases):
+        return {(case.precision, case.head_dim) for case in cases if not table.find(case, cap)}
+
+    e4m3 = {("e4m3", 72 if gpu == "sm90" else 128)}  # no d = 72 on sm90, and no softcap elsewhere
+    assert lacking(flash) == e4m3
+    assert bool(chunks) == (gpu == "sm90")
+    assert lacking(chunks) == set()
+    assert (lacking(sage) == set()) == (gpu == "sm89")
+    if gpu != "sm89":
+        assert lacking(mla | statistics) == ({("e4m3", 576)} if gpu == "sm90" else set())
 
 
 def test_smoke_touches_every_field_that_the_bundled_binary_has():

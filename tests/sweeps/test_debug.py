@@ -2,8 +2,8 @@
 
 import pytest
 
-from fmha_harness import FmhaArgs, XFail, apply_rule, fmha_harness, idfn
-from rules import compute_cap_specific_rule, corner_case_rule, sm80_only
+from fmha_harness import FmhaArgs, Skip, XFail, apply_rule, fmha_harness, idfn
+from rules import compute_cap_specific_rule, corner_case_rule, native_head_size, sm80_only
 
 pytestmark = pytest.mark.debug
 EXE = "bin/fmha.exe"
@@ -14,12 +14,14 @@ def rounding_exceeds_zero_tolerance(case):
 
 
 @pytest.mark.parametrize("fmha_arg", [FmhaArgs()], ids=idfn)
+@apply_rule(native_head_size)
 def test_default(fmha_arg, rules, dryrun, gpu_compute_cap):
     fmha_harness(EXE, fmha_arg, rules, dryrun, gpu_compute_cap=gpu_compute_cap)
 
 
 @pytest.mark.parametrize("fmha_arg", [FmhaArgs(seq_len=16, head_dim=64)], ids=idfn)
 @apply_rule(corner_case_rule)
+@apply_rule(Skip("corner_case_rule binds only binaries, and this test is to show a skip"))
 def test_rule_skips(fmha_arg, rules, dryrun, gpu_compute_cap):
     fmha_harness(EXE, fmha_arg, rules, dryrun, gpu_compute_cap=gpu_compute_cap)
 

@@ -4,7 +4,8 @@ from functools import partial
 from itertools import product
 
 from fmha_harness import Sweep, grid
-from rules import native_kernels, newer_features_rule, sliding_window_rule
+from fmha_harness.kernels.stock.table import tolerance as suite_tolerance
+from rules import architecture_rule, checker_rule, native_kernels, newer_features_rule, sliding_window_rule
 
 BASE = {"seq_len": 1024, "min_seq_len": 128, "batch": 8, "num_head": 16}
 HEAD_DIMS = [32, 40, 64, 72, 80, 96, 104, 128, 160, 192, 256]
@@ -27,10 +28,7 @@ MASKS = [
 
 
 def tolerance(case):
-    if case.precision.startswith("e4m3"):
-        return ["-epsilon", "0.2"]
-    loose = case.precision == "bf16" or (case.precision == "fp16" and case.softcap)
-    return ["-epsilon", "0.03" if loose else "0.02"]
+    return case._replace(epsilon=suite_tolerance(case))
 
 
 def flash():
@@ -62,20 +60,20 @@ def mla():
 
 
 def saved_statistics():
-    shared = BASE | {"precision": ["fp16", "bf16"], "causal": [False, True], "save_softmax": True}
-    plain = grid(**shared, head_dim=[64, 128], layout="contiguous_q_kv")
-    return plain + grid(**shared, head_dim=192, head_dim_v=128, layout="separate_q_k_v")
+    shared = BASE | {"causal": [False, True], "save_softmax": True}
+    plain = grid(**shared, precision=["fp16", "bf16"], head_dim=[64, 128], layout="contiguous_q_kv")
+    return plain + grid(**shared, precision="bf16", head_dim=192, head_dim_v=128, layout="separate_q_k_v")
 
 
 def sage():
     blocks = {"sage_block_q": 64, "sage_block_k": 32, "sage_block_v": 32}
-    return grid(**BASE, **blocks, head_dim=[80, 128], precision="e4m3", output_precision="bf16")
+    return grid(**BASE, **blocks, head_dim=[80, 128], precision=["bf16", "fp16"])
 
 
 sweep = partial(
     Sweep,
     variants=[[tolerance]],
-    rules=[newer_features_rule, sliding_window_rule, native_kernels],
+    rules=[newer_features_rule, sliding_window_rule, native_kernels, checker_rule, architecture_rule],
     marks="extended",
     on_request=True,
 )

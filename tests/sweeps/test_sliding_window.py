@@ -2,7 +2,8 @@
 
 from fmha_harness import Sweep, grid
 from rules import (
-    compute_cap_specific_rule,
+    architecture_rule,
+    checker_rule,
     error_relaxation_rule,
     grouped_query_attention,
     native_kernels,
@@ -25,7 +26,7 @@ def windows():
 test_sliding_window = Sweep(
     windows,
     variants=[[], [grouped_query_attention]],
-    rules=[sliding_window_rule, native_kernels, error_relaxation_rule, compute_cap_specific_rule],
+    rules=[sliding_window_rule, native_kernels, error_relaxation_rule, checker_rule, architecture_rule],
     marks="sliding_window",
     on_request=True,
 )

@@ -1,7 +1,16 @@
 """Every feature of the binary, once or twice, in seconds. Select with `-m smoke`."""
 
+from pathlib import Path
+
 from fmha_harness import FmhaArgs, FmhcaArgs, Sweep
-from rules import compute_cap_specific_rule, native_kernels, newer_features_rule, sliding_window_rule
+from rules import (
+    architecture_rule,
+    checker_rule,
+    native_head_size,
+    native_kernels,
+    newer_features_rule,
+    sliding_window_rule,
+)
 
 FEATURES = """
 -fp16
@@ -34,14 +43,15 @@ FEATURES = """
 -use-attention-sinks -causal-mask
 -save-softmax -contiguous-q-kv
 -scale-bmm1 0.05
--d 40 -s 129
+-d 40 -s 129 -min-s 129
 -1s
 -1s-q -1s-k -range-v 9 -scale-v 0.25
--1s-v -range-q 3 -range-k 5 -scale-q 0.5 -scale-k 0.5 -dropout 0.1
+-1s-v -range-q 3 -range-k 5 -scale-q 0.5 -scale-k 0.5
 -runs 2 -warm-up-runs 1 -epsilon 0.02
--v1 -force-non-flash-attention
+-v1 -force-non-flash-attention -force-unroll -ignore-b1opt
 -use-tma
--force-non-granular-tiling -force-unroll -ignore-b1opt -force-flash-attention
+-force-non-granular-tiling
+-dropout 0.1 -force-flash-attention
 -x-fp32 -x-seed 7
 -x-s-q 200 -separate-q-k-v -causal-mask
 -x-kv-lens 0,128,5 -x-q-lens 3,0,5 -separate-q-k-v
@@ -57,11 +67,22 @@ def features():
 
 test_smoke = Sweep(
     features,
-    rules=[sliding_window_rule, native_kernels, newer_features_rule, compute_cap_specific_rule],
+    rules=[
+        sliding_window_rule,
+        native_head_size,
+        native_kernels,
+        checker_rule,
+        newer_features_rule,
+        architecture_rule,
+    ],
     marks="smoke",
 )
+# A stock build has no kernel for fmhca.exe, so a project may hold fmha.exe alone. A rule then skips the case.
+BIN = Path(__file__).parents[2] / "bin"
+LACKS_FMHCA = (BIN / "fmha.exe").exists() and not (BIN / "fmhca.exe").exists()
+
 test_smoke_cross_attention = Sweep(
-    [FmhcaArgs(seq_len_q=200, seq_len_kv=77, head_dim=40, batch=2, num_head=3)],
-    exe_path="bin/fmhca.exe",
+    [FmhcaArgs(seq_len_q=200, seq_len_kv=77, min_seq_len=200, head_dim=40, batch=2, num_head=3)],
+    exe_path="bin/fmha.exe" if LACKS_FMHCA else "bin/fmhca.exe",
     marks="smoke",
 )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fmha_harness.cases.args import Case
+from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.filters.decision import Decision
 from fmha_harness.filters.rule import RuleLike
 from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.kernels.stock import checker
 from fmha_harness.kernels.warm import WarmKernel
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
@@ -18,6 +20,8 @@ from fmha_harness.running.runner import Runner
 from fmha_harness.search.shrinking.search import shrink
 from fmha_harness.search.shrinking.signature import signature
 from fmha_harness.wording import counted
+
+_NVIDIAS_REPORT = re.compile(r"^v1=\d il=|Arch\.\(sm\)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,27 @@ class Shrinker:
         sought, known = signature(failure.outcome, failure.message, failure.output), self.decide(case)
         excused = {name for name, _ in known.xfails}
         best = (known.case, failure)
+        is_bound, cap = self._has_nvidias_checker(known, failure), known.device.compute_cap
+        is_listed = self._kernel.holds(known.case, cap)
+        launched: set[Case] = set()
 
         def fails(candidate: Case) -> bool | None:
             nonlocal best
-            decision = self.decide(candidate)
+            asked: Case | None = candidate
+            if is_bound and isinstance(candidate, FmhaArgs):
+                asked = checker.answerable(candidate)
+            if asked is None:
+                return None
+            decision = self.decide(asked)
             # Under another XFail lies a fault that is known already, and not this one.
             if decision.stop or decision.stand_in or any(n not in excused for n, _ in decision.xfails):
                 return None
-            if decision.case == best[0]:  # a rule has undone the change
+            if is_listed and not self._kernel.holds(decision.case, cap):
                 return None
+            # A rule, or the checker's rounding of s, has undone the change.
+            if decision.case == best[0] or decision.case in launched:
+                return None
+            launched.add(decision.case)
             result = self.launch(decision)
             if same := signature(result.outcome, result.message, result.output) == sought:
                 best = (decision.case, result)
@@ -72,3 +88,12 @@ class Shrinker:
         if result.outcome is Outcome.MISMATCH and not (result.diagnosis or self._runner.wrapper):
             result = replace(result, diagnosis=self._warm.diagnose(smallest) if self._warm else None)
         return Smallest(smallest, result, shrunk.launches + spent, shrunk.finished)
+
+    def _has_nvidias_checker(self, known: Decision, failure: Result) -> bool:
+        """A port may speak NVIDIA's flags and check any length, in which case its -s can shrink freely."""
+        if not self._kernel.nvidia:
+            return False
+        if failure.outcome is Outcome.MISMATCH and known.case.as_fmha().seq_len not in checker.LENGTHS:
+            return False  # NVIDIA's would have aborted
+        is_named = "fmha.exe" in self._kernel.names
+        return known.device.is_gpu or is_named or bool(_NVIDIAS_REPORT.search(failure.output))
