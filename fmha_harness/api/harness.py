@@ -13,6 +13,7 @@ from fmha_harness.devices.catalogue import device_with_cap, find_device
 from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.filters.rule import RuleLike, flatten
 from fmha_harness.results.outcome import Outcome
+from fmha_harness.wording import printable
 
 if TYPE_CHECKING:
     from fmha_harness.results.result import Result
@@ -46,6 +47,7 @@ def fmha_harness(
 ) -> Result:
     """Puts a case through its rules and launches it. The extra keywords reach the rules.
 
+    `exe_path` names a kernel, or is a Python kernel itself.
     A failure or a skip ends the test. Any other result is returned, and the test is counted under it.
     """
     import pytest
@@ -61,7 +63,7 @@ def fmha_harness(
     result = test.runner.run(fmha_arg, rules, kernel, device=device, extras=extras, alone=test.alone)
     test.record(result)
     if result.outcome is Outcome.SKIPPED:
-        pytest.skip(result.message)
+        pytest.skip(printable(result.message))
     return result
 
 

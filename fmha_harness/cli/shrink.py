@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -18,13 +19,9 @@ from fmha_harness.kernels.warm import CLAIMS_RULE
 from fmha_harness.project import current_root
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
+from fmha_harness.running.options import add_arguments, read_count, read_options, read_seconds
 from fmha_harness.running.runner import Runner
-from fmha_harness.running.settings import (
-    DEFAULT_TIMEOUT,
-    Settings,
-    read_count,
-    read_seconds,
-)
+from fmha_harness.running.settings import Settings
 from fmha_harness.search.shrinking import bug_report
 from fmha_harness.search.shrinking.launches import Shrinker
 from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
@@ -33,6 +30,7 @@ from fmha_harness.tools.triage.run import read_run
 from fmha_harness.wording import counted, printable
 
 _DEFAULT_SECONDS = 600.0
+_SHARED = ("disable_rules", "mock_gpu", "timeout", "wrap")
 _TRIES = 3
 """Of the given case, which may fail only now and then."""
 
@@ -71,9 +69,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="write a script and tensors that show the fault on their own",
     )
     add("--rule", metavar="NAME", action="append", default=[], help="obey this rule of the project too")
-    add("--disable-rules", action="store_true", help="obey only the kernel's own claims")
-    add("--timeout", metavar="S", type=read_seconds, default=DEFAULT_TIMEOUT, help="for one launch")
-    add("--wrap", metavar="COMMAND", help="run each launch under a sanitizer")
+    add_arguments(add, Settings, only=_SHARED)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -84,7 +80,8 @@ def execute(args: argparse.Namespace) -> int:
     if args.export:
         bug_report.require_free(args.export)
     root, here = current_root(), Path.cwd()
-    name, base, reported, rules_off = args.source, here, None, args.disable_rules
+    name, base, reported = args.source, here, None
+    given = {option: getattr(args, option) for option in _SHARED}
     if flags:
         case: Case = (FmhcaArgs if "-s-kv" in flags else FmhaArgs).from_flags(flags)
     else:
@@ -96,22 +93,27 @@ def execute(args: argparse.Namespace) -> int:
         name, base = (
             (args.kernel, here) if args.kernel else origin.trusted_kernel(reported, case, [here, root])
         )
-        rules_off = rules_off or run.rules_disabled
+        given["disable_rules"] |= run.rules_disabled
+        given["mock_gpu"] = args.mock_gpu or _mocked_architecture(reported)
     settings = Settings(
         root=root,
         cwd=base,
         kernel=name,
-        timeout=args.timeout,
         cpu_budget=math.inf,  # this very case was asked for, and the others are smaller
-        disable_rules=rules_off,
-        wrap=args.wrap,
         reuse=False,
+        **read_options(Settings, given, here),
     )
     with Runner(settings, detect()) as runner:
-        listed = origin.sweep_rules(reported, root) if reported and not rules_off else ()
+        listed = origin.sweep_rules(reported, root) if reported and not settings.disable_rules else ()
         return _shrink(
             runner, runner.kernel(), case, [listed, _named_rules(runner, args.rule)], args, reported
         )
+
+
+def _mocked_architecture(reported: Result) -> str | None:
+    """The smaller cases must be those that the same rules allow."""
+    found = re.search(r"\bsm\d+\b", reported.rules_device or "")
+    return found[0] if found else None
 
 
 def _take_options(args: argparse.Namespace) -> list[str]:

@@ -19,7 +19,6 @@ from fmha_harness.plugin.planning import PLANNING
 from fmha_harness.plugin.sharding import Sharding
 from fmha_harness.plugin.targets import Targets
 from fmha_harness.plugin.workers import NEWS
-from fmha_harness.results.shards import read_shard
 from fmha_harness.running.probing import candidate
 from fmha_harness.running.runner import Runner
 
@@ -42,9 +41,9 @@ def pytest_configure(config: pytest.Config) -> None:
     register(targets, "fmha-targets")
     register(SweepCollection(config, targets), "fmha-collection")
     register(Execution(targets), "fmha-execution")
-    if config.option.fmha_shard:
-        register(Sharding(read_shard(config.option.fmha_shard), targets, announce), "fmha-sharding")
-    if config.option.fmha_probe_skips:
+    if runner.settings.shard:
+        register(Sharding(runner.settings.shard, targets, announce), "fmha-sharding")
+    if runner.settings.probe_skips:
         runner.listeners.append(partial(_announce_skip, announce))
 
 

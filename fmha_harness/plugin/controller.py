@@ -10,7 +10,7 @@ import pytest
 
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL
-from fmha_harness.plugin.options import read_min_executed
+from fmha_harness.plugin.options import project_min_executed
 from fmha_harness.plugin.workers import Workers, has_remote_workers
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
@@ -18,6 +18,7 @@ from fmha_harness.results.result import Result
 from fmha_harness.running.probing import Prober, Skipped
 from fmha_harness.running.recorder import Recorder
 from fmha_harness.running.runner import Runner
+from fmha_harness.wording import printable
 
 _LETTERS = {Outcome.DRY_RUN.value: "d", Outcome.MOCKED.value: "m", Outcome.UNVERIFIED.value: "u"}
 
@@ -26,7 +27,7 @@ class Controller:
     def __init__(self, config: pytest.Config, runner: Runner) -> None:
         self._config = config
         self._runner = runner
-        self._least = read_min_executed(config)
+        self._projects_least = project_min_executed(config)
         self._lists_only = any(
             config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan")
         )
@@ -45,7 +46,7 @@ class Controller:
         self._errors: list[str] = []
 
     def _make_prober(self) -> Prober | None:
-        size = self._config.option.fmha_probe_skips
+        size = self._runner.settings.probe_skips
         if size and self._runner.settings.dry_run:
             raise SetupError("--fmha-probe-skips launches cases, and --dry-run launches nothing; drop one")
         if size and self._remote:
@@ -81,15 +82,15 @@ class Controller:
         resumed = f"{len(runner.earlier)} passed launches in {', '.join(map(str, settings.resume))}"
         extras = {
             "waivers": len(runner.waivers),
-            "shard": self._config.option.fmha_shard,
+            "shard": settings.shard,
             "wrapper": runner.wrapper,
             "resume": settings.resume and resumed,
         }
-        device = "see the summary, for remote workers" if self._remote else text.device_header(runner)
+        device = "see the summary, for remote workers" if self._remote else runner.describe_device()
         modes = ", dry run" * settings.dry_run + ", rules disabled" * settings.disable_rules
         return [
             f"fmha device: {device}",
-            f"fmha kernel: {self._kernel}{modes}",
+            f"fmha kernel: {printable(self._kernel)}{modes}",
             f"fmha build gates: {' '.join(sorted(self._runner.host.gates)) or 'none set'}",
             *(f"fmha {name}: {value}" for name, value in extras.items() if value),
         ]
@@ -146,31 +147,46 @@ class Controller:
             exitstatus = session.exitstatus = pytest.ExitCode.OK  # there are more shards than tests
         ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         complete = ended and not (session.shouldfail or session.shouldstop)
-        with self._recording():
-            for result in self._workers.abandoned() if complete else ():
-                complete = False
-                self._recorder.add(result)
-            for rule, result in self._prober.probe() if self._prober and complete else ():
-                self._recorder.note("probe", {"skipped_by": rule, **result.to_json()})
-        with self._recording():
+        if complete:
+            with self._recording():
+                for result in self._workers.abandoned():
+                    complete = False
+                    self._recorder.add(result)
+                for rule, result in self._prober.probe() if self._prober and complete else ():
+                    self._recorder.note("probe", {"skipped_by": rule, **result.to_json()})
+        try:
             self._recorder.close(complete=complete)
-        if complete and not self._is_exempt() and (shortfall := self._recorder.tally.shortfall(self._least)):
+        except SetupError as error:
+            self._give_up(error)
+        if complete and not self._lists_only and (shortfall := self._shortfall()):
             self._errors.append(shortfall)
         # A failure that a test caught and swallowed still fails the run.
         if exitstatus == pytest.ExitCode.OK and (self._errors or self._recorder.tally.failed):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _is_exempt(self) -> bool:
-        """Whether the run may execute few cases: the user chose them, or chose no kernel test at all."""
-        option, outcomes = self._config.option, self._recorder.tally.outcomes
-        chosen = option.keyword or option.fmha_shard or any("::" in str(arg) for arg in self._config.args)
-        no_kernel_test = not (self._saw_kernel_test or outcomes) and option.fmha_min_executed is None
-        return bool(chosen or no_kernel_test or self._lists_only or option.dryrun)
+    def _shortfall(self) -> str | None:
+        """Why the run proves too little. A minimum that the user gave holds even for picked tests."""
+        settings, tally = self._runner.settings, self._recorder.tally
+        if settings.min_passed and (few := tally.too_few_passed(settings.min_passed, "--fmha-min-passed")):
+            return few
+        picked = (
+            self._config.option.keyword
+            or settings.shard
+            or any("::" in str(arg) for arg in self._config.args)
+        )
+        least = settings.min_executed
+        if least is None and not picked and (self._saw_kernel_test or tally.outcomes):
+            # A project that sets no minimum may skip everything, but may not launch and verify nothing.
+            least = min(tally.executed, 1) if self._projects_least is None else self._projects_least
+        if not least or settings.dry_run:
+            return None
+        may_pass_none = picked or settings.min_passed == 0
+        return None if may_pass_none and tally.executed >= least else tally.shortfall(least)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._commands:
             terminalreporter.section("fmha commands (not launched)")
-            terminalreporter.write_line("\n".join(self._commands))
+            terminalreporter.write_line(printable("\n".join(self._commands)))
         if self._recorder.tally.outcomes:
             terminalreporter.section("fmha")
             terminalreporter.write_line("\n".join(text.summary(self._recorder.tally)))
@@ -180,4 +196,4 @@ class Controller:
             terminalreporter.section("fmha probes of skipped cases")
             terminalreporter.write_line("\n".join(self._prober.summary()))
         for error in self._errors:
-            terminalreporter.write_line(f"FAILED: {error}", red=True, bold=True)
+            terminalreporter.write_line(f"FAILED: {printable(error)}", red=True, bold=True)

@@ -16,6 +16,7 @@ from fmha_harness.plugin.targets import Targets
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
+from fmha_harness.wording import printable
 
 _RESULTS = pytest.StashKey[list[Result]]()
 
@@ -74,7 +75,7 @@ class Execution:
         results = item.stash.get(_RESULTS, [])
         item.stash[_RESULTS] = []
         if call.excinfo and isinstance(call.excinfo.value, SetupError):
-            report.fmha_setup_error = str(call.excinfo.value)
+            report.fmha_setup_error = printable(str(call.excinfo.value))
             _fail(report, report.fmha_setup_error)
             item.session.shouldstop = "the kernel can't be launched"
         elif results:
@@ -89,7 +90,7 @@ class Execution:
         reuse = [("fmha_reused", "resumed" if result.resumed else "true")] * result.reused
         return [
             ("fmha_outcome", result.outcome.value),
-            ("fmha_reproduce", command),
+            ("fmha_reproduce", printable(command)),
             ("fmha_device", result.device),
             *reuse,
         ]
@@ -110,7 +111,7 @@ class Execution:
             return
         report.outcome = "skipped"
         vars(report).pop("wasxfail", None)
-        reason = unproven.message or "not launched"
+        reason = printable(unproven.message) or "not launched"
         if unproven.outcome is Outcome.XFAILED:
             report.wasxfail = reason
         elif unproven.outcome is not Outcome.SKIPPED:

@@ -6,7 +6,8 @@ from typing import Any
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 
-_MOST_WARNINGS = 50
+_MOST_TEXTS = 50
+"""Of each kind, since a warning, a hint or a reason may differ from case to case."""
 
 
 class Tally:
@@ -23,6 +24,21 @@ class Tally:
         """Those that took it from an earlier run."""
         self.retried = 0
         self.warnings: dict[str, None] = {}
+        self.left_out: Counter[str] = Counter()
+        """Cases that neither passed nor failed, by outcome and reason."""
+        self.hints: Counter[str] = Counter()
+        """Failures, by the hint that they share."""
+        self._allowed: set[str] = set()
+        self._needed: set[str] = set()
+
+    @property
+    def passed(self) -> int:
+        return self.outcomes[Outcome.PASSED]
+
+    @property
+    def idle_allowances(self) -> list[str]:
+        """A case that failed, or passed in an earlier run, may have needed any."""
+        return [] if self.failed or self.resumed else sorted(self._allowed - self._needed)
 
     @property
     def executed(self) -> int:
@@ -42,13 +58,38 @@ class Tally:
         if step := result.stopped_by:
             self.stops[step["rule"]] += 1
             self.first_reasons.setdefault(step["rule"], step["reason"])
-        if len(self.warnings) < _MOST_WARNINGS:
+        if len(self.warnings) < _MOST_TEXTS:
             self.warnings.update(dict.fromkeys(result.warnings))
+        self._allowed.update(result.allows)
+        self._needed.update(result.needed)
+        if result.outcome.fails:
+            if result.hint and _has_room(self.hints, result.hint):
+                self.hints[result.hint] += 1
+        elif result.outcome not in (Outcome.PASSED, Outcome.DRY_RUN):
+            why = f"{result.outcome}: {result.message}"
+            self.left_out[
+                why if _has_room(self.left_out, why) else f"{result.outcome}: for other reasons"
+            ] += 1
+
+    def counts(self) -> str:
+        """As in `3 passed, 1 crash`."""
+        return ", ".join(f"{self.outcomes[o]} {o}" for o in Outcome if self.outcomes[o]) or "no case"
+
+    def too_few_passed(self, least: int, option: str) -> str | None:
+        if self.passed >= least:
+            return None
+        found = f"only {self.passed} passed" if self.passed else "no case passed, so nothing is verified"
+        return f"{found}; at least {least} must pass ({option})"
 
     def shortfall(self, least: int, option: str = "--fmha-min-executed") -> str | None:
         """Why the run proves too little, if it does."""
         if self.executed >= least:
-            return None
+            proves_nothing = least and not (self.passed or self.failed)
+            return (
+                f"no case passed, so nothing is verified: {self.counts()} ({option})"
+                if proves_nothing
+                else None
+            )
         text = f"{self.executed} cases were executed, but at least {least} must be ({option})"
         stops = ", ".join(f"{rule} ({count})" for rule, count in self.stops.most_common())
         return f"{text}; stopped by {stops}" if stops else text
@@ -61,3 +102,7 @@ class Tally:
             "resumed": self.resumed,
             "stopped_by": dict(self.stops),
         }
+
+
+def _has_room(texts: Counter[str], text: str) -> bool:
+    return text in texts or len(texts) < _MOST_TEXTS

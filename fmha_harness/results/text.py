@@ -3,38 +3,56 @@
 import re
 import shlex
 import shutil
-from collections import Counter
+import sys
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
-
-from tabulate import tabulate
+from typing import Any
 
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
-from fmha_harness.running.runner import Runner
-from fmha_harness.wording import printable
+from fmha_harness.wording import counted, printable
 
 _SHOWN_LINES = 80
 _SHOWN_COLUMNS = 400
+_PLAIN = "    \n    \n -  \n    \n    \n    \n    \n    \n"
+"""A box of rich's with nothing but dashes under the headers."""
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [[" ".join(printable(str(cell)).split()) for cell in row] for row in rows]
-    return tabulate(cells, headers, disable_numparse=True).splitlines()
+    from rich import box
+
+    cells = [[_one_line(cell) for cell in row] for row in (headers, *rows)]
+    return _laid_out(cells, box=box.Box(_PLAIN, ascii=True), show_edge=False, padding=(0, 1, 0, 0))
 
 
 def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [[_as_markdown(str(cell)) for cell in row] for row in (headers, *rows)]
-    return tabulate(cells[1:], cells[0], tablefmt="github", disable_numparse=True).splitlines()
+    from rich import box
+
+    return _laid_out([[_as_markdown(cell) for cell in row] for row in (headers, *rows)], box=box.MARKDOWN)
 
 
-def _as_markdown(text: str) -> str:
+def _laid_out(cells: Sequence[Sequence[str]], **style: Any) -> list[str]:
+    """Lines that are as long as they need be. Cells are `Text`, so that none is read as markup."""
+    from rich.console import Console  # xdist's workers print no table
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    grid = Table(*(Column(Text(header)) for header in cells[0]), **style)
+    for row in cells[1:]:
+        grid.add_row(*map(Text, row))
+    lines = Console(width=sys.maxsize, height=1).render_lines(grid, pad=False)
+    return list(filter(None, ("".join(piece.text for piece in line).rstrip() for line in lines)))
+
+
+def _one_line(cell: object) -> str:
+    return " ".join(printable(str(cell)).split())
+
+
+def _as_markdown(cell: object) -> str:
     # An underscore between two letters is plain text, and rule names are full of them.
-    return re.sub(
-        r"[\\`*\[\]<>|&~$!@#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable(text).split())
-    )
+    return re.sub(r"[\\`*\[\]<>|&~$!@#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(cell))
 
 
 def command_line(argv: Sequence[str], cwd: Path) -> str:
@@ -61,7 +79,7 @@ def _shorten(executable: str, cwd: Path) -> str:
 def failure(result: Result, cwd: Path, *, several_gpus: bool = False) -> str:
     """The outcome, the reproducer and the kernel's own lines."""
     lines = [
-        f"{result.outcome}: {printable(result.message)}",
+        f"{result.outcome}: {result.message}",
         f"case:      {result.id} on {result.device}",
         f"reproduce: {reproducer(result, cwd, several_gpus=several_gpus)}",
     ]
@@ -69,17 +87,9 @@ def failure(result: Result, cwd: Path, *, several_gpus: bool = False) -> str:
     output = [line[:_SHOWN_COLUMNS] for line in result.output.splitlines() if line != repeated]
     if (excess := len(output) - _SHOWN_LINES) > 0:
         output[_SHOWN_LINES // 2 : -_SHOWN_LINES // 2] = [f"[{excess} lines left out]"]
-    findings = map(printable, result.diagnosis["lines"] if result.diagnosis else ())
-    return "\n".join([*lines, *(f"  | {line}" for line in output), *findings])
-
-
-def device_header(runner: Runner) -> str:
-    machine, mock = runner.host.machine, runner.settings.mock
-    real = str(machine.device) + (f" ({machine.note})" if machine.note else "")
-    if len(machine.gpus) > 1:
-        counts = Counter(map(str, machine.gpus))
-        real = real.replace(str(machine.device), ", ".join(f"{n} x {gpu}" for gpu, n in counts.items()), 1)
-    return f"{mock}, mocked for the rules; the hardware is {real}" if mock else real
+    findings = result.diagnosis["lines"] if result.diagnosis else ()
+    hint = [f"hint: {result.hint}"] if result.hint else []
+    return printable("\n".join([*lines, *(f"  | {line}" for line in output), *findings, *hint]))
 
 
 def summary(tally: Tally) -> list[str]:
@@ -92,14 +102,18 @@ def summary(tally: Tally) -> list[str]:
         lines.append("")
     for (kernel, bundled, device), count in tally.launches.items():
         lines.append(f"executed {count} on {device}: {kernel}" + (" (the bundled kernel)" if bundled else ""))
-    return lines + launch_notes(tally) + [f"warning: {printable(warning)}" for warning in tally.warnings]
+    return [*map(printable, lines), *notes(tally)]
 
 
-def launch_notes(tally: Tally) -> list[str]:
-    """The cases that did not get exactly one launch of their own."""
-    notes = (
+def notes(tally: Tally) -> list[str]:
+    """What a run's counts don't say: shared launches, shared causes, idle allowances and warnings."""
+    launches = (
         (tally.reused, "reused", "an identical launch in this run gave the outcome"),
         (tally.resumed, "resumed", "passed in an earlier run with the same kernel, device and command"),
         (tally.retried, "retried", "ran out of memory, and so ran once more with the GPU to itself"),
     )
-    return [f"{word} {count}: {meaning}" for count, word, meaning in notes if count]
+    lines = [f"{word} {count}: {meaning}" for count, word, meaning in launches if count]
+    lines += [f"{counted(count, 'failure')}, one hint: {hint}" for hint, count in tally.hints.most_common()]
+    if idle := tally.idle_allowances:
+        lines.append(f"allowed, but needed by no case of this run: {', '.join(idle)}")
+    return [printable(line) for line in (*lines, *(f"warning: {warning}" for warning in tally.warnings))]

@@ -19,8 +19,8 @@ Record = dict[str, Any]
 Reply = Callable[[Any], None]
 
 
-class Line(Protocol):
-    """A runner's connection to the broker."""
+class Connection(Protocol):
+    """A runner's way to the broker."""
 
     def send(self, message: Message, /) -> None: ...
 
@@ -87,8 +87,8 @@ def _answer(answers: Mapping[Hashable, Any]) -> None:
         cast(Reply, client)(answer)
 
 
-class LocalLine:
-    """The line of a runner in the broker's own process."""
+class LocalConnection:
+    """That of a runner in the broker's own process."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker

@@ -16,17 +16,22 @@ from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.record import Launch
 from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.results.outcome import Outcome
-from fmha_harness.running.broker import Line
+from fmha_harness.running.broker import Connection
 from fmha_harness.running.estimates import memory_needed
 from fmha_harness.running.fingerprint import Fingerprint, Variables
 from fmha_harness.running.leases import Request
 from fmha_harness.running.timing.rounds import timed
 from fmha_harness.version import harness_version
+from fmha_harness.wording import printable
 
 
 class Launcher:
-    def __init__(self, line: Line, wrapper: Wrapper | None, *, reuse: bool) -> None:
-        self._line = line
+    def __init__(
+        self, broker: Connection, wrapper: Wrapper | None, *, reuse: bool, placed: bool = False
+    ) -> None:
+        """`placed` says that the kernels were started on a GPU chosen for them, and had best stay there."""
+        self._broker = broker
+        self._placed = placed
         self._wrapper = wrapper
         self._reuse = reuse
         self._fingerprints: dict[Kernel, Fingerprint] = {}
@@ -40,8 +45,8 @@ class Launcher:
         key = self._key(kernel, case, alone)
         if key is None or not self._reuse:
             return self._launch(kernel, case, key, alone)
-        self._line.send(("claim", key))
-        if (known := self._line.receive()) is not None:
+        self._broker.send(("claim", key))
+        if (known := self._broker.receive()) is not None:
             return replace(Launch.from_wire(known), reused=True, seconds=0.0)
         record = None
         try:
@@ -49,7 +54,7 @@ class Launcher:
             record = launch.to_wire() if launch.key else None
             return launch
         finally:
-            self._line.send(("settle", (key, record)))
+            self._broker.send(("settle", (key, record)))
 
     def _key(self, kernel: Kernel, case: Case, alone: bool) -> str | None:
         """Equal for launches that are bound to end alike, on any GPU of one model in any machine."""
@@ -76,8 +81,9 @@ class Launcher:
             if bench and reading.outcome is Outcome.PASSED and not self._wrapper:
                 reading = timed(kernel, case, reading)
             seconds = round(time.perf_counter() - started, 6)
-        if reading.outcome is Outcome.PASSED:
-            reading = replace(reading, output="")
+        # From here the kernel's words go to xdist, which takes only UTF-8, and to terminals and XML.
+        output = "" if reading.outcome is Outcome.PASSED else printable(reading.output)
+        reading = replace(reading, message=printable(reading.message), output=output)
         device, uuid = _device_that_ran(reading, kernel.hardware(case), kernel)
         return Launch(reading=reading, seconds=seconds, device=device, device_uuid=uuid, host=platform.node())
 
@@ -88,20 +94,21 @@ class Launcher:
             yield
             return
         gpus = {gpu.uuid: gpu for gpu in kernel.host.machine.gpus_like(current) if gpu.uuid}
+        stays_warm = kernel.kind != "binary" and not self._wrapper
         request = Request(
             {uuid: gpu.memory or HOST_MEMORY for uuid, gpu in gpus.items()},
             memory_needed(case, holds_scores=not kernel.bundled),
             alone,
-            current.uuid if kernel in self._warm else None,
+            current.uuid if kernel in self._warm or (self._placed and stays_warm) else None,
         )
-        self._line.send(("lease", tuple(request)))
+        self._broker.send(("lease", tuple(request)))
         try:
-            kernel.move_to(gpus[self._line.receive()])
-            if kernel.kind != "binary" and not self._wrapper:
+            kernel.move_to(gpus[self._broker.receive()])
+            if stays_warm:
                 self._warm.add(kernel)
             yield
         finally:
-            self._line.send(("release", None))
+            self._broker.send(("release", None))
 
 
 def _device_that_ran(reading: Reading, hardware: Device, kernel: Kernel) -> tuple[str, str | None]:

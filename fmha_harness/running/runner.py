@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,21 +21,26 @@ from fmha_harness.filters.rule import Rule, RuleLike, flatten
 from fmha_harness.filters.waivers.file import read_waivers
 from fmha_harness.kernels.dialect import Reading
 from fmha_harness.kernels.kernel import Host, Kernel, open_gates
+from fmha_harness.kernels.reaper import Reaper
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
+from fmha_harness.kernels.saved import save_function
 from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
-from fmha_harness.running.broker import Broker, Line, LocalLine
+from fmha_harness.running.broker import Broker, Connection, LocalConnection
 from fmha_harness.running.launcher import Launcher
 from fmha_harness.running.resume import EarlierPasses
 from fmha_harness.running.settings import Settings
 
-KernelName = str | os.PathLike[str]
+KernelName = str | os.PathLike[str] | Callable[..., Any]
+
+_WARM_FUNCTIONS = 2
+"""A parametrised test may make a closure for each of hundreds of cases, and each one's worker holds torch."""
 
 
 class Runner:
-    def __init__(self, settings: Settings, machine: Machine, line: Line | None = None) -> None:
+    def __init__(self, settings: Settings, machine: Machine, line: Connection | None = None) -> None:
         """A runner that is one of several gets a `line` to the broker of the first."""
         if settings.resume and not settings.reuse:
             raise SetupError("resuming is a kind of reuse; drop one of the two options")
@@ -50,9 +56,11 @@ class Runner:
         self.broker = Broker(self.earlier.records())
         self.listeners: list[Callable[[Question, Decision], None]] = []
         """Told of each decision that `run` is about to carry out."""
-        self._launcher = Launcher(line or LocalLine(self.broker), self.wrapper, reuse=settings.reuse)
+        self._launcher = Launcher(line or LocalConnection(self.broker), self.wrapper, reuse=settings.reuse)
         self._kernels: dict[tuple[str, Path, bool, Device], Kernel] = {}
         self._automatic: dict[Kernel, list[Rule]] = {}
+        self._functions: list[Kernel] = []
+        """The kernels that were given as functions and may be warm, the most recent last."""
 
     def __enter__(self) -> Runner:
         return self
@@ -77,12 +85,39 @@ class Runner:
         view.settings = replace(self.settings, mock=device)
         return view
 
+    def sibling(self, number: int) -> Runner:
+        """A runner for another thread: with this one's rules and broker, and with kernels of its own.
+
+        Siblings are dealt by number onto the GPUs that are like ours. Each must be closed.
+        """
+        other, machine = copy.copy(self), self.host.machine
+        gpus = machine.gpus_like(machine.device) if machine.gpus else ()
+        other.host = replace(self.host.on(gpus[number % len(gpus)]) if gpus else self.host, reaper=Reaper())
+        other._launcher = Launcher(
+            LocalConnection(self.broker), self.wrapper, reuse=self.settings.reuse, placed=True
+        )
+        other._kernels, other._functions = {}, []
+        return other
+
+    def describe_device(self) -> str:
+        machine, mock = self.host.machine, self.settings.mock
+        several = ", ".join(f"{count} x {gpu}" for gpu, count in Counter(map(str, machine.gpus)).items())
+        real = several if len(machine.gpus) > 1 else str(machine.device)
+        real += f" ({machine.note})" if machine.note else ""
+        return f"{mock}, mocked for the rules; the hardware is {real}" if mock else real
+
     def kernel(self, exe_path: KernelName = DEFAULT_KERNEL, *, dry_run: bool = False) -> Kernel:
         """The kernel for a test that names `exe_path`. Raises SetupError if it can't be launched."""
         dry_run = dry_run or self.settings.dry_run
         if self.settings.kernel is not None:
             return self._resolve(self.settings.kernel, self.settings.cwd, dry_run)
-        return self._resolve(os.fspath(exe_path), self.settings.root, dry_run)
+        if not callable(exe_path):
+            return self._resolve(os.fspath(exe_path), self.settings.root, dry_run)
+        kernel = self._resolve(save_function(exe_path), self.settings.root, dry_run)
+        self._functions[:] = [*(other for other in self._functions if other is not kernel), kernel]
+        if len(self._functions) > _WARM_FUNCTIONS:
+            self._functions.pop(0).close()  # it starts again if it is asked for
+        return kernel
 
     def device(self, kernel: Kernel, case: Case) -> Device:
         """The device that the rules start with."""

@@ -1,0 +1,41 @@
+"""Which cases a search tries: `check`'s options for that, which are also a sweep's cases."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.errors import suggest
+from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.running.options import Option, read_count, read_options
+from fmha_harness.running.runner import Runner
+from fmha_harness.search.build import TIERS
+from fmha_harness.search.start import Search, start_search
+
+
+def _read_tier(given: object) -> str:
+    if str(given) not in TIERS:
+        raise ArgumentTypeError(f"there is no tier {str(given)[:80]!r}; {suggest(given, TIERS)}")
+    return str(given)
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Cases fitted to a kernel, as in `Sweep(Tier("smoke"), exe_path="my.py:attention")`."""
+
+    tier: Annotated[
+        str, Option(f"how many cases: {', '.join(TIERS)} (default: smoke)", "TIER", _read_tier)
+    ] = "smoke"
+    seed: Annotated[int, Option("picks the combinations and the inputs", "N", read_count)] = 0
+
+    def __post_init__(self) -> None:
+        read_options(Tier, vars(self), Path())  # refuses a bad value at the line that gives it
+
+    def search(self, runner: Runner, kernel: Kernel, fixed: Mapping[str, Any]) -> Search:
+        return start_search(runner, kernel, tier=self.tier, seed=self.seed, fixed=dict(fixed))
+
+    def fitted_to(self, runner: Runner, kernel: Kernel) -> list[FmhaArgs]:
+        """The search's first round. Later ones depend on results, which collection does not have."""
+        return next(self.search(runner, kernel, runner.settings.fields).rounds())

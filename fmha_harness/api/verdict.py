@@ -1,0 +1,71 @@
+"""What a check comes to: its verdict, and its closing lines."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from fmha_harness.results.result import Result
+from fmha_harness.results.tally import Tally
+from fmha_harness.running.settings import Settings
+from fmha_harness.wording import counted, printable
+
+_FEW_CASES = 20
+_FEW_KEYS = 64
+"""They fit in one tile of most kernels, so the loop over tiles never turns."""
+
+
+@dataclass(frozen=True, repr=False)
+class CheckResult:
+    """True if nothing failed and enough passed. `print` it for all that `fmha-harness check` would say."""
+
+    ok: bool
+    counts: Counter[str]
+    """Cases by outcome, as in `counts["passed"]`."""
+    failures: list[Result]
+    smallest: Result | None
+    """The first failure, shrunk."""
+    verdict: str
+    """The last line."""
+    text: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        """Short, since pytest cuts what it shows of a failed assertion."""
+        shown = self.smallest or next(iter(self.failures), None)
+        return printable(f"<{self.verdict}" + (f"; {shown.id}: {shown.message}>" if shown else ">"))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.text)
+
+
+def judge(
+    tally: Tally, settings: Settings, *, most_keys: int, complete: bool, seconds: float
+) -> tuple[bool, str]:
+    """Whether the check is green, and the line that says so. `most_keys` is the longest s that passed."""
+    counts = f"{tally.counts()} in {seconds:.1f} s"
+    if tally.failed or not complete:
+        return False, f"{'FAILED' if tally.failed else 'INCOMPLETE'}: {counts}"
+    partial = settings.dry_run or settings.shard
+    least = int(not partial) if settings.min_passed is None else settings.min_passed
+    if few := tally.too_few_passed(least, "--min-passed"):
+        return False, f"FAILED: {counts}: {few}"
+    if not tally.passed:
+        return True, f"{'DRY RUN' if settings.dry_run else 'NOTHING VERIFIED'}: {counts}"
+    total = tally.outcomes.total()
+    if partial or (tally.passed >= max(_FEW_CASES, total / 4) and most_keys > _FEW_KEYS):
+        return True, f"OK: {counts}"
+    little = f"little was verified: only {tally.passed} of {total} cases passed, none with more than "
+    little += counted(most_keys, "key")
+    if most_keys == 1 and settings.min_passed is None:
+        return (
+            False,
+            f"FAILED: {counts}: {little}, where attention is a copy of v (--min-passed 1 accepts that)",
+        )
+    return True, f"OK: {counts}, but {little}"
