@@ -30,7 +30,7 @@ from fmha_harness.tools.triage.run import read_run
 from fmha_harness.wording import counted, printable
 
 _DEFAULT_SECONDS = 600.0
-_SHARED = ("disable_rules", "mock_gpu", "timeout", "wrap")
+_SHARED = ("disable_rules", "kernel_table", "mock_gpu", "timeout", "wrap")
 _TRIES = 3
 """Of the given case, which may fail only now and then."""
 

@@ -24,6 +24,7 @@ from fmha_harness.kernels.kernel import Host, Kernel, open_gates
 from fmha_harness.kernels.reaper import Reaper
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
 from fmha_harness.kernels.saved import save_function
+from fmha_harness.kernels.stock.table import read_table
 from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.results.outcome import Outcome
@@ -46,7 +47,13 @@ class Runner:
             raise SetupError("resuming is a kind of reuse; drop one of the two options")
         self.settings = settings
         gates = open_gates() if settings.gates is None else settings.gates
-        host = Host(machine, settings.timeout, gates, _thread_limits(settings.workers))
+        host = Host(
+            machine,
+            settings.timeout,
+            gates,
+            _thread_limits(settings.workers),
+            table=read_table(settings.kernel_table),
+        )
         self.host = host.on(machine.device) if machine.gpus else host
         self.project_rules = load_rules(rules_folder(settings.root))
         waivers = settings.waivers or waiver_file(settings.root)
@@ -199,6 +206,11 @@ class Runner:
             return result
 
         launch = self._launcher.launch(kernel, case, alone=alone)
+        if skip := decision.excuse(launch.reading.outcome):
+            message, steps = f"{skip.rule}: {skip.reason}", [*result.rules, skip._asdict()]
+            return replace(
+                result, outcome=Outcome.SKIPPED, message=message, rules=steps, seconds=launch.seconds
+            )
         outcome, message = _settle(launch.reading, decision)
         return replace(
             result,

@@ -60,6 +60,14 @@ class Settings:
     waivers: Annotated[
         Path | None, Option("read this waiver file in place of the project's waivers.toml", "FILE", read_path)
     ] = None
+    kernel_table: Annotated[
+        Path | None,
+        Option(
+            "a CSV of the kernels that your build of NVIDIA's binary holds (default: a stock build's)",
+            "FILE",
+            read_path,
+        ),
+    ] = None
     timeout: Annotated[
         float,
         Option(
