@@ -1,12 +1,14 @@
 """A project: somebody's rules, sweeps and pytest set-up. The package carries one to start from."""
 
 import os
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from fmha_harness.errors import HarnessError
 
 _PARTS = ("conftest.py", "pytest.ini", "rules/*.py", "tests/sweeps/*.py")
+GUARDS = ("rules/budget.py", "rules/memory.py")
+"""The carried rules that any kernel needs: they keep a case within the machine."""
 
 
 def carried_project() -> Path:
@@ -37,6 +39,12 @@ def rules_folder(root: Path) -> Path:
     return own if own.is_dir() and (speaks_of_us or _is_project(root)) else carried_project() / "rules"
 
 
+def lacks_usual_rules(root: Path) -> bool:
+    """Whether a stray `rules/` has taken the place of the carried rules, the guards among them."""
+    stray = not _is_project(root) and rules_folder(root) != rules_folder(carried_project())
+    return stray and not all((root / guard).is_file() for guard in GUARDS)
+
+
 def waiver_file(root: Path) -> Path | None:
     path = root / "waivers.toml"
     return path if os.path.lexists(path) else None
@@ -48,14 +56,19 @@ def _is_project(folder: Path) -> bool:
 
 
 def write_project(target: Path) -> list[Path]:
-    """Copies the carried project and returns the new files. It writes nothing if a file would be lost."""
+    """Copies the carried project, and returns the new files."""
     source = carried_project()
-    files = [path.relative_to(source) for part in _PARTS for path in sorted(source.glob(part))]
-    present = [file for file in files if (target / file).exists() or (target / file).is_symlink()]
+    paths = [path for part in _PARTS for path in sorted(source.glob(part))]
+    return write_files(target, {path.relative_to(source): path.read_bytes() for path in paths})
+
+
+def write_files(target: Path, files: Mapping[Path, bytes]) -> list[Path]:
+    """Returns those that are new. It writes nothing if a file would be lost."""
+    present = [file for file in files if os.path.lexists(target / file)]
     clashes = [
         str(file)
         for file in present
-        if not (target / file).is_file() or (target / file).read_bytes() != (source / file).read_bytes()
+        if not (target / file).is_file() or (target / file).read_bytes() != files[file]
     ]
     if clashes:
         raise HarnessError(
@@ -64,5 +77,5 @@ def write_project(target: Path) -> list[Path]:
     written = [file for file in files if file not in present]
     for file in written:
         (target / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / file, target / file)
+        (target / file).write_bytes(files[file])
     return written

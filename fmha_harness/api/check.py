@@ -17,7 +17,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
 from fmha_harness.filters.rule import RuleLike
 from fmha_harness.kernels.saved import save_function
-from fmha_harness.project import current_root, rules_folder, sweeps_root
+from fmha_harness.project import current_root, lacks_usual_rules
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
@@ -116,9 +116,9 @@ class _Check:
         return result
 
     def _start(self, runner: Runner) -> Search:
-        kernel, root = runner.kernel(), self._settings.root
+        kernel = runner.kernel()
         self._progress.say(f"kernel: {kernel.describe()}\ndevice: {runner.describe_device()}")
-        if rules_folder(root) != rules_folder(sweeps_root()):
+        if lacks_usual_rules(self._settings.root):
             self._progress.say("rules:  only those in ./rules; `fmha-harness init .` adds the usual ones")
         return self._tier.search(runner, kernel, self._fixed)
 
