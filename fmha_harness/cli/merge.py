@@ -33,7 +33,8 @@ def execute(args: argparse.Namespace) -> int:
     merge = Merge(args.reports)
     tell(merge.notices)
     if args.output:
-        ReportWriter(args.output, merge.lines()).close()
+        with ReportWriter(args.output) as writer:
+            writer.begin(merge.lines())
     print(*text.summary(merge.tally), sep="\n")
     failures = merge.failures + [(test, "failed outside any case") for test in merge.failed_tests]
     if failures:

@@ -1,13 +1,12 @@
 """Group the failures of one or more reports, and write everything as one HTML page that works offline."""
 
 import argparse
-import os
 from pathlib import Path
 
 from fmha_harness.cli._scope import tell
 from fmha_harness.tools.page.data import page_data
 from fmha_harness.tools.page.document import require_free, write_page
-from fmha_harness.tools.triage.run import read_run
+from fmha_harness.tools.triage.run import read_runs
 from fmha_harness.wording import counted, printable
 
 _SHOWN_GROUPS = 20
@@ -21,11 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     require_free(args.output)
-    runs = [read_run(path) for path in {os.path.realpath(path): path for path in args.reports}.values()]
+    runs = read_runs(args.reports)
     tell(notice for run in runs for notice in run.notices)
     data = page_data(runs, Path.cwd())
     write_page(args.output, data)
     for group in data["groups"][:_SHOWN_GROUPS]:
         print(printable(f"{group['outcome']} in {group['kernel']}: {group['headline']}"))
-    print(f"Wrote {args.output}: {counted(len(data['id']), 'case')}, {len(data['commands'])} failed")
+    counts = f"{counted(len(data['id']), 'case')}, {len(data['commands'])} failed"
+    print(printable("; ".join(filter(None, [f"Wrote {args.output}: {counts}", runs[0].parts_missing]))))
     return 0

@@ -15,7 +15,7 @@ from fmha_harness.results.text import table
 from fmha_harness.tools.planning.audit import audit
 from fmha_harness.tools.rule_template import write_rule
 from fmha_harness.tools.triage.groups import group_failures
-from fmha_harness.tools.triage.run import case_of, read_run
+from fmha_harness.tools.triage.run import case_of, read_runs
 from fmha_harness.tools.triage.suggestions import can_be_rule, rules_file
 from fmha_harness.wording import counted
 
@@ -104,7 +104,7 @@ def _new(args: argparse.Namespace) -> int:
 
 def _suggest(args: argparse.Namespace) -> int:
     """Print rules for a report's failures, as a file to review and save in rules/."""
-    runs = [read_run(path) for path in args.reports]
+    runs = read_runs(args.reports)
     tell(notice for run in runs for notice in run.notices)
     results = [result for run in runs for result in run.results]
     groups = group_failures(results, [case_of(result) for result in results])

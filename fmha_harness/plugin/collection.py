@@ -49,6 +49,7 @@ class SweepCollection:
     def __init__(self, config: pytest.Config, targets: Targets) -> None:
         self._config = config
         self._labels = list(targets.runners)
+        self._runner = targets.runners[self._labels[0]]
         base = config.invocation_params.dir
         self._named_files = {(base / str(arg).partition("::")[0]).resolve() for arg in config.args}
 
@@ -78,7 +79,7 @@ class SweepCollection:
 
     def _items(self, collector: pytest.Collector, name: str, sweep: Sweep) -> Iterator[SweepItem]:
         marks = [getattr(pytest.mark, mark) for mark in sweep.mark_names]
-        for entry in sweep.entries(disable_rules=self._config.option.disable_rules):
+        for entry in sweep.entries(disable_rules=self._config.option.disable_rules, runner=self._runner):
             for label in self._labels:  # innermost, so that no model's GPUs idle while another's work
                 own = f"{name}[{entry.name}-{label}]" if label else f"{name}[{entry.name}]"
                 item = SweepItem.from_parent(collector, name=own, sweep=sweep, entry=entry)

@@ -109,7 +109,9 @@ class Planning:
     def plan_sweep(self, item: WholeSweep, stop: Step | None = None) -> None:
         kernel, gpus = self.runner.kernel(item.sweep.exe_path), self._scope.gpus
         sweep, devices = item.nodeid, list(gpus.values())
-        for name, case, rules in item.sweep.entries(disable_rules=self.runner.settings.disable_rules):
+        for name, case, rules in item.sweep.entries(
+            disable_rules=self.runner.settings.disable_rules, runner=self.runner
+        ):
             questions = self.runner.questions(case, [] if stop else rules, kernel, devices)
             decisions = [_stopped(each, stop) for each in questions] if stop else decide_each(questions)
             for gpu, question, decision in zip(gpus, questions, decisions, strict=True):

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from fmha_harness.errors import SetupError
 from fmha_harness.results.result import Result
+from fmha_harness.results.shards import ShardRecord
 from fmha_harness.results.writer import OPENING, SCHEMA
 
 _LONGEST_LINE = 16 << 20
+_Record = TypeVar("_Record")
 
 
 class EmptyReportError(SetupError):
@@ -54,10 +59,16 @@ class ReportReader:
 
     def result(self, line: dict[str, Any]) -> Result:
         """The result in the line that was read last."""
+        return self._typed(Result.from_file, line)
+
+    def shard(self, line: dict[str, Any]) -> ShardRecord:
+        return self._typed(partial(msgspec.convert, type=ShardRecord), line)
+
+    def _typed(self, convert: Callable[[Any], _Record], line: dict[str, Any]) -> _Record:
         try:
-            return Result.from_file(line)
-        except ValueError as reason:
-            raise self.error(f"{reason}; the line is damaged, so run its cases again") from None
+            return convert(line)
+        except (ValueError, msgspec.ValidationError) as reason:
+            raise self.error(f"{str(reason)[:200]}; the line is damaged, so run its cases again") from None
 
     def error(self, message: str) -> SetupError:
         return SetupError(f"{self.path}:{self._number}: {message}")

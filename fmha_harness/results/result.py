@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import NoneType
 from typing import Any
 
-from fmha_harness.results.diagnosis import Diagnosis, is_diagnosis
+import msgspec
+
+from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
+
+_UNCOLLECTED = "can't be collected:"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class Result:
     output: str = ""
     """What the kernel printed, unless it passed."""
     exit_code: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, int | float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     path: str | None = None
@@ -49,6 +50,8 @@ class Result:
     """Those without which it would have failed."""
     hint: str | None = None
     """A declaration or a convention under which this failure would pass. Failures with one cause share it."""
+    build: str | None = None
+    """A digest of the kernel's files, equal on all machines that hold the same build."""
 
     @property
     def stopped_by(self) -> dict[str, str] | None:
@@ -56,55 +59,39 @@ class Result:
         effect = {Outcome.SKIPPED: "skip", Outcome.MOCKED: "mock"}.get(self.outcome)
         return next((step for step in reversed(self.rules) if step["effect"] == effect), None)
 
+    @property
+    def uncollected(self) -> bool:
+        """Whether this stands for a test file that failed before its cases were known."""
+        return self.outcome is Outcome.ERROR and self.message.startswith(f"{self.test} {_UNCOLLECTED}")
+
+    @classmethod
+    def of_uncollected(cls, test_file: str, traceback: str, kernel: str) -> Result:
+        lines = traceback.strip().splitlines()
+        causes = [line[1:].strip() for line in lines if line.startswith("E ")] or lines
+        return cls(
+            id=test_file,
+            test=test_file,
+            outcome=Outcome.ERROR,
+            message=f"{test_file} {_UNCOLLECTED} {''.join(causes[-1:])}",
+            output=traceback,
+            kernel=kernel,
+            argv=[],
+            device="none",
+            rules=[],
+        )
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "outcome": self.outcome.value}
 
     @classmethod
     def from_json(cls, line: dict[str, Any]) -> Result:
         known = {name: value for name, value in line.items() if name in cls.__dataclass_fields__}
-        known["outcome"] = Outcome(line["outcome"])
-        return cls(**known)
+        return cls(**known | {"outcome": Outcome(line["outcome"])})
 
     @classmethod
     def from_file(cls, line: dict[str, Any]) -> Result:
-        """As `from_json`, for a line that we can't trust. Raises ValueError."""
-        for name, accepts in _SHAPES.items():
-            if name in line and not accepts(line[name]):
-                raise ValueError(f"{name} can't be {reprlib.repr(line[name])}")
-            if name not in line and name in _REQUIRED:
-                raise ValueError(f"the case has no {name}")
-        return cls.from_json(line)
-
-
-def _is(*types: type) -> Callable[[Any], bool]:
-    return lambda value: type(value) in types
-
-
-def _all(container: type, accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: type(value) is container and all(map(accepts, _items(value)))
-
-
-def _items(value: Any) -> Any:
-    return value.values() if isinstance(value, dict) else value
-
-
-def _is_step(value: Any) -> bool:
-    return _all(dict, _is(str))(value) and value.keys() >= {"rule", "effect", "reason"}
-
-
-_REQUIRED = ("id", "outcome", "argv", "kernel", "device", "rules")
-_SHAPES: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("id", "kernel", "device", "message", "output"), _is(str)),
-    **dict.fromkeys(
-        ("rules_device", "device_uuid", "test", "launch_key", "host", "path", "hint"), _is(str, NoneType)
-    ),
-    **dict.fromkeys(("reused", "resumed", "executed", "bundled"), _is(bool)),
-    **dict.fromkeys(("argv", "warnings", "allows", "needed"), _all(list, _is(str))),
-    "outcome": list(Outcome).__contains__,
-    "rules": _all(list, _is_step),
-    "metrics": _all(dict, _is(int, float)),
-    "seconds": _is(int, float),
-    "diagnosis": lambda value: value is None or is_diagnosis(value),
-    "attempts": _is(int),
-    "exit_code": _is(int, NoneType),
-}
+        """As `from_json`, for a line that we can't trust. Raises ValueError or msgspec's error."""
+        result = msgspec.convert(line, cls)
+        if not all(step.keys() >= {"rule", "effect", "reason"} for step in result.rules):
+            raise ValueError("each of `rules` needs a rule, an effect and a reason")
+        return result

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import msgspec
+
 MOST_SHARDS = 10_000
 
 
@@ -20,6 +22,19 @@ class Shard(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.number}/{self.of}"
+
+
+class ShardRecord(msgspec.Struct, frozen=True):
+    """The `shard` line of a report."""
+
+    number: int
+    of: int
+    split: str
+    tests: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.number <= self.of <= MOST_SHARDS:
+            raise ValueError(f"there is no shard {self.number}/{self.of}")
 
 
 class Job(NamedTuple):
@@ -36,6 +51,14 @@ def read_shard(text: str) -> Shard:
             f"{text[:80]!r} is not I/N with I from 1 to N, and N at most {MOST_SHARDS}, such as 1/4"
         )
     return Shard(int(found[1]), int(found[2]))
+
+
+def missing_shards(given: Iterable[ShardRecord]) -> list[str]:
+    """Those that it would take to complete each split that is begun, such as `2/8`."""
+    numbers: defaultdict[tuple[int, str], set[int]] = defaultdict(set)
+    for shard in given:
+        numbers[shard.of, shard.split].add(shard.number)
+    return [f"{n}/{of}" for (of, _), have in numbers.items() for n in range(1, of + 1) if n not in have]
 
 
 def assign(jobs: Iterable[Job], count: int) -> dict[str, int]:

@@ -4,45 +4,73 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from fmha_harness.filters.waivers.waiver import idle_notices
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL
 from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
-from fmha_harness.results.writer import ReportWriter
-from fmha_harness.running.resume import CARRIED
+from fmha_harness.results.writer import CARRIED, ReportLine, ReportWriter
 from fmha_harness.running.runner import Runner
 from fmha_harness.version import harness_version
 
 
 class Recorder:
     def __init__(self, runner: Runner, report: Path | None) -> None:
+        """Refuses at once a report that can't be written, or that another run is writing."""
         self.tally = Tally()
-        self.tally.warnings.update(dict.fromkeys(runner.earlier.notices))
-        self._earlier = runner.earlier
-        self._writer = None
+        self._runner = runner
+        self._warn(*runner.earlier.notices)
+        self._heard: set[str] = set()
+        """The rules that had an opinion on some case."""
+        self._writer: ReportWriter | None = None
+        self._opening: list[ReportLine] = []
+        """The report's first lines, until they are written."""
         if report:
             carried = [(CARRIED, result.to_json()) for result in runner.earlier.to_carry(report)]
-            self._writer = ReportWriter(report, [("run", _describe(runner)), *carried])
+            self._opening = [("run", _describe(runner)), *carried]
+            self._writer = ReportWriter(report)
+            if not self._writer.holds_report:
+                self.begin()
+
+    def begin(self) -> None:
+        """The run has something to do. Until then an earlier report is kept, in case of a mistyped `-m`."""
+        opening, self._opening = self._opening, []
+        if self._writer and opening:
+            self._writer.begin(opening)
 
     def add(self, result: Result) -> None:
         self.tally.add(result)
-        self.note("case", result.to_json())
+        self._heard.update(step["rule"] for step in result.rules)
+        if self._writer:
+            self.note("case", result.to_json())
+
+    def add_uncollected(self, test_file: str, traceback: str) -> None:
+        """Its cases are unknown, so one error stands for them all."""
+        self.add(Result.of_uncollected(test_file, traceback, self._runner.settings.kernel or DEFAULT_KERNEL))
 
     def note(self, line_type: str, fields: dict[str, Any]) -> None:
-        if self._writer:
+        if self._opening and line_type == "shard" and not fields["total"]:
+            self._opening.append((line_type, fields))  # a shard of nothing is no reason to begin
+        elif self._writer:
+            self.begin()
             self._writer.write(line_type, fields)
 
     def close(self, *, complete: bool) -> None:
         """`complete` is false for a run that was stopped before its last case."""
-        if len(self._earlier) and self.tally.executed and not self.tally.resumed:
-            self.tally.warnings[
-                "nothing was resumed: the kernel, the device or the commands have changed"
-            ] = None
+        runner, tally = self._runner, self.tally
+        if len(runner.earlier) and tally.executed and not tally.resumed:
+            self._warn("nothing was resumed: the kernel, the device or the commands have changed")
+        if tally.outcomes and not runner.settings.disable_rules:
+            self._warn(*idle_notices(runner.waivers, self._heard))
         writer, self._writer = self._writer, None
         if writer:
-            try:
-                writer.write("summary", {**self.tally.to_json(), "complete": complete})
-            finally:
-                writer.close()
+            with writer:
+                if self._opening:
+                    self._warn(f"nothing was run, so {writer.path} still holds the earlier run")
+                else:
+                    writer.write("summary", {**tally.to_json(), "complete": complete})
+
+    def _warn(self, *warnings: str) -> None:
+        self.tally.warnings.update(dict.fromkeys(warnings))
 
 
 def _describe(runner: Runner) -> dict[str, Any]:
@@ -54,6 +82,7 @@ def _describe(runner: Runner) -> dict[str, Any]:
         "device": str(runner.host.machine.device),
         "rules_device": str(settings.mock) if settings.mock else None,
         "gates": sorted(runner.host.gates),
+        "table": runner.host.table.name,
         "dry_run": settings.dry_run,
         "disable_rules": settings.disable_rules,
         "wrap": runner.wrapper and str(runner.wrapper),

@@ -12,9 +12,7 @@ from fmha_harness.kernels.record import Launch
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.reader import EmptyReportError, ReportReader
 from fmha_harness.results.result import Result
-
-CARRIED = "earlier"
-"""The type of a line that keeps a pass from the report that this one replaced."""
+from fmha_harness.results.writer import CARRIED
 
 
 class EarlierPasses:

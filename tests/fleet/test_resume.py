@@ -194,7 +194,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_a_report_to_resume(project, lau
     assert "Traceback" not in run.stdout + run.stderr
     kept = project.cases()
     assert 0 < len(kept) < len(launched()) < 10
-    assert with_room_for(500, "--fmha-resume=report.jsonl").returncode == pytest.ExitCode.USAGE_ERROR
+    assert with_room_for(500, "--fmha-resume=report.jsonl").returncode == pytest.ExitCode.INTERRUPTED
     assert project.cases() == kept
     assert "No space left on device" in project.pytest("test_it.py", "--fmha-report=/dev/full").stderr.str()
 
@@ -208,7 +208,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_a_report_to_resume(project, lau
         ('{"name": 1}\n', "is not a report"),
         (LINE.replace('"schema": 1', '"schema": 2'), "r:1: schema 2 is from a newer release"),
         (LINE + LINE[:30] + "\n" + LINE, "r:2: this line is damaged"),
-        (LINE.replace("passed", "great"), "r:1: outcome can't be 'great'"),
+        (LINE.replace("passed", "great"), "r:1: Invalid enum value 'great'"),
     ],
     ids=["empty", "torn", "text", "json", "newer", "damaged", "outcome"],
 )

@@ -89,6 +89,19 @@ def test_waivers_skip_and_expect_failures_until_they_expire(project):
     result.stdout.fnmatch_lines(["warning: long_rows expired on 2001-02-01 and no longer applies*"])
 
 
+def test_a_kernel_matches_however_it_is_typed_and_an_idle_waiver_is_named(project):
+    same = ["FMHA.EXE", "./bin/fmha.exe", r"bin\fmha.exe", "bin//*", "!= other.exe", "!=a, != b"]
+    other = ["fmha", "old/bin/fmha.exe", "!= ./bin/FMHA.exe"]
+    terms = [f"batch = {batch}, kernel = '{name}'" for batch, name in enumerate(same + other, 1)]
+    project.write("waivers.toml", "".join(map(one_waiver, [*terms, 'seq_len = "> 512, < 64"'])))
+    project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep(grid(batch=[*range(1, 10)]))")
+    run = project.pytest("test_it.py", "--dry-run", f"--fmha-kernel={project.path}/bin/fmha.exe")
+    assert [case["outcome"] for case in project.cases()] == ["skipped"] * 6 + ["dry_run"] * 3
+    run.stdout.fnmatch_lines(
+        ["warning: 4 waivers matched no case here: waiver(kernel=fmha batch=7), *>512,<64*"]
+    )
+
+
 def test_a_model_matches_the_drivers_name_for_it_and_no_other_model(project, fake_gpus):
     fake_gpus(
         "NVIDIA A100-SXM4-40GB,80,40960,GPU-a", "NVIDIA L40S,89,49152,GPU-b", "NVIDIA L4,89,24576,GPU-c"

@@ -23,5 +23,6 @@ def write_report(path, results):
         for r in results
     )
     lines = [("run", {}), *told, ("summary", {"complete": True})]
-    ReportWriter(path, lines).close()
+    with ReportWriter(path) as writer:
+        writer.begin(lines)
     return path

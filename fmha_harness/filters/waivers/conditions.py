@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import glob
 import operator
+import os
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from fmha_harness.attention.spelling import Choice, Integer, Lengths, Real, Spelling, Switch, Valued
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.devices.catalogue import find_device, is_architecture, is_model
 from fmha_harness.devices.device import Device
 from fmha_harness.errors import HarnessError, suggest
-from fmha_harness.kernels.kernel import Kernel
 
 _SPELLINGS = {
     name: spelling
@@ -25,6 +28,13 @@ FIELDS = ("gpu", "kernel", *_SPELLINGS)
 _FOLLOWS = {"head_dim_v": "head_dim", "seq_len_q": "seq_len", "num_kv_heads": "num_head"}
 _OPERATORS = {">=": operator.ge, "<=": operator.le, "!=": operator.ne, ">": operator.gt, "<": operator.lt}
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+
+
+class Named(Protocol):
+    """All that a waiver knows of a kernel."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
 
 
 class Choices(NamedTuple):
@@ -38,7 +48,7 @@ class Term(NamedTuple):
     field: str
     choices: list[Choices]
 
-    def holds(self, case: Case, device: Device, kernel: Kernel) -> bool:
+    def holds(self, case: Case, device: Device, kernel: Named) -> bool:
         value = device if self.field == "gpu" else kernel if self.field == "kernel" else self._of(case)
         return any(choice.accepts(value) for choice in self.choices)
 
@@ -53,7 +63,8 @@ class Term(NamedTuple):
         return f"{self.field}={'/'.join(choice.text for choice in self.choices)}"
 
 
-def read_term(field: str, value: object) -> Term:
+def read_term(field: str, value: object, root: Path) -> Term:
+    """A kernel's relative path is tried as it is, and from `root`."""
     values = value if isinstance(value, list) else [value]
     if not values:
         raise ValueError(f"{field} is an empty list, which matches nothing; give a value or remove it")
@@ -62,20 +73,20 @@ def read_term(field: str, value: object) -> Term:
         try:
             if not isinstance(item, str | int | float):
                 raise ValueError("must be a value, a comparison such as '>= 128', or a list of them")
-            choices.append(_read_choice(field, str(item).strip()))
+            choices.append(_read_choice(field, str(item).strip(), root))
         except (ValueError, HarnessError) as reason:
             raise ValueError(f"{field} = {reprlib.repr(item)}: {reason}") from None
     return Term(field, choices)
 
 
-def _read_choice(field: str, text: str) -> Choices:
-    if field == "kernel":
-        return Choices(text, lambda kernel: any(fnmatchcase(name, text) for name in kernel.names))
+def _read_choice(field: str, text: str, root: Path) -> Choices:
     if text.startswith(tuple(_OPERATORS)):
-        limits = [_read_limit(field, part.strip()) for part in text.split(",")]
+        limits = [_read_limit(field, part.strip(), root) for part in text.split(",")]
         return Choices(
             ",".join(limit.text for limit in limits), lambda value: all(it.accepts(value) for it in limits)
         )
+    if field == "kernel":
+        return _read_kernel(text, root)
     if field == "gpu":
         gpu = find_device(text)
         if is_architecture(text):
@@ -86,20 +97,38 @@ def _read_choice(field: str, text: str) -> Choices:
     return Choices(str(wanted).lower(), lambda value: value == wanted)
 
 
-def _read_limit(field: str, text: str) -> Choices:
+def _read_kernel(text: str, root: Path) -> Choices:
+    if not text or text.startswith("="):
+        raise ValueError("give a kernel's name, its path or a glob, or `!=` before one of those")
+    typed = os.path.expanduser(text.replace("\\", "/"))
+    places = (typed, os.path.join(glob.escape(str(root.absolute())), typed))
+    patterns = [_folded(place) + function for place in places for function in ("", ":*")]
+
+    @cache
+    def is_named(name: str) -> bool:
+        return any(fnmatchcase(_folded(name), pattern) for pattern in patterns)
+
+    return Choices(text, lambda kernel: any(map(is_named, kernel.names)))
+
+
+def _folded(path: str) -> str:
+    return os.path.normpath(path).lower()
+
+
+def _read_limit(field: str, text: str, root: Path) -> Choices:
     found = re.fullmatch(r"([<>!]=|[<>])(.*)", text, re.DOTALL)
     if not found:
         raise ValueError("each part of a range needs one of >=, <=, >, < and !=, as in '> 64, <= 128'")
     compare, bound = _OPERATORS[found[1]], found[2].strip()
     if found[1] == "!=":
-        other = _read_choice(field, bound.lstrip("<>!="))
+        other = _read_choice(field, bound.lstrip("<>!="), root)
         return Choices(f"!={other.text}", lambda value: not other.accepts(value))
     if field == "gpu":
         gpu = find_device(bound)
         return Choices(
             found[1] + gpu.arch, lambda device: device.is_gpu and compare(device.compute_cap, gpu.compute_cap)
         )
-    spelling = _SPELLINGS[field]
+    spelling = _SPELLINGS.get(field)
     if not isinstance(spelling, Integer | Real):
         raise ValueError("only numbers and GPUs have an order; list the values")
     number = spelling.read(bound)

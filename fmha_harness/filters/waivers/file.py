@@ -59,7 +59,7 @@ def _read_waiver(file: TomlFile, entry: _Entry) -> Waiver:
 def _read_terms(file: TomlFile, when: _Entry) -> Iterable[Term]:
     for field, (place, value) in _table(file, when, FIELDS).items():
         try:
-            yield read_term(field, value)
+            yield read_term(field, value, file.path.parent)
         except ValueError as reason:
             raise file.error(place, str(reason)) from None
 

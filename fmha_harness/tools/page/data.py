@@ -34,6 +34,7 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
             {"name": str(run.path), "started": run.started, "cases": len(run.results)} for run in runs
         ],
         "notices": [*(n for run in runs for n in run.notices), *_warnings(results)],
+        "partial": any(run.parts_missing for run in runs),
         "failedTests": sum(len(run.failed_tests) for run in runs),
         "outcomes": [{"name": outcome.value, "fails": outcome.fails} for outcome in Outcome],
         "id": [result.id for result in results],

@@ -55,9 +55,10 @@ function draw() {
 function start() {
   const failed = Object.keys(DATA.commands).length + DATA.failedTests;
   const passed = BY_OUTCOME.get("passed")?.length ?? 0;
-  const verdict = failed ? `${count(failed)} failed, ${count(passed)} passed` : passed ? `${count(passed)} passed, none failed` : "Nothing was verified";
+  const counts = failed ? `${count(failed)} failed, ${count(passed)} passed` : passed ? `${count(passed)} passed, none failed` : "Nothing was verified";
+  const verdict = DATA.partial ? `Part of a run: ${counts}` : counts;
   byId("verdict").textContent = verdict;
-  byId("verdict").className = failed ? "bad" : passed ? "good" : "idle";
+  byId("verdict").className = failed ? "bad" : passed && !DATA.partial ? "good" : "idle";
   document.title = `${verdict} · fmha-harness`;
   byId("sources").textContent = DATA.reports.map(({ name, started }) => (started ? `${name} (${started})` : name)).join(", ");
   byId("notices").append(...DATA.notices.map((notice) => el("p", { class: "notice" }, notice)));
