@@ -17,7 +17,19 @@ from fmha_harness.project import write_project
 
 TESTS = Path(__file__).parent
 OWN_FOLDERS = {
-    TESTS / name for name in ("adapters", "bundled", "fleet", "gpu", "harness", "oracle", "triage")
+    TESTS / name
+    for name in (
+        "adapters",
+        "bundled",
+        "fleet",
+        "gpu",
+        "harness",
+        "oracle",
+        "released",
+        "search",
+        "stock",
+        "triage",
+    )
 }
 OWN_MARKERS = {
     "toolchain": "makes a build or an environment of its own; run with `make test-toolchain`",
