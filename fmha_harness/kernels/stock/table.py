@@ -19,6 +19,8 @@ HOPPER = 90
 """The one architecture on which the driver picks warp-specialized kernels."""
 
 _LARGEST = 1 << 20
+_COMMENT = re.compile(r"#(?!n/a|\S+[!?]$)")
+"""A spreadsheet's error, such as #REF!, is none."""
 _SHORTEST_FLASH = 16
 _STORED_AS = {
     "fp16": "fp16",
@@ -201,18 +203,19 @@ def _read_rows(path: Path) -> list[Row]:
     if len(data) > _LARGEST:
         raise SetupError(f"{path} is above 1 MiB, the limit for a kernel table; check its name")
     try:
-        reader = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), skipinitialspace=True)
+        text = data.decode("utf-8-sig")
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=text.count))
         lines = [(reader.line_num, [cell.strip().lower() for cell in cells]) for cells in reader]
     except (UnicodeDecodeError, csv.Error) as error:
         raise SetupError(f"{path} can't be read ({error}); save it as CSV, in UTF-8") from None
-    lines = [(number, cells) for number, cells in lines if any(cells) and not cells[0].startswith("#")]
+    lines = [(number, cells) for number, cells in lines if any(cells) and not _COMMENT.match(cells[0])]
     if len(lines) < 2:
         raise SetupError(f"{path} lists no kernel; it needs the header {','.join(_COLUMNS)} and a row")
     (number, header), *body = lines
     if unclear := [name for name in _COLUMNS if header.count(name) != 1]:
         raise SetupError(
             f"{path}:{number}: the header needs one column {unclear[0]!r}; "
-            f"start the file with {','.join(_COLUMNS)}, with commas between the cells"
+            f"start the file with {','.join(_COLUMNS)}"
         )
     return [_read_row(f"{path}:{number}", header, cells) for number, cells in body]
 
