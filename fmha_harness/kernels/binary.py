@@ -22,6 +22,10 @@ from fmha_harness.kernels.stock.table import kernel_name
 from fmha_harness.results.outcome import Outcome
 
 TABLE_RULE = "kernel_table"
+_TABLE_HINT = (
+    "a kernel that the table lists for the GPU must run; if this build leaves it out on purpose, "
+    "give a table of its own with --kernel-table (in pytest, --fmha-kernel-table)"
+)
 _BUNDLED_MARK = re.compile(rb"fmha-harness bundled kernel: cuda=([01])")
 _LARGEST_BUNDLED = 64 << 20
 """NVIDIA's binary can be hundreds of megabytes; there is no need to read it."""
@@ -53,6 +57,8 @@ class BinaryKernel(Kernel):
         reading = judge(completed, self.dialect, self.host.timeout)
         if self.nvidia and reading.outcome in (Outcome.CRASH, Outcome.MISMATCH):
             return replace(reading, hint=_checker_hint(case))
+        if self.nvidia and reading.outcome is Outcome.UNSUPPORTED and "Unsupported config" in reading.message:
+            return replace(reading, hint=_TABLE_HINT)
         return reading
 
     def sources(self) -> list[Path]:

@@ -31,6 +31,7 @@ _NAMED_ROWS = 10
 _LENGTHS = [(n, n) for n in (1, 7, 17, 33, 63, 64, 65, 127, 128, 129, 255, 257, 385, 513, 1025)]
 _LENGTHS += [(1, 96), (1, 256), (65, 384), (1, 512), (128, 1024)]
 _LONG = [(2049, 2049), (1024, 4096), (4097, 4097)]
+_CHEAP_LENGTH = 512
 _QUERIES = (1, 2, 7, 63, 128)
 _HEADS = ((1, None), (3, None), (4, 2), (6, 2), (4, 1))
 _PAGES = (16, 32, 64, 128)
@@ -162,10 +163,12 @@ class TableSearch:
             option = choose([{}, {}, {}, *_options(family, size)])
         case = family.case(size)._replace(**option)
         shortest, longest = choose(lengths)
-        heads, kv_heads = choose(_HEADS)
+        batch, (heads, kv_heads) = choose((1, 2, 3)), choose(_HEADS)
+        if longest > _CHEAP_LENGTH:  # the checker holds every score
+            batch, heads, kv_heads = 1 + (shortest < longest), 2, choose((None, 1))
         if _is_special(family, size):
             kv_heads = 1 if case.layout == "paged_kv" else None  # as MLA is used
-        fields: Setting = {"seq_len": longest, "min_seq_len": shortest, "batch": choose((1, 2, 3))}
+        fields: Setting = {"seq_len": longest, "min_seq_len": shortest, "batch": batch}
         fields |= {"num_head": heads, "num_kv_heads": kv_heads}
         if case.layout == "paged_kv":
             fields["tokens_per_block"] = choose(_PAGES)
