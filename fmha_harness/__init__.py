@@ -1,52 +1,88 @@
-"""A test harness for fused attention kernels."""
+"""A test harness for fused attention kernels.
+
+Each name is imported on first use: each worker loads this package, and so does pytest in every project.
+
+PYTEST_DONT_REWRITE
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from fmha_harness import _released
-from fmha_harness.api.harness import apply_rule, fmha_harness
-from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
-from fmha_harness.cases.builders import (
-    combinations_base,
-    combinations_bf16,
-    combinations_e4m3,
-    combinations_fmhca,
-    combinations_fp16,
-    combinations_fp16_bench,
-    combinations_fp16_fp32,
-    combinations_fp16_sd_bench,
-    combinations_int8,
-    combinations_int8_interleaved,
-    combinations_small,
-    grid,
-    reduced2x_combinations_bf16,
-    reduced2x_combinations_fp16,
-    reduced_combinations_bf16,
-    reduced_combinations_fp16,
-)
-from fmha_harness.contract.claims import kernel
-from fmha_harness.devices.device import Device
-from fmha_harness.errors import CaseError, HarnessError
-from fmha_harness.filters.discovery import export_rules
-from fmha_harness.filters.rule import rule, unless, when
-from fmha_harness.filters.verdicts import Mock, Skip, Warn, XFail, first_skip
-from fmha_harness.kernels.kernel import Kernel
-from fmha_harness.results.outcome import Outcome
-from fmha_harness.running.sweep import Sweep, idfn
+
+if TYPE_CHECKING:
+    from fmha_harness.api.check import check_kernel
+    from fmha_harness.api.harness import apply_rule, fmha_harness
+    from fmha_harness.api.tier import Tier
+    from fmha_harness.api.verdict import CheckResult
+    from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
+    from fmha_harness.cases.builders import (
+        combinations_base,
+        combinations_bf16,
+        combinations_e4m3,
+        combinations_fmhca,
+        combinations_fp16,
+        combinations_fp16_bench,
+        combinations_fp16_fp32,
+        combinations_fp16_sd_bench,
+        combinations_int8,
+        combinations_int8_interleaved,
+        combinations_small,
+        grid,
+        reduced2x_combinations_bf16,
+        reduced2x_combinations_fp16,
+        reduced_combinations_bf16,
+        reduced_combinations_fp16,
+    )
+    from fmha_harness.contract.claims import kernel
+    from fmha_harness.devices.device import Device
+    from fmha_harness.errors import CaseError, HarnessError
+    from fmha_harness.filters.discovery import export_rules
+    from fmha_harness.filters.rule import rule, unless, when
+    from fmha_harness.filters.verdicts import IfSupported, Mock, Skip, Warn, XFail, first_skip
+    from fmha_harness.kernels.kernel import Kernel
+    from fmha_harness.results.outcome import Outcome
+    from fmha_harness.running.sweep import Sweep, idfn
 
 _released.install()
 
+_MODULES = (
+    "errors",
+    "cases.args",
+    "cases.builders",
+    "contract.claims",
+    "devices.device",
+    "results.outcome",
+    "filters.verdicts",
+    "filters.rule",
+    "filters.discovery",
+    "kernels.kernel",
+    "running.sweep",
+    "api.harness",
+    "api.tier",
+    "api.verdict",
+    "api.check",
+)
+"""Where the public names are, the cheapest to import first."""
+
 __all__ = [
     "CaseError",
+    "CheckResult",
     "Device",
     "FmhaArgs",
     "FmhcaArgs",
     "HarnessError",
+    "IfSupported",
     "Kernel",
     "Mock",
     "Outcome",
     "Skip",
     "Sweep",
+    "Tier",
     "Warn",
     "XFail",
     "apply_rule",
+    "check_kernel",
     "combinations_base",
     "combinations_bf16",
     "combinations_e4m3",
@@ -72,3 +108,19 @@ __all__ = [
     "unless",
     "when",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _released.MOVED:
+            return importlib.import_module(f"{__name__}.{name}")
+        for module in () if name.startswith("_") else _MODULES:
+            found = vars(importlib.import_module(f"{__name__}.{module}"))
+            if name in __all__ and name in found:
+                globals()[name] = found[name]
+            if name in globals():  # a subpackage is, once something has imported it
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -39,6 +39,10 @@ def _join_paths(args: Sequence[str]) -> list[str]:
 
 
 def _takes_value(spelling: str) -> bool:
-    from fmha_harness.plugin.options import OPTIONS
+    from fmha_harness.running.options import declared
+    from fmha_harness.running.settings import CaseOptions, Settings
 
-    return any(each.option.metavar and spelling in each.spellings("pytest") for each in OPTIONS)
+    return any(
+        each.option.metavar and spelling in each.spellings("pytest")
+        for each in declared(Settings, CaseOptions)
+    )

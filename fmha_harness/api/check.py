@@ -131,6 +131,7 @@ class _Check:
             cases = self._take_shard(cases, settings.shard, runner)
             size += f", of which shard {settings.shard} has {len(cases)}"
         self._progress.say(f"tier:   {self._tier.tier}, seed {self._tier.seed}, {size}")
+        self._recorder.begin()
         self._round(cases, search, pool)
         # Later rounds follow from the results of the whole tier.
         while not (settings.dry_run or settings.shard or self._stopped()):

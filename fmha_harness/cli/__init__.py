@@ -21,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
         raise HarnessError(f"{message}\nSee `{self.prog} --help`.")
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = _Parser(prog="fmha-harness", description="A test harness for fused attention kernels.")
     parser.add_argument("--version", action="version", version=harness_version())
     commands = parser.add_subparsers(metavar="COMMAND", required=True)

@@ -95,6 +95,15 @@ class Controller:
             *(f"fmha {name}: {value}" for name, value in extras.items() if value),
         ]
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            with self._recording():
+                self._recorder.add_uncollected(report.nodeid, report.longreprtext)
+
+    def pytest_runtest_logstart(self) -> None:
+        with self._recording():
+            self._recorder.begin()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._saw_kernel_test |= getattr(report, "fmha_test", False)
@@ -190,6 +199,8 @@ class Controller:
         if self._recorder.tally.outcomes:
             terminalreporter.section("fmha")
             terminalreporter.write_line("\n".join(text.summary(self._recorder.tally)))
+        elif notes := text.notes(self._recorder.tally):
+            terminalreporter.write_line("\n".join(notes))
         if machine := self._workers.remote_machine():
             terminalreporter.write_line(f"the workers' machines have {machine}")
         if self._prober:

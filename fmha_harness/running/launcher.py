@@ -83,7 +83,8 @@ class Launcher:
             seconds = round(time.perf_counter() - started, 6)
         # From here the kernel's words go to xdist, which takes only UTF-8, and to terminals and XML.
         output = "" if reading.outcome is Outcome.PASSED else printable(reading.output)
-        reading = replace(reading, message=printable(reading.message), output=output)
+        hint = reading.hint and printable(reading.hint)
+        reading = replace(reading, message=printable(reading.message), output=output, hint=hint)
         device, uuid = _device_that_ran(reading, kernel.hardware(case), kernel)
         return Launch(reading=reading, seconds=seconds, device=device, device_uuid=uuid, host=platform.node())
 

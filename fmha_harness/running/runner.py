@@ -33,6 +33,7 @@ from fmha_harness.running.broker import Broker, Connection, LocalConnection
 from fmha_harness.running.launcher import Launcher
 from fmha_harness.running.resume import EarlierPasses
 from fmha_harness.running.settings import Settings
+from fmha_harness.wording import printable
 
 KernelName = str | os.PathLike[str] | Callable[..., Any]
 
@@ -233,7 +234,7 @@ class Runner:
             allows=launch.reading.allows,
             needed=launch.reading.needed,
             hint=launch.reading.hint,
-            warnings=result.warnings + kernel.warnings(),
+            warnings=[*result.warnings, *map(printable, kernel.warnings())],
         )
 
     def command(self, case: Case, kernel: Kernel) -> list[str]:

@@ -139,6 +139,7 @@ def test_only_a_mismatch_satisfies_a_bare_xfail_mark(project):
         (["-m", "fmhca", "--fmha-min-executed=0"], False),
         (["-m", "fmhca", "--dry-run"], False),
         (["-m", "fmhca", "-k", "d40"], False),
+        (["-m", "fmhca", "-k", "d40", "--fmha-min-executed=1"], True),
         (["tests/sweeps/test_debug.py::test_rule_skips"], False),
         (["test_plain.py"], False),
     ],
@@ -153,6 +154,101 @@ def test_a_run_that_executes_too_little_fails(project, args, fails):
         result.stdout.fnmatch_lines(
             ["FAILED: * cases were executed, but at least * stopped by *sm80_only (*"]
         )
+
+
+@pytest.mark.parametrize(
+    ("verdict", "args", "fails"),
+    [
+        ("FAILED", [], True),
+        ("FAILED", ["-c", "bare.ini"], True),
+        ("DISABLED", [], True),
+        ("FAILED", ["-k", "known"], False),
+        ("FAILED", ["-k", "known", "--fmha-min-passed=1"], True),
+    ],
+)
+def test_a_run_that_verifies_nothing_fails(project, verdict, args, fails):
+    project.executable("bin/fmha.exe", f"echo 'Checks........: {verdict}'; [ {verdict} = DISABLED ]")
+    project.write("bare.ini", "[pytest]")
+    project.write(
+        "test_it.py",
+        """
+        from fmha_harness import *
+        test_known = Sweep([FmhaArgs()], rules=[lambda case: XFail("known")])
+        """,
+    )
+    result = project.pytest("test_it.py", *args)
+    assert project.cases()[0]["outcome"] in ("xfailed", "unverified")
+    assert (result.ret, "nothing is verified" in result.stdout.str()) == (fails, fails)
+
+
+KEPT_CONFTEST = """
+import pytest
+
+def pytest_addoption(parser):
+    parser.addoption("--dryrun", action="store_true", default=False)
+    parser.addoption("--disable_rules", action="store_true", default=False)
+
+@pytest.fixture
+def dryrun(request):
+    return request.config.getoption("--dryrun")
+
+@pytest.fixture
+def disable_rules(request):
+    return request.config.getoption("--disable_rules")
+
+@pytest.fixture
+def gpu_compute_cap():
+    return 80
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "args"),
+    [
+        ("conftest.py", ["--dryrun", "--disable_rules"]),
+        ("test/fmha/conftest.py", ["--dry-run", "--disable-rules", "test/fmha"]),
+        ("test/fmha/conftest.py", ["--dryrun", "--disable_rules"]),  # found only while collecting
+    ],
+)
+def test_nvidias_own_conftest_can_stay(project, place, args):
+    project.write(
+        place, KEPT_CONFTEST + 'pytest_plugins = ["fmha_harness.plugin"]' * (place == "conftest.py")
+    )
+    project.write("test/fmha/test_style.py", NVIDIA_STYLE)
+    result = project.pytest("-o", "testpaths=.", "--ignore=tests", *args)
+    assert (result.ret, result.parseoutcomes()) == (0, {"dry_run": 4})
+
+
+def test_a_path_outside_the_project_may_follow_its_option_after_a_space(project, tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]")
+    (tmp_path / "conftest.py").write_text("raise SystemExit('the project of the kernel, not ours')")
+    kernel = project.executable(tmp_path / "fmha.exe", PASSES)
+    assert project.pytest("-m", "debug", "--fmha-kernel", kernel, "-n1").ret == 0
+    assert {case["kernel"] for case in project.cases()} == {str(kernel)}
+
+
+def test_other_peoples_projects_are_left_alone(pytester):
+    pytester.makepyfile(
+        """
+        import sys
+
+        def test_it(pytestconfig):
+            assert pytestconfig.pluginmanager.is_registered(sys.modules["fmha_harness.pytest_entry"])
+            assert not {"fmha_harness.cases", "fmha_harness.plugin"} & set(sys.modules)
+            assert not hasattr(pytestconfig.option, "dryrun")
+        """
+    )
+    result = pytester.runpytest_subprocess("-Werror")
+    result.assert_outcomes(passed=1, warnings=0)
+
+
+def test_a_mistyped_selection_leaves_a_finished_report_alone(project):
+    project.executable("bin/fmha.exe", PASSES)
+    assert project.pytest("-m", "debug").ret == 0
+    finished = project.lines()
+    for mistake in (["-m", "debgu"], ["-m", "debgu", "-n1", "--fmha-shard=1/2"], ["tests/swoops"]):
+        assert project.pytest(*mistake).ret != 0
+        assert project.lines() == finished
 
 
 @pytest.mark.parametrize(
