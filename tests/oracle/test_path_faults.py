@@ -1,0 +1,15 @@
+"""Each one-path fault is real, and is its dispatcher's alone. Whether a tier finds it is tested elsewhere."""
+
+import pytest
+from in_process import failures
+from zoo_paths import CORRECT, FAULTS
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_fails_its_witness_only_by_its_own_doing(name):
+    fault = FAULTS[name]
+    *earlier, last = fault.witness
+    earlier = [case._replace(probe="noise") for case in earlier]
+    assert [case for case, _ in failures(fault.kernel(), [*earlier, last])] == [last]
+    innocent = fault.kernel() if earlier else CORRECT[fault.base]()
+    assert not list(failures(innocent, [last._replace(probe="noise")]))
