@@ -21,7 +21,7 @@ from fmha_harness.errors import CaseError, SetupError, suggest
 Setting = dict[str, Any]
 
 _LARGEST = 16 << 20
-_TEXT_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
+_TEXT_MODELS = ("thinker_config", "vlm_config", "text_config", "llm_config", "language_config", "decoder")
 """Where a multimodal config keeps its language model, outermost first."""
 
 _SIZE = Annotated[int, msgspec.Meta(gt=0, lt=2**31)], "a whole number above 0"
@@ -30,7 +30,8 @@ _WINDOW = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)], "a number of keys"
 _NUMBER = Annotated[float, msgspec.Meta(ge=0, lt=1e30)], "a number, 0 or more"
 _SWITCH = bool, "true or false"
 _NAMES = list[str], "a list of names"
-_BY_LAYER = dict[int, dict[str, Any]], "an object with an object for each layer's number"
+_LAYER_NUMBER = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,9}$")]  # some are padded with zeros
+_BY_LAYER = dict[_LAYER_NUMBER, dict[str, Any]], "an object with an object for each layer's number"
 
 
 def model_names() -> list[str]:
@@ -84,6 +85,8 @@ class _Config:
     source: str
     values: dict[str, Any]
     kind: str = "full"
+    own_keys: tuple[str, ...] = ()
+    """Set for this very layer, and so stronger than the keys for its kind."""
 
     def error(self, message: str) -> SetupError:
         return SetupError(f"{self.source}: {message}")
@@ -91,7 +94,8 @@ class _Config:
     def keys(self, name: str) -> list[str]:
         facts = _facts()
         usual = (facts["keys"] | facts["switches"] | facts["numbers"]).get(name, [name])
-        return [*facts["layer_keys"].get(self.kind, {}).get(name, []), *usual]
+        own = [key for key in usual if key in self.own_keys]
+        return [*own, *facts["layer_keys"].get(self.kind, {}).get(name, []), *usual]
 
     def get(self, name: str, form: tuple[Any, str] = (Any, "")) -> Any:
         for key in self.keys(name):
@@ -101,7 +105,7 @@ class _Config:
             if value is None:
                 continue
             try:
-                return msgspec.convert(value, form[0], strict=False, str_keys=True)
+                return msgspec.convert(value, form[0], strict=False)
             except msgspec.ValidationError:
                 raise self.error(f"{key} is {json.dumps(value)[:60]}, but must be {form[1]}") from None
         return None
@@ -157,11 +161,12 @@ def _layers(config: _Config) -> Iterator[_Config]:
     for name in names:
         if name not in kind_of:
             raise config.error(f"the layer type {name[:60]!r} is not known; {suggest(name, kind_of)}")
-    own = config.get("per_layer_config", _BY_LAYER) or {}
+    by_layer = config.get("per_layer_config", _BY_LAYER) or {}
+    own = {int(number): changes for number, changes in by_layer.items()}
     kinds = [kind_of[name] for name in names] or _implied_kinds(config)
     for kind, changes in _distinct([(kind, own.get(index, {})) for index, kind in enumerate(kinds)]):
         if kind != "none":
-            yield replace(config, values=config.values | changes, kind=kind)
+            yield replace(config, values=config.values | changes, kind=kind, own_keys=tuple(changes))
 
 
 def _implied_kinds(config: _Config) -> list[str]:

@@ -78,8 +78,13 @@ def test_kv_heads_are_split_and_then_copied(tp, heads):
             [SLIDING | {"num_kv_heads": 6}, FULL],
         ),
         (
-            PLAIN | {"layer_types": ["full_attention"] * 2, "per_layer_config": {"1": {"head_dim": 512}}},
-            [FULL, FULL | {"head_dim": 512}],
+            PLAIN
+            | {
+                "layer_types": ["full_attention"] * 2,
+                "global_head_dim": 256,
+                "per_layer_config": {"01": {"head_dim": 512}},
+            },
+            [FULL | {"head_dim": 256}, FULL | {"head_dim": 512}],
         ),
         (
             {"model_type": "modernbert", "num_attention_heads": 12, "hidden_size": 768, "local_attention": 8},
