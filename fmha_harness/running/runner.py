@@ -131,6 +131,14 @@ class Runner:
         """The device that the rules start with."""
         return self.settings.mock or kernel.hardware(case)
 
+    def prepared(self, case: Case) -> Case:
+        """The case as the first rule sees it."""
+        if not isinstance(case, Case):
+            raise HarnessError(f"a case must be an FmhaArgs or an FmhcaArgs; got {case!r}")
+        if self.settings.fields or getattr(case, "recipe", None):
+            return _with_fields(case, self.settings.fields)
+        return case
+
     def questions(
         self,
         case: Case,
@@ -140,10 +148,7 @@ class Runner:
         extras: Mapping[str, Any] | None = None,
     ) -> list[Question]:
         """The order is the listed rules, the automatic ones, the kernel's declarations and the waivers."""
-        if not isinstance(case, Case):
-            raise HarnessError(f"a case must be an FmhaArgs or an FmhcaArgs; got {case!r}")
-        if self.settings.fields or getattr(case, "recipe", None):
-            case = _with_fields(case, self.settings.fields)
+        case = self.prepared(case)
         listed = flatten(rules)
         automatic = [rule for rule in self._automatic[kernel] if rule not in listed]
         waivers = [] if self.settings.disable_rules else self.waivers
