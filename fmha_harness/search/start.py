@@ -10,6 +10,7 @@ from fmha_harness.contract.claims import Claims
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.results.result import Result
 from fmha_harness.running.runner import Runner
+from fmha_harness.search.binaries import TableSearch
 from fmha_harness.search.build import build_tier
 from fmha_harness.search.coverage import Coverage
 
@@ -37,6 +38,9 @@ class _Tier:
 
 
 def start_search(runner: Runner, kernel: Kernel, *, tier: str, seed: int, fixed: dict[str, Any]) -> Search:
+    if kernel.nvidia:
+        return TableSearch(runner, kernel, tier=tier, seed=seed, fixed=fixed)
+
     def admits(case: FmhaArgs) -> bool:
         return runner.decide(case, (), kernel).stop is None
 
