@@ -2,7 +2,7 @@
 
 import re
 
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
 
 
 def counted(number: int, noun: str) -> str:
@@ -11,5 +11,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Without colour codes and control characters, which could drive a terminal or break XML."""
-    return _CONTROL.sub("", text)
+    """Without colour codes, control characters and surrogates, which drive terminals or break encoders."""
+    return _CONTROL.sub("", text.encode(errors="backslashreplace").decode())

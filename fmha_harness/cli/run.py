@@ -2,22 +2,42 @@
 
 import argparse
 import os
+import re
 import resource
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
+from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.binary import require_executable
+from fmha_harness.kernels.case_flags import case_flags
+from fmha_harness.kernels.dialect_file import find_dialect
+from fmha_harness.kernels.envelope import sealed
 from fmha_harness.kernels.names import absolute
+from fmha_harness.kernels.protocol import Answer, Reply, Unusable
 from fmha_harness.kernels.resolve import is_for_oracle
 from fmha_harness.kernels.worker.loader import load
+from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.project import current_root
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.wording import printable
+
+_ID = re.compile(r"\w+-sq?\d+-")
+_DIGEST = re.compile(r"-(\w*?)[x_][0-9a-f]{8}(?=-|$)")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function or lib.so"
+    add = parser.add_argument
+    add("--reply", metavar="SEAL", help=argparse.SUPPRESS)  # how --wrap gets the result back
+    add("kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function or lib.so")
+    add(
+        "flags",
+        metavar="CASE",
+        nargs=argparse.REMAINDER,
+        help="fmha's flags, where -h is heads; or a case's id, and any flags to add to it",
     )
-    parser.add_argument("flags", metavar="FLAGS", nargs=argparse.REMAINDER, help="fmha's flags; -h is heads")
     parser.epilog = (
         "Example: fmha-harness run my.py:attention -bf16 -b 2 -h 4 -s 130 -d 64 -causal-mask. "
         f"The flags: {' '.join(FmhaArgs.table.flags)}"
@@ -27,27 +47,68 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """The kernel runs in this very process, where a debugger or a sanitizer can see it."""
+    case = _case_of(args.flags[0]) if args.flags and _ID.match(args.flags[0]) else None
     if not is_for_oracle(args.kernel, Path.cwd()):
-        path = absolute(args.kernel, Path.cwd())
-        require_executable(path)
-        os.execv(path, [str(path), *args.flags])
+        _become_binary(absolute(args.kernel, Path.cwd()), case, args.flags)
     if args.flags in (["--help"], ["-h"]):
         args.show_help()
         return 0
-    subject = load(args.kernel, Path.cwd())
-    from fmha_harness.kernels.worker.execute import execute as answer_for
-
-    answer = answer_for(subject, args.flags)
-    for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
-        if text:
-            print(text.rstrip(), file=stream, flush=True)
-    if answer.code == 1 and answer.outcome is None:
-        from fmha_harness.kernels.worker.explain import explain
-
-        found = explain(subject, args.flags)
-        if found.diagnosis and not found.spent:  # beside the report, which stays the binary's
-            print(*found.diagnosis["lines"], sep="\n", file=sys.stderr)
+    answer = _run(args, [*case_flags(case), *args.flags[1:]] if case else args.flags)
     if answer.code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.abort()
     return answer.code
+
+
+def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
+    provenance = Provenance() if args.reply else None
+    stdout = os.fdopen(os.dup(1), "wb", buffering=0)  # the kernel may redirect its own
+
+    def reply(body: Answer | Unusable) -> None:
+        if provenance:
+            sys.stdout.flush()
+            stdout.write(sealed(args.reply, Reply(1, body, provenance.new_files())))
+
+    with stdout:
+        try:
+            subject = load(args.kernel, Path.cwd())
+            from fmha_harness.kernels.worker.execute import execute as answer_for
+
+            answer = answer_for(subject, flags)
+        except SetupError as error:
+            reply(Unusable(printable(str(error))))
+            raise
+        reply(answer)
+    for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
+        if text:
+            print(text.rstrip(), file=stream, flush=True)
+    if answer.reading.outcome is Outcome.MISMATCH:
+        from fmha_harness.kernels.worker.explain import explain
+
+        found = explain(subject, flags)
+        if found.diagnosis and not found.spent:  # beside the report, which stays the binary's
+            print(*found.diagnosis["lines"], sep="\n", file=sys.stderr)
+    return answer
+
+
+def _case_of(identifier: str) -> Case:
+    try:
+        return (FmhcaArgs if "-skv" in identifier else FmhaArgs).from_id(identifier)
+    except CaseError as error:
+        if digest := _DIGEST.search(identifier):
+            raise CaseError(
+                f"this id can't be read back: {digest[0][1:]} is a digest, which stands for more than 16 "
+                "lengths, for earlier calls or for extra flags; give the flags of the case's `reproduce:` "
+                "line, which are its `argv` in a report"
+            ) from error
+        raise
+
+
+def _become_binary(path: Path, case: Case | None, flags: Sequence[str]) -> NoReturn:
+    require_executable(path)
+    if case:
+        dialect = find_dialect(path.name, (Path.cwd(), current_root()))
+        if dialect and (reason := dialect.refusal(case)):
+            raise CaseError(f"{path.name} can't run this case: {reason}")
+        flags = [*(dialect.flags(case) if dialect else case.to_flags()), *flags[1:]]
+    os.execv(path, [str(path), *flags])

@@ -25,6 +25,10 @@ class Reading:
     allows: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)
     hint: str | None = None
+    after: list[str] = field(default_factory=list)
+    """The earlier cases without which this failure does not happen, each as its flags."""
+    resumable: bool = True
+    """False if the launch used a file that the kernel's fingerprint does not cover."""
 
 
 class Dialect(Protocol):

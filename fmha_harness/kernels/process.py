@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any, Protocol, cast
 
 from fmha_harness.kernels.capture import Capture
-from fmha_harness.kernels.reaper import Reaper
+from fmha_harness.kernels.reaper import Reaper, marking
 
 _POLL_SECONDS = 0.05
 """How soon we notice an exit where the system has no pidfd and a grandchild keeps the pipes open."""
@@ -33,20 +33,23 @@ class Completed:
     stderr: str
 
 
-class Child:
-    def __init__(
-        self,
-        argv: Sequence[str],
-        env: Mapping[str, str] | None,
-        reaper: Reaper,
-        *,
-        keywords: Sequence[bytes] = (),
-        pass_fds: Sequence[int] = (),
-    ) -> None:
-        reaper.start()
-        self._reaper = reaper
-        self._keywords = keywords
-        self._process = subprocess.Popen(
+class Process(Protocol):
+    """What we use of `subprocess.Popen`. It leads a process group."""
+
+    pid: int
+    stdout: IO[bytes] | None
+    stderr: IO[bytes] | None
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float) -> object: ...
+
+
+def spawn(
+    argv: Sequence[str], env: Mapping[str, str] | None, mark: int, pass_fds: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    with marking(mark):
+        return subprocess.Popen(
             argv,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -56,6 +59,24 @@ class Child:
             pass_fds=pass_fds,
             **_OWN_GROUP,
         )
+
+
+class Child:
+    def __init__(
+        self,
+        argv: Sequence[str] | Callable[[int], Process],
+        env: Mapping[str, str] | None,
+        reaper: Reaper,
+        *,
+        keywords: Sequence[bytes] = (),
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        """`argv` is a command, or a function that starts a process with the reaper's mark."""
+        self._reaper, self._mark = reaper, reaper.new_mark()
+        self._keywords = keywords
+        self._process = argv(self._mark) if callable(argv) else spawn(argv, env, self._mark, pass_fds)
+        self.tap: Callable[[bytes], None] | None = None
+        """Sees all of the standard output, of which only a part is kept."""
         reaper.watch(self._process.pid)
         self._pipes = [cast(IO[bytes], self._process.stdout), cast(IO[bytes], self._process.stderr)]
         self._captures = {pipe.fileno(): Capture(keywords) for pipe in self._pipes}
@@ -85,17 +106,19 @@ class Child:
         return stdout, stderr
 
     def end(self, *, timed_out: bool = False) -> Completed:
-        """Kills whatever is left of the group."""
+        """Kills whatever is left of the launch."""
         self._reaper.kill(self._process.pid)
         if self._process.poll() is None:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_GRACE_SECONDS)
         stdout, stderr = self.take_output()
+        if timed_out or self._open:  # a search of all processes is too slow for every launch
+            self._reaper.sweep(self._mark)
         for pipe in self._pipes:
             pipe.close()
         if self._exit_fd is not None:
             os.close(self._exit_fd)
-        return Completed(None if timed_out else self._process.returncode, stdout, stderr)
+        return Completed(None if timed_out else self._process.poll(), stdout, stderr)
 
     def _pump(self, seconds: float, others: Sequence[int]) -> set[int]:
         poller = select.poll()
@@ -105,6 +128,8 @@ class Child:
         for fd in ready & self._open:
             if data := os.read(fd, 1 << 16):
                 self._captures[fd].feed(data)
+                if self.tap and fd == self._pipes[0].fileno():
+                    self.tap(data)
             else:
                 self._open.remove(fd)
         return ready

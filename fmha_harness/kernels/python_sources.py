@@ -4,66 +4,75 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
+from itertools import islice
 from pathlib import Path
 
+from fmha_harness.kernels.installed import is_installed
 from fmha_harness.kernels.names import adapter_target
+from fmha_harness.kernels.worker.ownership import is_kernels
 
-_HARNESS = Path(__file__).resolve().parents[1]
-_JUDGES = ("adapters", "contract", "oracle", "attention", "kernels")
-"""A pass means nothing once the oracle has changed."""
 _CODE = (".py", ".so", ".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".ptx", ".cubin")
+_MOST_PACKAGE_FILES = 500
+_LARGEST_INSTALLED = 64 << 20
+"""Of a larger package or file, pip's record stands for what is not read."""
 
 
-def python_sources(name: str, loaded: Iterable[Path], versioned: Container[str]) -> list[Path]:
-    """`versioned` names the installed packages that are known by their version, and need not be read."""
-    found = {file for part in _JUDGES for file in (_HARNESS / part).rglob("*.py")}
-    package = (adapter_target(name) or name).partition(":")[0].partition(".")[0]
-    if (
-        ".py:" not in name
-        and package.isidentifier()
-        and package != _HARNESS.name
-        and package not in versioned
-    ):
-        found.update(_installed(package))
-    pending, seen = list(loaded), set[Path]()
+def python_sources(name: str, loaded: Iterable[Path], base: Path) -> set[Path]:
+    """A guess, made before any launch. One that then uses another file is never resumed."""
+    packages = (
+        set() if ".py:" in name else {(adapter_target(name) or name).partition(":")[0].partition(".")[0]}
+    )
+    pending, found = list(loaded), set[Path]()
     while pending:
-        if (file := pending.pop().resolve()) not in seen:
-            seen.add(file)
-            pending += _mentioned(file) if file.suffix == ".py" and not file.is_relative_to(_HARNESS) else ()
-    return sorted(found | seen)
+        if (file := pending.pop().resolve()) in found:
+            continue
+        found.add(file)
+        if file.suffix == ".py" and not is_installed(file):
+            for path, package in _mentioned(file):
+                pending += [folder / path for folder in (file.parent, base) if os.path.isfile(folder / path)]
+                packages.add(package)
+    found.update(file.resolve() for package in packages for file in _package_files(package))
+    return {file for file in found if not (is_installed(file) and file.stat().st_size > _LARGEST_INSTALLED)}
 
 
-def _installed(package: str) -> Iterator[Path]:
-    """A kernel under development is reinstalled many times under one version."""
-    if spec := PathFinder.find_spec(package):
-        yield from [Path(spec.origin)] if spec.origin else ()
-        for folder in spec.submodule_search_locations or ():
-            yield from (file for file in Path(folder).rglob("*") if file.suffix in _CODE and file.is_file())
+def _package_files(package: str) -> list[Path]:
+    """A kernel under development is edited where it is installed, and reinstalled under one version."""
+    if not (package.isidentifier() and is_kernels({"__name__": package})):
+        return []
+    spec = PathFinder.find_spec(package)
+    if spec is None:
+        return []
+    files = (file for folder in spec.submodule_search_locations or () for file in Path(folder).rglob("*"))
+    code = (file for file in files if file.suffix in _CODE and file.is_file())
+    inside = list(islice(code, _MOST_PACKAGE_FILES + 1))
+    inside = inside if len(inside) <= _MOST_PACKAGE_FILES else []
+    return [Path(spec.origin), *inside] if spec.origin else inside
 
 
-def _mentioned(file: Path) -> Iterator[Path]:
-    """What a function may import or compile on its first call, where that lies beside the file."""
+def _mentioned(file: Path) -> Iterator[tuple[str, str]]:
+    """What a function may import or compile on its first call: a relative path, and a package or nothing."""
     try:
         tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError):
         return
     for node in ast.walk(tree):
-        folder, names = file.parent, []
         if isinstance(node, ast.Import):
-            names = [name for alias in node.names for name in _module_files(alias.name)]
+            for alias in node.names:
+                yield from _module_files(alias.name)
         elif isinstance(node, ast.ImportFrom):
-            folder = folder.joinpath(*[".."] * (node.level - 1))
-            names = [
-                name for alias in node.names for name in _module_files(f"{node.module or ''}.{alias.name}")
-            ]
+            for alias in node.names:
+                yield from _module_files(f"{node.module or ''}.{alias.name}", node.level)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            for argument in node.args[:1]:
+                yield from _module_files(str(getattr(argument, "value", "")))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_CODE):
-            names = [node.value]
-        yield from (folder / name for name in names if os.path.isfile(folder / name))
+            yield node.value, ""
 
 
-def _module_files(module: str) -> Iterator[str]:
+def _module_files(module: str, level: int = 0) -> Iterator[tuple[str, str]]:
     parts = module.strip(".").split(".")
     for end in range(1, len(parts) + 1):
-        yield from ("/".join(parts[:end]) + ending for ending in (".py", "/__init__.py"))
+        for ending in (".py", "/__init__.py"):
+            yield "../" * (level - 1) + "/".join(parts[:end]) + ending, "" if level else parts[0]

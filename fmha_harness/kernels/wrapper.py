@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,8 +14,12 @@ from fmha_harness.cases.args import Case
 from fmha_harness.errors import SetupError, suggest
 from fmha_harness.kernels.binary import judge, start
 from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.envelope import Envelope
+from fmha_harness.kernels.fmha_dialect import join_output
 from fmha_harness.kernels.kernel import Kernel
-from fmha_harness.kernels.process import Completed, run_to_end
+from fmha_harness.kernels.process import Child, Completed, run_to_end
+from fmha_harness.kernels.protocol import Answer, Unusable
+from fmha_harness.kernels.warm import WarmKernel, ended_early
 from fmha_harness.results.outcome import Outcome
 
 PRESETS = {
@@ -27,9 +33,15 @@ _TAKE_EXIT_OPTION = ("compute-sanitizer", "valgrind")
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: [1-9].*")
 _FIRST_FINDING = re.compile(
     r"^(?:==\d+==|=========) +"
-    r"((?:Invalid|Uninitialized|Conditional jump|Use of|Barrier|Error:|Program hit).*)",
+    r"((?:Invalid|Uninitialized|Conditional jump|Use of|Barrier|Error: Race|Program hit).*)",
     re.MULTILINE,
 )
+_TARGET_ENDED = re.compile(
+    r"^========= +(?:Error: process didn't terminate successfully|Target application returned an error)",
+    re.MULTILINE,
+)
+"""compute-sanitizer then fails too, whether or not it found anything."""
+_TOOL_FAILED = re.compile(r"^========= +(Error: .*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -73,27 +85,63 @@ class Wrapper:
 
     def launch(self, kernel: Kernel, case: Case) -> Reading:
         """Runs the reproducer, so a Python kernel too gets a process of its own for the tool to sum up."""
-        argv, keywords = [*self.argv, *kernel.command(case)], (*kernel.dialect.keywords, b" SUMMARY: ")
+        if isinstance(kernel, WarmKernel):
+            completed, reading = self._ask(kernel, case)
+            is_content = reading.exit_code == 0 and not reading.outcome.fails
+        else:
+            completed = self._run(kernel, kernel.command(case))
+            reading = judge(completed, kernel.dialect, kernel.host.timeout)
+            is_content = not kernel.dialect.read(replace(completed, returncode=0)).outcome.fails
+        finding = self._finding(completed, reading, is_content=is_content)
+        if finding:
+            return replace(
+                reading, outcome=Outcome.SANITIZER, message=finding, exit_code=completed.returncode
+            )
+        return reading
+
+    def _ask(self, kernel: WarmKernel, case: Case) -> tuple[Completed, Reading]:
+        envelope = Envelope()
+        completed = self._run(kernel, kernel.run_command(case, "--reply", envelope.seal), envelope.feed)
+        completed = replace(completed, stdout=envelope.removed_from(completed.stdout))
+        reply, code = envelope.reply(), completed.returncode
+        if reply is None:
+            return completed, ended_early(completed, kernel.host.timeout)
+        if isinstance(reply.body, Unusable):
+            raise SetupError(reply.body.message)
+        assert isinstance(reply.body, Answer)
+        reading = kernel.adopt(reply.body, {Path(os.fsdecode(file)) for file in reply.loaded})
+        ended_badly = code is None or code < 0 or (code and _TARGET_ENDED.search(join_output(completed)))
+        if ended_badly and not reading.outcome.fails:  # after the answer, and the tool could not sum up
+            return completed, ended_early(completed, kernel.host.timeout)
+        return completed, replace(reading, output=join_output(completed))
+
+    def _run(
+        self, kernel: Kernel, command: list[str], tap: Callable[[bytes], None] | None = None
+    ) -> Completed:
+        def begin() -> Child:
+            keywords = (*kernel.dialect.keywords, b" SUMMARY: ", b"========= Error: ")
+            child = start([*self.argv, *command], kernel.host, keywords)
+            child.tap = tap
+            return child
+
         try:
-            completed = run_to_end(lambda: start(argv, kernel.host, keywords), kernel.host.timeout)
+            return run_to_end(begin, kernel.host.timeout)
         except OSError as error:
             raise SetupError(
-                f"the wrapper {argv[0]} can't be started ({error.strerror}); mend its #! line"
+                f"the wrapper {self.argv[0]} can't be started ({error.strerror}); mend its #! line"
             ) from None
-        reading = judge(completed, kernel.dialect, kernel.host.timeout)
-        finding = self._finding(completed, reading, kernel)
-        return replace(reading, outcome=Outcome.SANITIZER, message=finding) if finding else reading
 
-    def _finding(self, completed: Completed, reading: Reading, kernel: Kernel) -> str | None:
+    def _finding(self, completed: Completed, reading: Reading, *, is_content: bool) -> str | None:
         code = completed.returncode
         if reading.outcome is Outcome.OOM:
             return None  # memcheck counts the failed allocation as an error, but the case deserves its retry
         summary, first = _SUMMARY.search(reading.output), _FIRST_FINDING.search(reading.output)
         if found := (first and first[1]) or (summary and summary[0]):
             return found[:300]
-        if code is None or code <= 0:
+        if code is None or code < 0 or _TARGET_ENDED.search(reading.output):
             return None
-        kernel_is_content = not kernel.dialect.read(replace(completed, returncode=0)).outcome.fails
-        if code == self.finding_code or kernel_is_content:
+        if (failed := _TOOL_FAILED.search(reading.output)) and is_content:
+            return failed[1][:300]  # such as a GPU that it does not support: the pass was not sanitized
+        if code and (code == self.finding_code or is_content):
             return f"{self.argv[0]} reported a finding (exit code {code})"
         return None

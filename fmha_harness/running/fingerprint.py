@@ -8,6 +8,7 @@ import re
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _LARGEST_READ_LIBRARY = 64 << 20
@@ -15,18 +16,40 @@ _LARGEST_READ_LIBRARY = 64 << 20
 _LDD_SECONDS = 30
 _SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
 """Nobody rebuilds these in the middle of a run, so they are read once and not watched."""
+_SETTINGS = (
+    b"FMHA_",
+    b"TORCH",
+    b"PYTORCH_",
+    b"TRITON_",
+    b"XLA_",
+    b"JAX_",
+    b"FLASH",
+    b"CUDNN_",
+    b"NVIDIA_TF32",
+)
+"""The variables that begin so choose among a library's kernels."""
+_READS_VARIABLE = re.compile(rb"""(?:environ|getenv)[\w.]*[(\[]\s*["'](\w+)["']""")
+_PLACES = {b"TORCHINDUCTOR_CACHE_DIR", b"TRITON_CACHE_DIR", b"TORCH_HOME", b"TORCH_EXTENSIONS_DIR"}
+_SET_BY_US = {b"FMHA_THREADS", b"OMP_NUM_THREADS", b"CUDA_VISIBLE_DEVICES"}
 
 
 class Fingerprint:
     def __init__(self, sources: Iterable[Path]) -> None:
         own = list(sources)
         linked = sorted({library for file in own for library in _linked_libraries(file)})
-        watched = [file for file in linked if not str(file).startswith(_SYSTEM_FOLDERS)]
-        self._stamps = {file: _stamp(file) for file in (*own, *watched)}
+        built = [file for file in linked if not str(file).startswith(_SYSTEM_FOLDERS)]
+        self._stamps = {file: _stamp(file) for file in (*own, *built)}
         self._digest: str | None = None
+        self.build: str | None = None
+        """Equal on two machines that hold the same build of the kernel."""
+        if not own:
+            return
         with suppress(OSError):
-            parts = sorted(map(_content, own)) + [_library_identity(file) for file in linked]
-            self._digest = hashlib.sha256(" ".join(parts).encode()).hexdigest() if own else None
+            contents = sorted(map(_content, own))
+            identities = {file: _library_identity(file) for file in linked}
+            undated = sorted(identities[file].partition("@")[0] for file in built)
+            self._digest = _digest_of([*contents, *identities.values(), _harness(), _variables_read(own)])
+            self.build = _digest_of(contents + undated)[:16]
 
     def current(self) -> str | None:
         """None if a file can't be read, or has changed in this run: then we can't say what ran."""
@@ -40,12 +63,29 @@ class Variables:
 
     def __init__(self) -> None:
         self._first = _environment()
-        self._ours = {name for name in self._first if name.startswith(b"FMHA_")} - {b"FMHA_THREADS"}
+        self._ours = {name for name in self._first if name.startswith(_SETTINGS)} - _SET_BY_US - _PLACES
 
     def current(self) -> list[tuple[bytes, bytes | None]]:
         now = _environment()
         changed = {name for name, _ in now.items() ^ self._first.items() if not name.startswith(b"PYTEST_")}
         return [(name, now.get(name)) for name in sorted(changed | self._ours)]
+
+
+def _digest_of(parts: Iterable[object]) -> str:
+    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()
+
+
+@cache
+def _harness() -> str:
+    """A pass means nothing once the cases, the flags, the oracle or the reading of a verdict has changed."""
+    files = Path(__file__).parents[1].rglob("*")
+    return _digest_of(sorted(_content(file) for file in files if file.suffix in (".py", ".toml", ".csv")))
+
+
+def _variables_read(sources: Iterable[Path]) -> list[tuple[bytes, bytes]]:
+    python = (file.read_bytes() for file in sources if file.suffix == ".py")
+    names = {name for text in python for name in _READS_VARIABLE.findall(text)} - _SET_BY_US
+    return [(name, os.environb[name]) for name in sorted(names) if name in os.environb]
 
 
 def _environment() -> dict[bytes, bytes]:

@@ -72,7 +72,8 @@ class Launcher:
         launch = self._attempt(kernel, case, alone, bench=alone)
         if launch.reading.outcome is Outcome.OOM and launch.device_uuid:
             launch = replace(self._attempt(kernel, case, True, bench=alone), attempts=2)
-        return replace(launch, key=key if self._fingerprints[kernel].current() else None)
+        is_known = launch.reading.resumable and self._fingerprints[kernel].current()
+        return replace(launch, key=key if is_known else None)
 
     def _attempt(self, kernel: Kernel, case: Case, alone: bool, *, bench: bool) -> Launch:
         with self._lease(kernel, case, alone):

@@ -43,36 +43,39 @@ _FIXES = {
 
 def load(name: str, base: Path) -> Subject:
     """Any failure is one SetupError that says where it happened."""
-    # OpenMP's threads spin between the oracle's many small steps. On a busy machine that costs tenfold.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
-        _import_torch()
+        preload(oracle=True)
         from fmha_harness.oracle.subject import Subject
 
         if is_library(name):
             from fmha_harness.kernels.worker.library import LibrarySubject
 
             return LibrarySubject(absolute(name, base))
-        return Subject(_function(adapter_target(name) or name, base))
+        return Subject(find_function(name, base))
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         raise SetupError(f"the kernel {name} can't be loaded: {_explain(error)}") from None
 
 
-def _import_torch() -> None:
-    """A quarter of its time would go to the garbage collector, searching objects that never die."""
+def preload(*, oracle: bool) -> None:
+    """A quarter of the import's time would go to the garbage collector, searching objects that never die."""
+    # OpenMP's threads spin between the oracle's many small steps. On a busy machine that costs tenfold.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if "torch" in sys.modules or not gc.isenabled():
         return
     gc.disable()
     try:
         importlib.import_module("torch")
+        if oracle:
+            importlib.import_module("fmha_harness.kernels.worker.execute")
         gc.freeze()
     finally:
         gc.enable()
 
 
-def _function(target: str, base: Path) -> Callable[..., Any]:
+def find_function(name: str, base: Path) -> Callable[..., Any]:
+    target = adapter_target(name) or name
     where, _, attribute = target.rpartition(":")
     if where.endswith(".py"):
         module = _import_file(absolute(where, base))

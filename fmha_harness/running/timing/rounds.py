@@ -10,7 +10,6 @@ from fmha_harness.cases.args import Case
 from fmha_harness.kernels.dialect import Reading
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.running.timing.work import visible_flops
-from fmha_harness.running.timing.yardstick import matmul_us, yardstick_us
 
 _LEAST_ROUNDS = 9
 _LIMITS = {"steady": (40, 1.0), "unsteady": (300, 8.0), "unsettled": (1500, 16.0)}
@@ -29,6 +28,8 @@ _OF_ONE_LAUNCH = ("total_time_us", "tflops", "gb_per_s")
 
 def timed(kernel: Kernel, case: Case, verified: Reading) -> Reading:
     """The reading with its timing, or the failure of a round."""
+    from fmha_harness.running.timing.yardstick import matmul_us, yardstick_us  # it imports numpy
+
     if kernel.kind == "binary" and not verified.metrics.keys() & {"time_us", "total_time_us"}:
         return verified
     on_cpu = not kernel.hardware(case).is_gpu and (verified.device or "CPU").upper().startswith("CPU")

@@ -1,13 +1,13 @@
 """The useful work in a binary's case. Binaries count hidden scores too, which flatters a causal kernel."""
 
-import numpy as np
-
 from fmha_harness.cases.args import Case, FmhcaArgs
 from fmha_harness.cases.geometry import masking, sequence_groups
 
 
 def visible_flops(case: Case) -> int | None:
     """None where the binary draws lengths of its own, which we can't know."""
+    import numpy as np  # which would cost every start a tenth of a second
+
     if isinstance(case, FmhcaArgs):
         drawn = case.min_seq_len < case.seq_len_q
     else:

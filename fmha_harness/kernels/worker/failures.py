@@ -1,0 +1,87 @@
+"""The answer for a case that ended in an exception: the kernel's, or one of ours."""
+
+from __future__ import annotations
+
+import re
+import signal
+import traceback
+from types import TracebackType
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.protocol import Answer
+from fmha_harness.kernels.worker.ownership import is_kernels
+from fmha_harness.oracle.subject import Subject, synchronize
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.wording import printable
+
+_TRACE_END = 4000
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
+)
+_DEVICE_ERROR = re.compile(
+    r"(CUDA|HIP|CUBLAS|cuDNN)[ _](error|failure|STATUS)|Triton Error|illegal (memory|instr)"
+)
+
+
+def without_result(outcome: Outcome, code: int, text: str, *, spent: bool = False) -> Answer:
+    text = printable(text)
+    reading = Reading(outcome, text.partition("\n")[0], text.rstrip(), exit_code=code)
+    return Answer(reading, stderr=text, spent=spent)
+
+
+def unsupported(reason: str) -> Answer:
+    return without_result(Outcome.UNSUPPORTED, -signal.SIGABRT, f"Unsupported config: {reason}")
+
+
+def kernel_raised(subject: Subject, error: BaseException) -> Answer:
+    summary, trace = _summary(error), _trace(error, _from_kernel(error.__traceback__))
+    if isinstance(error, NotImplementedError):
+        return unsupported(summary)
+    if _is_out_of_memory(error):
+        return without_result(Outcome.OOM, 1, f"out of memory: {summary}\n{trace}", spent=True)
+    if _DEVICE_ERROR.search(summary) or _device_is_broken(subject):
+        return without_result(Outcome.CRASH, 1, f"CUDA error: {summary}\n{trace}", spent=True)
+    return without_result(Outcome.ERROR, 1, f"raised {summary}\n{trace}")
+
+
+def oracle_raised(subject: Subject, error: Exception) -> Answer:
+    """Each call of the kernel waits for the device, so even a device's error here is not the kernel's."""
+    summary, trace = _summary(error), _trace(error, error.__traceback__)
+    if isinstance(error, NotImplementedError) and "@kernel(" in summary:  # the oracle's own refusal
+        return unsupported(summary)
+    if _is_out_of_memory(error):
+        text = f"out of memory: in the harness's oracle, not in the kernel: {summary}\n{trace}"
+        return without_result(Outcome.OOM, 1, text, spent=True)
+    text = f"the harness's oracle failed, which is no verdict on the kernel: {summary}\n{trace}"
+    return without_result(Outcome.ERROR, 2, text, spent=_device_is_broken(subject))
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(printable(str(error)).split())[:500]}"
+
+
+def _from_kernel(frames: TracebackType | None) -> TracebackType | None:
+    while frames and not is_kernels(frames.tb_frame.f_globals):
+        frames = frames.tb_next
+    return frames
+
+
+def _trace(error: BaseException, frames: TracebackType | None) -> str:
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    if (excess := len(trace) - 2 * _TRACE_END) > 0:  # a compiler's error ends in pages of generated code
+        return f"{trace[:_TRACE_END]}\n[{excess} characters left out]\n{trace[-_TRACE_END:]}"
+    return trace
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(_summary(error)))
+
+
+def _device_is_broken(subject: Subject) -> bool:
+    """After a sticky error, every call on the device fails until the process ends."""
+    try:
+        synchronize(subject.device(FmhaArgs()))
+    except RuntimeError:
+        return True
+    return False

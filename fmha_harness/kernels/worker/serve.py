@@ -1,0 +1,84 @@
+"""The warm worker. It loads a kernel, and replies to each request that it reads."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.errors import SetupError
+from fmha_harness.kernels.case_flags import read_case
+from fmha_harness.kernels.protocol import Body, Description, Exported, Refusal, Reply, Request, Unusable
+from fmha_harness.kernels.worker.loader import load
+from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.wording import printable
+
+if TYPE_CHECKING:
+    from fmha_harness.oracle.subject import Subject
+
+
+def serve(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:
+    faulthandler.enable()  # a segfault then shows the kernel's Python line
+    os.set_inheritable(descriptor, False)
+    connection = socket.socket(fileno=descriptor)
+    provenance, pid, number = Provenance(), os.getpid(), 0
+
+    def send(body: Body) -> None:
+        if os.getpid() != pid:  # a fork of the kernel's has found its way here
+            os._exit(0)
+        for stream in (sys.__stdout__, sys.__stderr__):
+            if stream and not stream.closed:
+                stream.flush()
+        connection.sendall(msgspec.json.encode(Reply(number, body, provenance.new_files())) + b"\n")
+
+    try:
+        subject = load(name, base)
+        send(_describe(subject, provenance.versions()))
+        for line in connection.makefile("rb"):
+            request = msgspec.json.decode(line, type=Request)
+            number = request.number
+            send(_answer(subject, request, name, base))
+    except SetupError as error:
+        send(Unusable(printable(str(error))))
+
+
+def _describe(subject: Subject, versions: dict[str, str]) -> Description:
+    import torch
+
+    from fmha_harness.contract.claims import near_misses
+
+    versions = versions | {"cpu": torch.backends.cpu.get_cpu_capability()}
+    try:
+        device, no_device = subject.device(FmhaArgs()).type, None
+    except SetupError as error:  # a dry run can do without the device
+        device, no_device = subject.claims.devices[0], str(error)
+    if device == "cuda" and not no_device and (cudnn := torch.backends.cudnn.version()):
+        base = 10000 if cudnn >= 90000 else 1000
+        versions["cudnn"] = f"{cudnn // base}.{cudnn % base // 100}.{cudnn % 100}"
+    warnings = near_misses(subject.function)
+    return Description(
+        subject.claims.to_json(), subject.has_own_limits, warnings, versions, device, no_device
+    )
+
+
+def _answer(subject: Subject, request: Request, name: str, base: Path) -> Body:
+    from fmha_harness.kernels.worker.execute import execute, refusal
+
+    if request.ask == "run":
+        return execute(subject, request.flags, watch=request.watch)
+    if request.ask == "refusal":
+        return Refusal(refusal(subject, read_case(request.flags)))
+    if request.ask == "diagnose":
+        from fmha_harness.kernels.worker.explain import explain
+
+        return explain(subject, request.flags)
+    from fmha_harness.kernels.worker.export import export
+
+    export(subject, read_case(request.flags), name, base, Path(os.fsdecode(request.folder)))
+    return Exported()

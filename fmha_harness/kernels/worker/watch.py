@@ -1,0 +1,141 @@
+"""Watches what a call reaches: the kernel's Python branches, Triton's specializations, and operators."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from fmha_harness.kernels.worker.ownership import is_kernels
+
+_MOST_STEPS = 200_000
+"""A kernel that loops in Python is followed for about a tenth of a second."""
+_ONCE_ONLY = {
+    ("importlib._bootstrap", "_find_and_load"),
+    ("triton.runtime.autotuner", "_bench"),
+    ("triton.compiler.compiler", "compile"),
+    ("torch._dynamo.convert_frame", "_compile"),
+}
+"""What runs within these depends on what ran before, and not on the case."""
+_TRITON_LAUNCH = ("triton.runtime.jit", "run")
+_FLEX = ("torch.nn.attention.flex_attention", "flex_attention")
+_PLUMBING = re.compile(
+    r"aten::(alias|slice|select|contiguous|to|view|reshape|expand)$|Mem(cpy|set)|void at::native::"
+)
+"""Whether these run follows from strides and sizes of 1, which would split every path many times."""
+_TORCHS_ATTENTION = re.compile(r"aten::\w*attention\w*|flex_attention")
+
+Tracer = Callable[[FrameType, str, Any], Any]
+
+
+@contextmanager
+def watching(marks: set[str], device: torch.device) -> Iterator[None]:
+    """Adds a mark for each thing that is reached. A tracer or a profiler that is taken is done without."""
+    with _operators(marks, device), _branches(marks):
+        yield
+
+
+def torchs_attention(marks: set[str]) -> str | None:
+    return max(filter(_TORCHS_ATTENTION.fullmatch, marks), default=None)
+
+
+@contextmanager
+def _branches(marks: set[str]) -> Iterator[None]:
+    if sys.gettrace() is not None:  # a debugger's, or coverage's
+        yield
+        return
+    steps = _Steps(marks)
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no opcodes unless this comes first
+    sys.settrace(steps.enter)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+        for code, offsets in steps.reached.items():
+            place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+            marks.update(f"{place}+{offset}" for offset in offsets)
+
+
+class _Steps:
+    """Opcodes, not lines: a dispatcher is often one line, as in `tile = 64 if d > 128 else 128`."""
+
+    def __init__(self, marks: set[str]) -> None:
+        self.reached: dict[CodeType, set[int]] = {}
+        self._marks = marks
+        self._left = _MOST_STEPS
+        self._paused = False
+
+    def enter(self, frame: FrameType, event: str, _: Any) -> Tracer | None:
+        if self._paused:
+            return None
+        function = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        tracer: Tracer | None = None
+        if function in _ONCE_ONLY:
+            self._paused, tracer = True, self._resume
+        elif function == _TRITON_LAUNCH:
+            tracer = self._specialization
+        elif function == _FLEX:
+            self._marks.add(_FLEX[1])
+        elif self._left > 0 and is_kernels(frame.f_globals):
+            frame.f_trace_opcodes = True
+            tracer = self._follow(self.reached.setdefault(frame.f_code, set()))
+        frame.f_trace_lines = False
+        return tracer
+
+    def _follow(self, offsets: set[int]) -> Tracer:
+        def step(frame: FrameType, event: str, _: Any) -> Tracer:
+            if event == "opcode":
+                offsets.add(frame.f_lasti)
+                self._left -= 1
+                if self._left <= 0:
+                    frame.f_trace_opcodes = False
+            return step
+
+        return step
+
+    def _resume(self, frame: FrameType, event: str, _: Any) -> Tracer:
+        self._paused = event != "return"
+        return self._resume
+
+    def _specialization(self, frame: FrameType, event: str, compiled: Any) -> Tracer:
+        if event == "return" and compiled is not None:
+            self._marks.add(f"triton {getattr(compiled, 'name', '')} {getattr(compiled, 'hash', '')}")
+        return self._specialization
+
+
+@contextmanager
+def _operators(marks: set[str], device: torch.device) -> Iterator[None]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each call
+    profile = None
+    with suppress(Exception):
+        if not torch.autograd._profiler_enabled():
+            on_device = {} if device.type == "cpu" else {"use_device": device.type}
+            profile = torch.autograd.profiler.profile(use_kineto=True, **on_device).__enter__()
+    try:
+        yield
+    finally:
+        if profile:
+            with suppress(Exception):
+                profile.__exit__(None, None, None)
+                marks.update(_names(profile.kineto_results.events()))
+
+
+def _names(events: list[Any]) -> Iterator[str]:
+    """Of torch's operators, those that the kernel called, and the backend that its attention chose."""
+    busy_until = 0
+    for event in sorted(events, key=lambda event: (event.start_ns(), -event.duration_ns())):
+        name = event.name()
+        if name.startswith("aten::"):
+            if event.start_ns() < busy_until and not _TORCHS_ATTENTION.fullmatch(name):
+                continue
+            busy_until = max(busy_until, event.start_ns() + event.duration_ns())
+        elif "::" not in name and event.device_type() == torch.autograd.DeviceType.CPU:
+            continue  # the driver's calls and the compiler's notes
+        if not _PLUMBING.match(name):
+            yield name
