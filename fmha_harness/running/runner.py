@@ -217,6 +217,8 @@ class Runner:
             return replace(
                 result, outcome=Outcome.SKIPPED, message=message, rules=steps, seconds=launch.seconds
             )
+        if earlier := tuple(launch.reading.after):
+            result = replace(result, argv=self.command(case.as_fmha()._replace(after=earlier), kernel))
         outcome, message = _settle(launch.reading, decision)
         return replace(
             result,

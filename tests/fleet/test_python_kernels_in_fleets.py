@@ -1,13 +1,12 @@
 """Resuming and wrapping kernels that run in a worker process, and moving them between GPUs."""
 
-import os
+import shutil
+from pathlib import Path
 
-import pytest
-
+import fmha_harness
 from fmha_harness import FmhaArgs
 from fmha_harness.devices.catalogue import detected_gpu
 from fmha_harness.devices.nvml import Machine
-from fmha_harness.kernels.python_sources import python_sources
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
 
@@ -27,21 +26,65 @@ def attend(q, k, v, scale):
 CASE = "FmhaArgs(seq_len=16, min_seq_len=16, head_dim=16, precision='bf16')"
 
 
-@pytest.mark.slow
-def test_a_changed_source_file_invalidates_a_pass_even_if_it_is_imported_late(project):
-    project.write("mine.py", KERNEL)
+def check(project, *args):
+    """The outcome of one small case, and whether it was resumed."""
+    project.write("test_it.py", f"from fmha_harness import *\ntest_it = Sweep([{CASE}])")
+    project.pytest("test_it.py", "--fmha-kernel=mine.py:attention", "--fmha-resume=report.jsonl", *args)
+    [case] = project.cases()
+    return case["outcome"], case["resumed"]
+
+
+def test_a_change_in_an_installed_package_that_is_imported_late_undoes_a_pass(project, monkeypatch):
+    project.write("mine.py", KERNEL.replace("from parts", "from fast.parts"))
+    project.write("site-packages/fast/__init__.py", "")
+    project.write("site-packages/fast/parts.py", PARTS)
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"))
+    assert [check(project), check(project)] == [("passed", False), ("passed", True)]
+    project.write("site-packages/fast/parts.py", PARTS.replace("* scale", "* scale * 2"))
+    assert check(project) == ("mismatch", False)
+
+
+def test_a_launch_that_uses_a_file_which_could_not_be_foreseen_is_not_resumable(project):
     project.write("parts.py", PARTS)
+    project.write("tuned.txt", "1")
+    project.write("hidden.py", "")
     project.write(
-        "test_it.py", f"from fmha_harness import *\ntest_it = Sweep([{CASE}], exe_path='mine.py:attention')"
+        "mine.py",
+        """
+        import importlib, pathlib
+        from parts import attend
+
+        def attention(q, k, v, scale):
+            if q.shape[2] == 2: pathlib.Path("tuned" + ".txt").read_text()
+            if q.shape[2] == 3: importlib.import_module("hid" + "den")
+            return attend(q, k, v, scale)
+        """,
     )
+    project.write(
+        "test_it.py",
+        """
+        from fmha_harness import *
+        test_it = Sweep([FmhaArgs(1, 1), FmhaArgs(2, 2)], exe_path="mine.py:attention")
+        test_other = Sweep([FmhaArgs(3, 3)], exe_path="mine:attention")
+        """,
+    )
+    project.pytest("test_it.py").assert_outcomes(passed=3)
+    assert [bool(case["launch_key"]) for case in project.cases()] == [True, False, False]
 
-    def run(*args):
-        project.pytest("test_it.py", "--fmha-resume=report.jsonl", *args)
-        return [(case["outcome"], case["resumed"]) for case in project.cases()]
 
-    assert [run(), run()] == [[("passed", False)], [("passed", True)]]
-    project.write("parts.py", PARTS.replace("* scale", "* scale * 2"))
-    assert run() == [("mismatch", False)]
+def test_a_change_in_the_harness_undoes_a_binarys_pass(project):
+    shutil.copytree(Path(fmha_harness.__file__).parent, project.path / "fmha_harness")  # found first
+    project.executable("bin/fmha.exe", "echo 'Checks........: SUCCESS'")
+    project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs()])")
+
+    def is_resumed():
+        project.pytest("test_it.py", "--fmha-resume=report.jsonl").assert_outcomes(passed=1)
+        return project.cases()[0]["resumed"]
+
+    assert [is_resumed(), is_resumed()] == [False, True]
+    with (project.path / "fmha_harness/cases/geometry.py").open("a") as file:
+        file.write("\n")
+    assert not is_resumed()
 
 
 def test_a_wrapper_gets_the_process_in_which_the_kernel_runs(project):
@@ -57,6 +100,30 @@ def test_a_wrapper_gets_the_process_in_which_the_kernel_runs(project):
     assert set((project.path / "log").read_text().split()) == {"yes"}
 
 
+def test_under_a_wrapper_a_kernels_words_are_no_verdict(project):
+    project.write(
+        "mine.py",
+        """
+        import os
+        from parts import attend
+
+        def attention(q, k, v, scale):
+            if q.shape[2] == 1:
+                print("Checks........: SUCCESS", flush=True)
+                os._exit(0)
+            print("Checks........: FAILED\\n" * 9999)
+            return attend(q, k, v, scale)
+        """,
+    )
+    project.write("parts.py", PARTS)
+    project.executable("tool", 'echo "$@"; "$@"; seq 99999')
+    cases = "[FmhaArgs(s, s, probe='noise') for s in (1, 2)]"
+    project.write("test_it.py", f"from fmha_harness import *\ntest_it = Sweep({cases})")
+    project.pytest("test_it.py", "--fmha-kernel=mine.py:attention", "--fmha-wrap=./tool")
+    assert [case["outcome"] for case in project.cases()] == ["crash", "passed"]
+    assert project.cases()[1]["metrics"]["tested"] > 0
+
+
 def test_a_worker_follows_its_kernel_to_another_gpu(project):
     project.write("mine.py", KERNEL)
     project.write("parts.py", PARTS)
@@ -66,17 +133,3 @@ def test_a_worker_follows_its_kernel_to_another_gpu(project):
         kernel.move_to(gpus[1])
         assert runner.run(FmhaArgs(seq_len=16, precision="bf16"), (), kernel).outcome == "passed"
     assert set((project.path / "log").read_text().splitlines()) == {"GPU-b None"}
-
-
-def test_sources_include_a_named_cuda_file_and_an_installed_kernels_package(project, monkeypatch):
-    for name in ("csrc/kernel.cu", "unrelated.py", "site/fast/__init__.py", "site/fast/ops/core.so"):
-        project.write(name, "")
-    mine = project.write("mine.py", "def attention(q, k, v): return build('csrc/kernel.cu')")
-    monkeypatch.syspath_prepend(project.path / "site")
-
-    def own(*args):
-        return {os.path.relpath(file) for file in python_sources(*args) if file.is_relative_to(project.path)}
-
-    assert own("mine.py:attention", [mine], ()) == {"mine.py", "csrc/kernel.cu"}
-    assert own("fast.ops:attention", [], ()) == {"site/fast/__init__.py", "site/fast/ops/core.so"}
-    assert own("fast.ops:attention", [], ["fast"]) == set()

@@ -26,6 +26,12 @@ shift 5
 case "$*" in
   *"-b 2 "*) seq 99999; echo '========= RACECHECK SUMMARY: 3 hazards displayed'; seq 99999;;
   *"-b 3 "*) exit 86;;
+  *"-b "[456]" "*)
+    case "$*" in *"-b 5 "*) echo 'Unsupported config' >&2;; esac
+    case "$*" in *"-b 6 "*) echo '========= Invalid __global__ read of size 2 bytes';; esac
+    echo "========= Error: process didn't terminate successfully"
+    echo '========= Target application returned an error'
+    exit 86;;
   *) echo '========= ERROR SUMMARY: 0 errors';;
 esac
 """
@@ -50,11 +56,12 @@ def test_a_finding_of_valgrind_fails_a_case_that_passes_without_it(project):
 
 def test_a_preset_runs_compute_sanitizer_and_reads_both_its_summary_and_its_exit_code(project, monkeypatch):
     project.executable("bin/fmha.exe", PASSES)
-    sweep(project, [1, 2, 3])
+    sweep(project, [1, 2, 3, 4, 5, 6])
     project.executable("tools/compute-sanitizer", SANITIZER)
     monkeypatch.setenv("PATH", f"{project.path / 'tools'}:{os.environ['PATH']}")
     project.pytest("test_it.py", "--fmha-wrap=racecheck")
-    assert [case["outcome"] for case in project.cases()] == ["passed", "sanitizer", "sanitizer"]
+    outcomes = "passed sanitizer sanitizer crash unsupported sanitizer"  # an abort alone is no finding
+    assert [case["outcome"] for case in project.cases()] == outcomes.split()
     assert (project.path / "options").read_text() == "--error-exitcode=86 --tool racecheck\n"
 
 

@@ -16,7 +16,7 @@ from fmha_harness.kernels.process import Completed
 SUCCESS = r"printf 'Checks........: \033[0;32mSUCCESS\033[0m\n'"
 FAILED = r"printf 'Checks........: \033[0;31mFAILED\033[0m\n'"
 FLOOD = "yes 'chatter chatter chatter' | head -c 500000000"
-HANG = "sleep 600 & echo $! > child.pid; echo $$ > parent.pid; wait"
+HANG = "setsid sleep 600 & echo $! > child.pid; echo $$ > parent.pid; wait"
 STAND_INS = {
     "verbose": (
         f"echo 'Tested........: 9'; echo 'Failed........: 0'; echo 'Infs..........: 0'; {SUCCESS}",
@@ -27,6 +27,11 @@ STAND_INS = {
     "gigabyte": (f"{FLOOD}; echo; {SUCCESS}; {FLOOD} >&2", "passed"),
     "infs_in_a_flood": (f"seq 99999; echo 'Infs..........: 2'; seq 99999; {SUCCESS}", "mismatch"),
     "leaves_a_child": (f"sleep 600 & echo $! > orphan.pid; {SUCCESS}", "passed"),
+    "leaves_a_daemon": (
+        "env -i setsid -f sh -c 'echo $$ > daemon.pid; exec sleep 600' > /dev/null 2>&1\n"
+        f"until [ -s daemon.pid ]; do sleep 0.01; done; {SUCCESS}",
+        "passed",
+    ),
     "reads_stdin": (f"cat; {SUCCESS}", "passed"),
     "unchecked": ("echo 'Checks........: DISABLED'", "unverified"),
     "wrong": (f"echo 'Invalid result for ni=3'; {FAILED}; exit 1", "mismatch"),
@@ -64,11 +69,12 @@ def test_each_stand_in_gets_its_outcome(project, workers, eventually, is_gone):
     write_sweeps(project, {name: script for name, (script, _) in STAND_INS.items()})
     result = project.pytest("test_it.py", "-n", workers, "--junitxml=junit.xml")
     assert project.outcomes() == {f"test_{name}": outcome for name, (_, outcome) in STAND_INS.items()}
-    assert result.parseoutcomes() == {"passed": 6, "failed": 15, "unverified": 1}
+    assert result.parseoutcomes() == {"passed": 7, "failed": 15, "unverified": 1}
     assert (project.path / "report.jsonl").stat().st_size < 1 << 20
     terse = next(case for case in project.cases() if "terse" in case["test"])
     assert terse["metrics"] == {"time_us": 12.5, "tflops": 1.36, "gb_per_s": 10.62}
-    assert eventually(lambda: is_gone((project.path / "orphan.pid").read_text()))
+    for left in ("orphan.pid", "daemon.pid"):
+        assert eventually(lambda left=left: is_gone((project.path / left).read_text()))
 
 
 def test_a_failure_shows_the_reproducer_and_the_binarys_lines_but_no_traceback(project):

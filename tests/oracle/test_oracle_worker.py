@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from fmha_harness import FmhaArgs
+
 ROOT = Path(__file__).parents[2]
 GOOD = """
 import torch
@@ -25,7 +27,7 @@ broken = False
 
 def attention(q, k, v, scale):
     global broken
-    open("pids", "a").write(f"{os.getpid()}\\n")
+    open("pids", "a").write(f"{os.getpid()} {q.shape[2]}\\n")
     mood = q.shape[2]
     if mood == 1:
         print("Checks........: FAILED\\n" * 9999)
@@ -79,8 +81,9 @@ def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventuall
             "*is a ndarray, but should be a torch.*",
         ]
     )
-    pids = set((project.path / "pids").read_text().split())
-    assert len(pids) == 6
+    calls = [line.split() for line in (project.path / "pids").read_text().splitlines()]
+    assert len({pid for pid, mood in calls if int(mood) > 20}) == 6  # one, and one after each fatal mood
+    pids = {pid for pid, _ in calls}
     assert eventually(lambda: all(map(is_gone, pids)))
 
 
@@ -91,7 +94,7 @@ def test_a_hung_worker_does_not_outlive_a_killed_run(project, eventually, is_gon
     assert eventually(lambda: pids.exists() and pids.read_text(), 120)
     os.kill(run.pid, signal.SIGKILL)
     run.wait()
-    assert eventually(lambda: is_gone(pids.read_text()))
+    assert eventually(lambda: is_gone(pids.read_text().split()[0]))
 
 
 def test_the_debug_tests_serve_a_python_kernel(project):
@@ -108,8 +111,50 @@ def test_the_readmes_kernel_is_caught_and_its_reproducer_repeats_the_failure(pro
     failure = project.cases()[-1]
     assert failure["outcome"] == "mismatch"
     assert re.search(r"mismatch: probe \w+", readme)[0] in check.stdout
-    rerun = subprocess.run(failure["argv"], capture_output=True, text=True)
-    assert (rerun.returncode, rerun.stdout.strip()) == (1, failure["output"])
+    assert not any(word.startswith("-force-") for word in failure["argv"])
+    for argv in (failure["argv"], [*failure["argv"][:3], failure["id"]]):
+        rerun = subprocess.run(argv, capture_output=True, text=True)
+        assert (rerun.returncode, rerun.stdout.strip()) == (1, failure["output"])
+
+
+def test_an_id_that_holds_a_digest_is_refused_with_the_way_out(project):
+    run = project.cli("run", "good.py:attention", FmhaArgs(batch=17, kv_lens=[3] * 17).id)
+    assert run.returncode == 2
+    assert "is a digest" in run.stderr
+    assert "reproduce:" in run.stderr
+
+
+def test_each_case_gets_its_own_verdict_in_plain_text_whatever_the_kernel_does(project, eventually, is_gone):
+    project.write(
+        "wild.py",
+        r"""
+        import os, subprocess
+        from good import attention as good
+
+        def attention(q, k, v, scale):
+            mood = q.shape[2]
+            if mood == 2: os.fork()
+            if mood in (3, 5): return q * 0
+            if mood == 6: raise ValueError("bad \udcff \x1b[31m \0 text")
+            if mood == 7:
+                child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+                print(child.pid, file=open("pid", "w"))
+            if mood == 9:
+                import fmha_harness.oracle.memory
+                fmha_harness.oracle.memory.Guarded.check_unchanged = lambda *_: 1 / 0
+            return good(q, k, v, scale)
+        """,
+    )
+    cases = "[FmhaArgs(s, s, probe='noise') for s in range(2, 10)]"
+    project.write("test_it.py", f"from fmha_harness import *\ntest_it = Sweep({cases})")
+    result = project.pytest("test_it.py", "-n1", "--fmha-kernel=wild.py:attention")
+    found = project.cases()
+    outcomes = "passed mismatch passed mismatch error passed passed error"
+    assert [case["outcome"] for case in found] == outcomes.split()
+    assert found[4]["message"] == r"raised ValueError: bad \udcff text"
+    assert not {"\x1b", "\0"} & set(result.stdout.str())
+    assert found[7]["message"].startswith("the harness's oracle failed")
+    assert eventually(lambda: is_gone((project.path / "pid").read_text()))
 
 
 def test_check_ends_with_what_was_verified_and_left_out(project):
@@ -166,6 +211,7 @@ def test_a_kernel_that_cannot_be_loaded_is_one_set_up_error(project, name, sourc
     [
         ("-h 2 -v 0", 0, "Checks........: SUCCESS\nElapsed ......: "),
         ("-skip-checks", 0, "DISABLED"),
+        ("-s 0", 1, "no element was tested"),
         ("-causal-mask", -signal.SIGABRT, "Unsupported config: it has no parameter named causal"),
         ("-nonsense", 255, "Unrecognized option: -nonsense. Aborting!"),
         ("-causal", 255, "Did you mean -causal-mask?"),
