@@ -1,5 +1,7 @@
 """Steers cases to the kernels that NVIDIA's binary has."""
 
+from functools import lru_cache
+
 from fmha_harness import FmhaArgs, Kernel, Skip, first_skip, rule
 
 
@@ -15,11 +17,15 @@ def native_kernels(case: FmhaArgs, gpu_compute_cap: int, kernel: Kernel | None =
     """Picks the family that models run on: warp-specialized on sm90, else tiled, else non-tiled."""
     if case.force_non_flash_attention or case.v1 or case.force_non_granular_tiling:
         return case
-    families = [case, case._replace(force_non_granular_tiling=True)]
-    if gpu_compute_cap == 90:
-        families.insert(0, case._replace(force_non_warp_specialization=False))
+    families = _families(case, gpu_compute_cap == 90)
     held = (family for family in families if kernel and kernel.holds(family, gpu_compute_cap))
     return next(held, families[0])
+
+
+@lru_cache(maxsize=4)  # a plan asks about one case for each GPU in turn
+def _families(case: FmhaArgs, hopper: bool) -> list[FmhaArgs]:
+    specialized = [case._replace(force_non_warp_specialization=False)] if hopper else []
+    return [*specialized, case, case._replace(force_non_granular_tiling=True)]
 
 
 def native_head_size(case: FmhaArgs, gpu_compute_cap: int, kernel: Kernel) -> FmhaArgs | None:

@@ -107,12 +107,12 @@ def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], o
             elif answer is None:
                 decision.steps.append(_silence(name))
             else:
-                _record(name, answer, decision, context)
+                record(name, answer, decision, context)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # pytest.skip and sys.exit raise no Exception
             if verdict := _pytest_verdict(error):
-                _record(name, verdict, decision, context)
+                record(name, verdict, decision, context)
             else:
                 decision.stop = Step(name, "error", _describe(rule, error))
                 decision.steps.append(decision.stop)
@@ -120,7 +120,8 @@ def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], o
             return
 
 
-def _record(name: str, answer: Any, decision: Decision, context: dict[str, Any]) -> None:
+def record(name: str, answer: Any, decision: Decision, context: dict[str, Any]) -> None:
+    """Folds a rule's answer into the decision."""
     if isinstance(answer, Skip):
         step = decision.stop = Step(name, "skip", answer.reason)
     elif isinstance(answer, XFail):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, overload
 
 from fmha_harness.errors import HarnessError, suggest
@@ -57,6 +57,13 @@ class Rule:
             elif name in self._needs:
                 raise HarnessError(f"it asks for {name!r}, which nothing provides; {suggest(name, context)}")
         return self.function(case, **(context if self._takes_all else given))
+
+    def bound(self, context: Mapping[str, Any]) -> Callable[[Any], Any]:
+        """`ask`, for many cases in one context. What is missing shows as a TypeError of the call."""
+        given = (
+            context if self._takes_all else {name: context[name] for name in self._asks if name in context}
+        )
+        return partial(self.function, **given)
 
     def applies_to(self, kernel_names: Iterable[str]) -> bool:
         return any(fnmatchcase(name, glob) for name in kernel_names for glob in self.kernels)

@@ -78,6 +78,7 @@ class Family(NamedTuple):
             sage_blocks=blocks if any(blocks) else (),
         )
 
+    @cache  # noqa: B019 - there are few families, and a plan asks of them over and over
     def includes(self, wanted: Family) -> bool:
         if (self.type, wanted.type) == ("e4m3_fp32", "e4m3") and not self.sage_blocks:
             wanted = wanted._replace(type=self.type)  # -e4m3 accumulates in fp32
@@ -112,6 +113,7 @@ class Family(NamedTuple):
         ]
         return [setting for is_free, setting in offered if is_free]
 
+    @cache  # noqa: B019
     def __str__(self) -> str:
         words = [self.type, *[f"to {self.output}"] * (self.output != _STORED_AS.get(self.type)), self.layout]
         words += [word for name, word in _SWITCHES.items() if getattr(self, name)]
@@ -137,10 +139,12 @@ class KernelTable:
 
     def find(self, case: Case, compute_cap: int) -> list[Row]:
         """The rows that hold the kernel which the case selects."""
-        if not isinstance(case, FmhaArgs) or _beyond_tables(case):
+        if not isinstance(case, FmhaArgs):
+            return []
+        rows = self._by_size.get((compute_cap, head_size(case), case.layout))
+        if not rows or _beyond_tables(case):
             return []
         wanted = Family.of(case, compute_cap)
-        rows = self._by_size.get((compute_cap, head_size(case), case.layout), [])
         return [row for row in rows if row.family.includes(wanted)]
 
 
@@ -179,7 +183,10 @@ def _beyond_tables(case: FmhaArgs) -> str | None:
         (case.scale_max, "-scale-max"),
         (case.skip_softmax_threshold, "skip-softmax"),
     )
-    return next((kind for applies, kind in kinds if applies), None)
+    for applies, kind in kinds:
+        if applies:
+            return kind
+    return None
 
 
 def read_table(path: Path | None = None) -> KernelTable:
