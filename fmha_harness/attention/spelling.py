@@ -241,6 +241,22 @@ class PassThrough(Spelling):
         raise ValueError(token)
 
 
+class Commands(PassThrough):
+    """Whole command lines, each as the argument of one flag."""
+
+    def __init__(self, flag: str, prefix: str) -> None:
+        self._flag, self._prefix = flag, prefix
+
+    def render(self, value: tuple[str, ...]) -> list[str]:
+        return [word for command in value for word in (self._flag, command)]
+
+    def token(self, value: tuple[str, ...]) -> str:
+        return f"{self._prefix}_{_digest(value)}"
+
+    def valued_flags(self) -> Mapping[str, Reader]:
+        return {self._flag: lambda command: (command,)}
+
+
 def _after(prefix: str, token: str) -> str:
     if not token.startswith(prefix):
         raise ValueError(token)
@@ -259,9 +275,9 @@ def _whole(value: Any, least: int) -> int:
 
 
 def _read_whole(text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,20}", text):
+    if not re.fullmatch(r"[-+]?[0-9]{1,20}(\.0*)?", text):  # NVIDIA's rules divide with `/`
         raise ValueError(f"must be a whole number up to {MAX_INT}")
-    return int(text)
+    return int(text.partition(".")[0])
 
 
 def _sequence(value: Any) -> tuple[Any, ...]:

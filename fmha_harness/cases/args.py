@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
-from fmha_harness.cases.conflicts import refuse_conflicts
-from fmha_harness.cases.fields import FmhaFields, FmhcaFields
+from fmha_harness.cases.fields import CROSS_FIELDS, FIELDS, FmhaFields, FmhcaFields
 from fmha_harness.cases.table import Table
 from fmha_harness.errors import CaseError
 
@@ -39,8 +38,7 @@ class _Case:
     @classmethod
     def _build(cls: type[Self], values: Any, changes: dict[str, Any]) -> Self:
         case = cast(Self, tuple.__new__(cast(Any, cls), cls.table.changed(values, changes)))
-        if isinstance(case, FmhaFields):
-            refuse_conflicts(case)
+        cls.table.refuse_conflicts(cast(Any, case))
         return case
 
     @property
@@ -58,16 +56,13 @@ class _Case:
     @classmethod
     def from_flags(cls: type[Self], flags: Iterable[str]) -> Self:
         """Reads a command line. What it leaves out takes the binary's default, not the field's."""
-        fields = cls._binary_defaults | cls.table.parse(_flag_list(flags))
+        fields = cls._binary_defaults | cls.table.parse(_flag_list(flags), list(cls.table.defaults.values()))
         fields.setdefault("min_seq_len", fields.get("seq_len"))
         return cls._build(cls.table.defaults.values(), fields)
 
     def with_flags(self: Self, flags: Iterable[str]) -> Self:
         """This case with more flags folded in. Those that we don't know go to `extra_flags`."""
-        changes = self.table.parse(_flag_list(flags))
-        if "extra_flags" in changes:
-            changes["extra_flags"] = [*cast(Any, self).extra_flags, *changes["extra_flags"]]
-        return self._build(self, changes)
+        return self._build(self, self.table.parse(_flag_list(flags), cast(Sequence[Any], self)))
 
     def __repr__(self) -> str:
         pairs = zip(self.table.defaults.items(), cast(Sequence[Any], self), strict=True)
@@ -79,7 +74,7 @@ class FmhaArgs(_Case, FmhaFields):
     """A case for `fmha.exe`, a Python kernel or a library."""
 
     __slots__ = ()
-    table = Table(FmhaFields, always=["precision", "seq_len", "head_dim", "batch", "num_head"])
+    table = Table(FIELDS, always=["precision", "seq_len", "head_dim", "batch", "num_head"])
     _binary_defaults: ClassVar[dict[str, Any]] = {
         "batch": 128,
         "num_head": 16,
@@ -102,7 +97,7 @@ class FmhcaArgs(_Case, FmhcaFields):
 
     __slots__ = ()
     table = Table(
-        FmhcaFields, always=["precision", "seq_len_q", "seq_len_kv", "head_dim", "batch", "num_head"]
+        CROSS_FIELDS, always=["precision", "seq_len_q", "seq_len_kv", "head_dim", "batch", "num_head"]
     )
     _binary_defaults: ClassVar[dict[str, Any]] = {
         "batch": 128,

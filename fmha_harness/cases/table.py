@@ -5,9 +5,10 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, get_type_hints
+from typing import Any
 
-from fmha_harness.attention.spelling import Spelling
+from fmha_harness.attention.parts import MASK_TYPE, Field, Fields
+from fmha_harness.attention.spelling import PassThrough, Spelling
 from fmha_harness.errors import CaseError, suggest
 
 VERBOSITY = "-v"
@@ -15,11 +16,12 @@ VERBOSITY = "-v"
 
 
 class Table:
-    def __init__(self, fields: Any, *, always: Sequence[str]) -> None:
+    def __init__(self, fields: Sequence[Field], *, always: Sequence[str]) -> None:
         """`always` names the fields that open every id and that every command spells out."""
-        hints = get_type_hints(fields, include_extras=True)
-        self.spellings: dict[str, Spelling] = {name: hints[name].__metadata__[0] for name in fields._fields}
-        self.defaults: dict[str, Any] = dict(fields._field_defaults)
+        self.spellings: dict[str, Spelling] = {field.name: field.spelling for field in fields}
+        self.defaults: dict[str, Any] = {field.name: field.default for field in fields}
+        self._constrained = [field for field in fields if field.one_of or field.check]
+        self._mask_types = {field.name: field.default for field in fields if MASK_TYPE in field.one_of}
         self._index = {name: index for index, name in enumerate(self.spellings)}
         self._always = [(self._index[name], self.spellings[name]) for name in always]
         self._others = [
@@ -56,6 +58,17 @@ class Table:
                 raise CaseError(f"extra_flags holds {flag}, which we know; use case.with_flags([...])")
         return result
 
+    def refuse_conflicts(self, case: Fields) -> None:
+        """Combinations that have no meaning. What one kernel can't do is a rule, not a conflict."""
+        chosen: dict[str, Field] = {}
+        for field in [field for field in self._constrained if case[field.place]]:
+            for group in field.one_of:
+                if (other := chosen.setdefault(group, field)) is not field:
+                    first, second = (f"{one.name}={case[one.place]!r}" for one in (other, field))
+                    raise CaseError(f"{first} and {second} exclude each other; keep one")
+            if field.check and (reason := field.check(case)):
+                raise CaseError(reason)
+
     def render(self, values: Sequence[Any]) -> list[str]:
         flags: list[str] = []
         for index, spelling in self._always:
@@ -66,14 +79,22 @@ class Table:
                 flags += spelling.render(value)
         return flags
 
-    def parse(self, flags: Sequence[str]) -> dict[str, Any]:
-        """The fields that the flags set. As in the binary, the last flag for a field wins."""
+    def parse(self, flags: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+        """What the flags change in `values`. As in the binary, the last flag for a field, or of a mask,
+        wins."""
         changes: dict[str, Any] = {}
         words = self._words(flags)
+
+        def take(name: str, value: Any) -> None:
+            if name in self._mask_types:
+                changes.update(self._mask_types)
+            if isinstance(self.spellings[name], PassThrough):
+                value = (*changes.get(name, values[self._index[name]]), *value)
+            changes[name] = value
+
         for flag in words:
             if flag in self._bare:
-                name, value = self._bare[flag]
-                changes[name] = value
+                take(*self._bare[flag])
             elif flag in self._valued or flag == VERBOSITY:
                 text = next(words, None)
                 if text is None:
@@ -81,21 +102,23 @@ class Table:
                 if flag != VERBOSITY:
                     name, read = self._valued[flag]
                     try:
-                        changes[name] = read(text)
+                        take(name, read(text))
                     except ValueError as reason:
                         raise CaseError(f"{flag} {reprlib.repr(text)}: {name} {reason}") from None
             else:
-                changes.setdefault("extra_flags", []).append(flag)
+                take("extra_flags", [flag])
         return changes
 
     def _words(self, flags: Sequence[str]) -> Iterator[str]:
         """Rules written for a shell may hold "-epsilon 0.02" in one string."""
+        is_value = False
         for flag in flags:
             words = flag.split()
-            if len(words) > 1 and (words[0] in self._valued or words[0] in self._bare):
-                yield from words
-            else:
-                yield flag
+            holds_flags = (
+                not is_value and len(words) > 1 and (words[0] in self._valued or words[0] in self._bare)
+            )
+            yield from words if holds_flags else [flag]
+            is_value = not is_value and flag in self._valued
 
     def identify(self, values: Sequence[Any]) -> str:
         tokens = [spelling.token(values[index]) for index, spelling in self._always]

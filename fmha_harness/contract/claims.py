@@ -1,42 +1,25 @@
-"""What a kernel claims: the features that its parameters name, and what `@kernel` declares."""
+"""`@kernel`, and the claims that follow from it and from a kernel's signature."""
 
 from __future__ import annotations
 
 import inspect
+import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, TypeVar, overload
 
+from fmha_harness.attention.allowances import ALLOWANCES
+from fmha_harness.attention.claims import Claims, Sizes
+from fmha_harness.attention.features import KEYWORDS, PARAMETERS
 from fmha_harness.attention.precision.policies import LEVELS
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
+from fmha_harness.contract.signature import claimed_parameters, named_parameters
 from fmha_harness.errors import HarnessError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OFF: dict[str, Any] = {
-    "scale": None,
-    "softcap": None,
-    "alibi_slopes": None,
-    "causal": False,
-    "window": None,
-    "chunk_size": None,
-    "mask": None,
-    "sinks": None,
-    "cu_seqlens_q": None,
-    "cu_seqlens_kv": None,
-    "block_table": None,
-    "kv_lens": None,
-    "q_scale": 1.0,
-    "k_scale": 1.0,
-    "v_scale": 1.0,
-    "scale_block": None,
-    "dropout_p": 0.0,
-    "dropout_seed": 0,
-    "out": None,
-    "return_lse": False,
-}
-"""The contract's parameters, each with the value that turns its feature off."""
+__all__ = ["Claims", "Declaration", "declaration_of", "kernel", "near_misses"]
 
 LAYOUT_PARAMETERS = {
     "bhsd": (),
@@ -46,59 +29,19 @@ LAYOUT_PARAMETERS = {
 }
 PRECISIONS = ("fp16_fp32", "bf16", "fp32", "fp16", "e4m3", "e5m2", "int8", "hif8")
 KV_PRECISIONS = ("e4m3", "int8", "int4")
-_BY_DEVICE = ("accumulator", "level", "deterministic", "deterministic_backward", "gradient_tile")
+_BY_DEVICE = ("accumulator", "level", "allows", "deterministic", "deterministic_backward", "gradient_tile")
 """These say how a result is judged, and not which cases run, so they may differ between devices."""
 _ATTRIBUTE = "fmha_declaration"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Claims:
-    features: tuple[str, ...] = ()
-    layouts: tuple[str, ...] = ()
-    precisions: tuple[str, ...] = ("fp16_fp32", "bf16")
-    accumulator: str = "fp32"
-    head_dims: tuple[tuple[int, int], ...] = ()
-    """Pairs of d and dv. Empty for any."""
-    page_sizes: tuple[int, ...] = ()
-    devices: tuple[str, ...] = ()
-    """torch's device types, in order of preference. Empty for the accelerator, or else the CPU."""
-    tiles: tuple[int, ...] = ()
-    deterministic: bool = True
-    deterministic_backward: bool = True
-    contiguous: bool = False
-    propagates_nan: bool = False
-    ignores_masked_nan: bool = False
-    differentiable: bool = True
-    gradient_tile: int | None = None
-    """The backward pass adds so many rows or keys at a time to gradients that it keeps in the input type."""
-    level: str = "O1"
-    kv_precisions: tuple[str, ...] = ()
-    """Of a quantized cache beside a 16-bit Q."""
-    quantizers: tuple[str, ...] = PER_TENSOR
-    output: str = "bf16"
-    """What 8-bit inputs give, unless the kernel fills `out` or the case says otherwise."""
-    scales_weights: bool = False
-    compiles: bool = False
-    """It builds a kernel for each new combination of types, head shapes and features."""
-    on: tuple[tuple[str, str, Any], ...] = ()
-    """A device type, a field, and that field's value there."""
-
-    def on_device(self, device: str) -> Claims:
-        changes = {name: value for where, name, value in self.on if where == device}
-        return replace(self, **changes) if changes else self
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Claims:
-        return cls(**{name: _frozen(value) for name, value in data.items()})
 
 
 @dataclass(frozen=True)
 class Declaration:
     claims: Claims
     refuses: Callable[[Any], str | None] | None = None
+    unclaimed: tuple[str, ...] = ()
+
+
+Limit = int | range | Iterable[int | range]
 
 
 @overload
@@ -114,6 +57,12 @@ def kernel(
     accumulator: str = "fp32",
     head_dims: Iterable[int | tuple[int, int]] = (),
     page_sizes: Iterable[int] = (),
+    query_lens: Limit = (),
+    key_lens: Limit = (),
+    batches: Limit = (),
+    heads: Limit = (),
+    kv_heads: Limit = (),
+    group_sizes: Limit = (),
     devices: str | Iterable[str] = (),
     tiles: Iterable[int] = (),
     deterministic: bool = True,
@@ -124,6 +73,7 @@ def kernel(
     differentiable: bool = True,
     gradient_tile: int | None = None,
     level: str = "O1",
+    allows: str | Iterable[str] = (),
     kv_precisions: str | Iterable[str] = (),
     quantizers: str | Iterable[str] = PER_TENSOR,
     output: str = "bf16",
@@ -131,12 +81,12 @@ def kernel(
     compiles: bool = False,
     on: Mapping[str, Mapping[str, Any]] | None = None,
     refuses: Callable[[Any], str | None] | None = None,
-    **unknown: Any,
+    unclaims: str | Iterable[str] = (),
+    **of_features: Any,
 ) -> Any:
     """Declares what a kernel's parameters can't say. The function itself is left as it is."""
-    for name in unknown:
-        known = [p.name for p in inspect.signature(kernel).parameters.values() if p.kind is p.KEYWORD_ONLY]
-        raise HarnessError(f"@kernel has no {name!r}; {suggest(name, known)}")
+    declared = {name: _plain_data(name, value) for name, value in of_features.items()}
+    declared = {name: value for name, value in declared.items() if value != KEYWORDS[name].default}
     pairs = [(size, size) if isinstance(size, int) else size for size in _listed(head_dims)]
     claims = Claims(
         layouts=_names("layout", layout, LAYOUT_PARAMETERS),
@@ -144,6 +94,12 @@ def kernel(
         accumulator=_names("accumulator", accumulator, ("fp32", "fp16", "bf16"))[0],
         head_dims=tuple((d, dv) for d, dv in (_sizes("head_dims", pair) for pair in pairs)),
         page_sizes=_sizes("page_sizes", page_sizes),
+        query_lens=_limit("query_lens", query_lens),
+        key_lens=_limit("key_lens", key_lens),
+        batches=_limit("batches", batches),
+        heads=_limit("heads", heads),
+        kv_heads=_limit("kv_heads", kv_heads),
+        group_sizes=_limit("group_sizes", group_sizes),
         devices=tuple(map(str, _listed(devices))),
         tiles=_sizes("tiles", tiles),
         deterministic=bool(deterministic),
@@ -154,64 +110,93 @@ def kernel(
         differentiable=bool(differentiable),
         gradient_tile=None if gradient_tile is None else _sizes("gradient_tile", [gradient_tile])[0],
         level=_names("level", level, LEVELS)[0],
+        allows=_names("allowance", allows, ALLOWANCES),
         kv_precisions=_names("KV precision", kv_precisions, KV_PRECISIONS),
         quantizers=_names("quantizer", quantizers, QUANTIZERS),
         output=_names("output", output, ("bf16", "fp16"))[0],
         scales_weights=bool(scales_weights),
         compiles=bool(compiles),
         on=_by_device({} if on is None else on),
+        declared=tuple(declared.items()),
+        objects={name: of_features[name] for name in declared},
     )
+    spellings = [name for parameter in PARAMETERS.values() for name in (parameter.name, *parameter.spellings)]
+    unclaimed = _names("parameter to unclaim", unclaims, spellings)
+    if refuses is not None and not callable(refuses):
+        raise HarnessError(f"@kernel's refuses must be a function of the case; got {refuses!r}")
     if not claims.precisions:
         raise HarnessError(f"@kernel needs at least one precision; choose from {', '.join(PRECISIONS)}")
 
     def declare(target: Function) -> Function:
-        setattr(target, _ATTRIBUTE, Declaration(claims, refuses))
+        setattr(target, _ATTRIBUTE, Declaration(claims, refuses, unclaimed))
         return target
 
     return declare if function is None else declare(function)
 
 
-def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those after q, k and v. `**kwargs` claims nothing."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        raise HarnessError(
-            "its signature can't be read; wrap it: def attention(q, k, v, scale): ..."
-        ) from None
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if len(positional) < 3:
-        raise HarnessError("its first three parameters must be q, k and v")
-    return [p for p in parameters[3:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-
 def declaration_of(function: Callable[..., Any]) -> Declaration:
     """The decorator's declaration, or the default one, completed from the signature."""
     declared: Declaration = getattr(function, _ATTRIBUTE, Declaration(Claims()))
-    parameters = named_parameters(function)
-    for parameter in parameters:
-        if parameter.name not in OFF and parameter.default is parameter.empty:
-            name = parameter.name
-            raise HarnessError(
-                f"its parameter {name!r} needs a default, or a known name; {suggest(name, OFF)}"
-            )
-    features = tuple(parameter.name for parameter in parameters if parameter.name in OFF)
+    claimed = claimed_parameters(function, declared.unclaimed)
+    others = [parameter for parameter in named_parameters(function) if parameter not in claimed.values()]
+    for parameter in others:
+        if parameter.default is parameter.empty:
+            raise HarnessError(f"its parameter {parameter.name!r} {_fix(parameter.name, declared)}")
+    features = tuple(claimed)
     implied = next((name for name in ("paged", "thd") if LAYOUT_PARAMETERS[name][0] in features), "bhsd")
     layouts = declared.claims.layouts or (implied,)
     for layout in layouts:
         if missing := [name for name in LAYOUT_PARAMETERS[layout] if name not in features]:
             raise HarnessError(f"the layout {layout!r} needs parameters named {' and '.join(missing)}")
-    return replace(declared, claims=replace(declared.claims, features=features, layouts=layouts))
+    claims = replace(
+        declared.claims,
+        features=features,
+        required=tuple(name for name, parameter in claimed.items() if parameter.default is parameter.empty),
+        unknown=tuple(parameter.name for parameter in others),
+        layouts=layouts,
+    )
+    return replace(declared, claims=claims)
 
 
 def near_misses(function: Callable[..., Any]) -> list[str]:
     """Warnings about optional parameters that look like the contract's, and so would go untested."""
-    names = [parameter.name for parameter in named_parameters(function)]
-    unclaimed = [name for name in OFF if name not in names]
-    matches = ((name, get_close_matches(name, unclaimed, 1, 0.7)) for name in names if name not in OFF)
+    declaration = declaration_of(function)
+    unclaimed = [name for name in PARAMETERS if name not in declaration.claims.features]
+    names = [name for name in declaration.claims.unknown if name not in (*declaration.unclaimed, *PARAMETERS)]
+    matches = ((name, get_close_matches(name, unclaimed, 1, 0.7)) for name in names)
     return [
         f"the parameter {name!r} is not tested; did you mean {near[0]!r}?" for name, near in matches if near
     ]
+
+
+def _fix(name: str, declared: Declaration) -> str:
+    if name in declared.unclaimed:
+        return "is unclaimed, so it needs a default"
+    if name in PARAMETERS:
+        return f"needs a default, or beside it parameters named {' and '.join(PARAMETERS[name].beside)}"
+    return f"needs a default, or a known name; {suggest(name, PARAMETERS)}"
+
+
+def _plain_data(name: str, value: Any) -> Any:
+    if name not in KEYWORDS:
+        known = [p.name for p in inspect.signature(kernel).parameters.values() if p.kind is p.KEYWORD_ONLY]
+        raise HarnessError(f"@kernel has no {name!r}; {suggest(name, [*known, *KEYWORDS])}")
+    try:
+        return KEYWORDS[name].check(value)
+    except ValueError as wanted:
+        raise HarnessError(f"@kernel's {name} must be {wanted}; got {reprlib.repr(value)}") from None
+
+
+def _limit(name: str, values: Any) -> Sizes:
+    spans = [values] if isinstance(values, range) else _listed(values)
+    spans = [range(span, span + 1) if type(span) is int else span for span in spans]
+    if not all(isinstance(span, range) and span and span.start >= 0 and span.step > 0 for span in spans):
+        raise HarnessError(
+            f"@kernel's {name} must be whole numbers or rising ranges of "
+            "them, as in (1, range(16, 129, 16)); "
+            f"got {reprlib.repr(values)}"
+        )
+    return tuple(spans)
 
 
 def _by_device(on: Any) -> tuple[tuple[str, str, Any], ...]:
@@ -244,7 +229,3 @@ def _sizes(what: str, values: Any) -> tuple[int, ...]:
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise HarnessError(f"@kernel's {what} must be whole numbers above 0; got {values!r}")
     return sizes
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value

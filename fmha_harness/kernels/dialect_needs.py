@@ -1,14 +1,11 @@
 """The fields that a binary has to be told, if it is to run the case that was asked for."""
 
+from fmha_harness.attention.features import OWNERS
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import sequence_groups
 
 _ALWAYS_GIVEN = {"precision", "batch", "num_head", "seq_len", "head_dim", "extra_flags"}
-_ONLY_NVIDIAS = {
-    *("use_interleaved", "use_tma", "v1", "ignore_b1opt", "pad_s", "epsilon", "force_unroll"),
-    *("force_non_warp_specialization", "force_non_flash_attention", "force_flash_attention"),
-    "force_non_granular_tiling",
-}
+_ONLY_NVIDIAS = {*OWNERS["use_tma"].off, "epsilon"}
 """These choose among NVIDIA's kernels, or tune its check. The attention is the same without them."""
 
 

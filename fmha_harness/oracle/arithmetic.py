@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fmha_harness.attention.precision.formats import FORMATS, FP16, FP32, Format, input_format
+from fmha_harness.attention.allowances import ALLOWANCES
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.features.precision import precision_run, wide_format
+from fmha_harness.attention.precision.formats import FORMATS, FP16, FP32, Format, input_format, is_quantized
 from fmha_harness.attention.precision.policies import in_16_bits
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.claims import Claims
-from fmha_harness.contract.limits import is_quantized, precision_run, wide_format
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Arithmetic:
     """What a row's largest weight is scaled to before an 8-bit rounding."""
     normalised_scale: float | None = None
     """Or what the normalised weights are multiplied by, as in NVIDIA's int8 kernels."""
+    # The allowances' terms, each a relative error
+    operands: float = 0.0
+    """Of each product in q.k."""
+    scores: float = 0.0
+    """Of each step that leads to a score."""
+    partials: float = 0.0
+    """Of the partial outputs that are merged."""
+    tanh: float = 0.0
+    truncation: float = 0.0
+    """Of the weights and of V, always towards zero."""
 
     @property
     def narrow(self) -> bool:
@@ -41,7 +52,17 @@ class Arithmetic:
         return self.weights.roundoff + self.decoding
 
 
-def arithmetic_of(case: FmhaArgs, claims: Claims) -> Arithmetic:
+def arithmetic_of(case: FmhaArgs, claims: Claims, scale: float) -> Arithmetic:
+    arithmetic = _by_default(case, claims)
+    for name in dict.fromkeys(claims.allows):
+        terms = ALLOWANCES[name].terms(arithmetic.output, scale).items()
+        arithmetic = replace(arithmetic, **{term: getattr(arithmetic, term) + more for term, more in terms})
+    if cut := arithmetic.truncation:
+        return replace(arithmetic, weights=replace(arithmetic.weights, roundoff=cut), decoding=cut)
+    return arithmetic
+
+
+def _by_default(case: FmhaArgs, claims: Claims) -> Arithmetic:
     precision, wide = precision_run(case, claims), wide_format(case, claims)
     if wide is FP32:
         return Arithmetic(FP32, FP32, FP32, FP32)

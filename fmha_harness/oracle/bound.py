@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.precision.formats import FP32
+from fmha_harness.attention.views import ScoreError
 from fmha_harness.oracle.arithmetic import Arithmetic
 from fmha_harness.oracle.draw import HEADROOM
 from fmha_harness.oracle.inputs import Batch, Inputs
@@ -36,7 +37,7 @@ class WeightErrors(NamedTuple):
     weights: Tensor
     underflow: Tensor
     summed: Tensor
-    """Of the weights' sum against the sink, from errors in the scores."""
+    """Of the weights' sum against the extra logit, from errors in the scores."""
     drift: Tensor
 
 
@@ -47,14 +48,14 @@ def spread(elements: int) -> float:
 
 def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int) -> Bound:
     arithmetic, size = problem.arithmetic, block.out.abs()
-    errors = weight_errors(problem, inputs, batch, block, elements, worst=inputs.probe.coded)
-    drift = errors.drift + block.sink_weight * errors.summed.clamp(max=30).expm1()
+    errors = weight_errors(problem, inputs, batch, block, elements, worst=inputs.worst)
+    drift = errors.drift + block.extra_weight * errors.summed.clamp(max=30).expm1()
     denominator = errors.weights.sum(-1, keepdim=True)
     if block.keep is not None:  # the weights may be rounded again, and so may the factor 1 / (1 - p)
         errors.weights.add_(block.weights, alpha=arithmetic.weight_roundoff)
         errors.weights.add_(underflow_errors(arithmetic, block))
         drift = drift + arithmetic.weight_roundoff
-    if inputs.probe.coded:
+    if inputs.worst:
         noise = over_values(block.dropped(errors.weights), block.v, torch.abs_)
         noise += size * denominator
     else:
@@ -66,6 +67,10 @@ def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements
         noise = spread(elements) * variance.sqrt() + size * arithmetic.weight_roundoff
         noise += errors.underflow * (size + level)
     noise += size * drift
+    if arithmetic.partials:
+        noise += (
+            _of_partials(block, elements, worst=inputs.worst) * arithmetic.partials + arithmetic.output.tiny
+        )
     if arithmetic.decoding:
         noise += arithmetic.output.tiny  # a decoded value may underflow
     rounding = HEADROOM * ((size + noise) * arithmetic.output.roundoff).clamp(min=arithmetic.output.tiny)
@@ -76,6 +81,15 @@ def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements
         drift + 2 * errors.underflow,
         denominator,
     )
+
+
+def _of_partials(block: Block, elements: int, *, worst: bool) -> Tensor:
+    """The partial outputs' sizes, weighted and summed, for any way to split the keys."""
+    weights = block.dropped(block.weights)
+    if worst:
+        return over_values(weights, block.v, torch.abs_).mul_(HEADROOM)
+    scatter = over_values(weights.square(), block.v, torch.square).sqrt_()
+    return scatter.mul_(spread(elements)).add_(block.out.abs(), alpha=HEADROOM)
 
 
 def weight_errors(
@@ -109,7 +123,7 @@ def underflow_errors(arithmetic: Arithmetic, block: Block) -> Tensor:
     p, format = block.weights, arithmetic.weights
     unit = p.new_tensor(1 / (arithmetic.normalised_scale or 1))  # the weight that the format stores as 1
     if arithmetic.weight_scale and not arithmetic.normalised_scale and p.shape[-1]:
-        unit = p.amax(-1, keepdim=True).maximum(block.sink_weight) / arithmetic.weight_scale
+        unit = p.amax(-1, keepdim=True).maximum(block.extra_weight) / arithmetic.weight_scale
     error = p.minimum(format.tiny * unit).mul_(p < format.tiny / format.roundoff * unit)
     for below, more in format.tapers:
         error.addcmul_(p, p < below * unit, value=more)
@@ -121,7 +135,7 @@ def score_errors(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The half-width of each score's own error; the error that all scores of a row share; and each row's
     factor from a half-width to the largest error."""
-    arithmetic, u_q = problem.arithmetic, inputs.q_roundoff
+    arithmetic, u_q = problem.arithmetic, inputs.q_roundoff + inputs.operands
     terms = (block.q != 0).sum(-1, keepdim=True).double()
     reach = terms.sqrt().clamp(1, spread(elements))
     q_size = (block.q * problem.scale).abs_().clamp_(min=arithmetic.query.tiny / u_q) * (block.q != 0)
@@ -131,20 +145,23 @@ def score_errors(
 
     steps = terms if arithmetic.accumulator is FP32 else terms / NARROW_STEP
     u_dot = arithmetic.accumulator.roundoff * (2 + steps.sqrt())
-    raw_size = block.raw.abs()
-    error = size.mul_(u_q + u_dot).addcmul_(raw_size, u_dot)
+    u_raw = u_dot
+    if arithmetic.scores:  # before the scale and after it. Equal scores stay equal.
+        differ = size.sum(-1, keepdim=True) > 0
+        u_raw = u_dot + 2 * arithmetic.scores * differ
+        common = common + 2 * arithmetic.scores * block.raw[..., :1].abs().sum(-1, keepdim=True) * ~differ
+    own = size.mul_(u_q + u_dot).addcmul_(block.raw.abs(), u_raw)
+    error = ScoreError(own, common, reach, 2 * _lse_size(block) + 4, HEADROOM * arithmetic.tanh)
+    for feature, before, after in block.steps:
+        feature.widen(error, before, block.tile)
+        if arithmetic.scores and not arithmetic.truncation:
+            error.own.add_(after.abs(), alpha=3 * arithmetic.scores)
     u_softmax = arithmetic.softmax.roundoff
-    if problem.softcap:
-        error += common
-        nearest = raw_size.addcmul_(error, -reach).clamp_(min=0).div_(problem.softcap)
-        error *= 1 - nearest.tanh_().square_()
-        # fp32 kernels build tanh from exp, whose error is absolute.
-        error += 4 * FP32.roundoff * problem.softcap
-        common = torch.zeros_like(common)
-    row = 2 * _lse_size(block) + 4
-    if block.slopes is not None:  # a causal kernel may add slope * j in place of the distance
-        row = row + block.slopes * max(batch.q.shape[2], batch.k.shape[2])
-    return error.add_(block.scores.abs(), alpha=2 * u_softmax).add_(u_softmax * row), common, reach
+    return (
+        error.own.add_(block.scores.abs(), alpha=2 * u_softmax).add_(u_softmax * error.size),
+        error.common,
+        reach,
+    )
 
 
 def _lse_size(block: Block) -> Tensor:

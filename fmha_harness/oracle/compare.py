@@ -28,6 +28,9 @@ class Output(NamedTuple):
     out: Tensor
     lse: Tensor | None
 
+    def part(self, sequence: int) -> Output:
+        return Output(self.out[sequence, None], None if self.lse is None else self.lse[sequence, None])
+
 
 def compare(
     problem: Problem, inputs: Inputs, outputs: list[Output], expected: list[Expected], evidence: Evidence
@@ -119,7 +122,7 @@ def _check_one_denominator(found: Tensor, wanted: Expected, evidence: Evidence, 
 
 
 def _check_lse(found: Tensor, wanted: Expected, evidence: Evidence, place: _Place) -> None:
-    # An empty row's LSE is -inf, or its sink: the contract can be read either way.
+    # An empty row's LSE is -inf, or its extra logit: the contract can be read either way.
     found = found.where((wanted.keys_seen > 0) | (found != -math.inf), wanted.lse)
     judge("LSE", found, wanted.lse, wanted.lse_bound, evidence, place)
 
@@ -140,7 +143,7 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
     """Rounding to nearest has no mean. Truncation has one of 0.7 roundoffs, inside an element's bound."""
     arithmetic = problem.arithmetic
     unit_score = problem.scale * exact_unit(problem.scale, arithmetic.query)[0]
-    if problem.case.sinks or unit_score < 0.25 or (problem.softcap or math.inf) < 5:
+    if unit_score < 0.25 or any(feature.clusters_weights(problem.arguments) for feature in problem.features):
         return  # the weights cluster, and then they may well all round one way
     live = wanted.keys_seen > 0
     rows, heads = int(live.sum()), int(live.view(len(found), problem.kv_heads, -1).any(2).sum())
@@ -148,7 +151,7 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
         return
     distinct_rows = min(rows, heads * 2 ** min(problem.d - 1, 30))
     allowed = float(wanted.drift[live].mean()) + spread(1) * (
-        arithmetic.output.roundoff / math.sqrt(heads * problem.dv)
+        (arithmetic.output.roundoff + arithmetic.partials) / math.sqrt(heads * problem.dv)
         + arithmetic.weights.roundoff * math.sqrt(float(wanted.concentration[live].mean()) / distinct_rows)
         + 4 * max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
     )

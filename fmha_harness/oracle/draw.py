@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.parts import Arguments
 from fmha_harness.attention.precision.formats import FP32, Format
+from fmha_harness.attention.tile import Tile
 from fmha_harness.cases.geometry import Group
 from fmha_harness.oracle.problem import Problem, dtype_of
 
@@ -22,7 +25,17 @@ class Draw:
     problem: Problem
     group: Group
     generator: torch.Generator
-    mask: Tensor | None
+    probe: Any = None
+    arguments: Arguments = field(default_factory=dict)
+    """Those of the features, as far as they are drawn."""
+    first: int = 0
+    """The index, in its call, of the group's first sequence."""
+
+    def tile(self, rows: Tensor) -> Tile:
+        return self.problem.tile(self.arguments, self.group, rows, self.first)
+
+    def narrowed(self, d: int) -> Draw:
+        return replace(self, problem=replace(self.problem, d=d))
 
     @property
     def q_shape(self) -> tuple[int, int, int, int]:
@@ -67,6 +80,12 @@ class Draw:
     def integers(self, shape: tuple[int, ...], count: int) -> Tensor:
         """From 0 to count - 1."""
         return torch.randint(max(count, 1), shape, generator=self.generator, device=self.generator.device)
+
+    def coin(self, shape: tuple[int, ...], odds: int) -> Tensor:
+        """Booleans, false once in so many."""
+        return (
+            self.zeros((0,)).new_empty(shape, dtype=torch.uint8).random_(odds, generator=self.generator) > 0
+        )
 
     def signs(self, shape: tuple[int, ...]) -> Tensor:
         return self.zeros(shape).random_(2, generator=self.generator).mul_(2).sub_(1)

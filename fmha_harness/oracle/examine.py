@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import random
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.precision.formats import is_quantized
 from fmha_harness.cases.geometry import flops
-from fmha_harness.contract.limits import is_quantized
 from fmha_harness.errors import CaseError, suggest
 from fmha_harness.oracle.backward.trial import GradientTrial
 from fmha_harness.oracle.dropout.recovery import MASK_PROBE, recover_mask
@@ -18,11 +20,15 @@ from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import Probe, all_probes
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.recipe_error import recipe_error
-from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.remedies import hint_for, needed_allowances
+from fmha_harness.oracle.sampling import QUICK
+from fmha_harness.oracle.subject import KernelRaised, Subject, synchronize
 from fmha_harness.oracle.trial import Trial
 
 LARGE_FLOPS = {"cpu": 5e9, "cuda": 5e12}
 """Above this, the kernel itself is the cost: the case gets two probes and no repeats."""
+_QUICK_THIRD_PROBE, _QUICK_REPEATS = 0.5, 0.2
+"""The shares of the seeds on which a quick case gets these."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,11 @@ class Examination:
     evidence: Evidence
     fault: Fault | None = None
     """Found by the last of `evidence.probes`."""
+    allows: list[str] = field(default_factory=list)
+    needed: list[str] = field(default_factory=list)
+    """Allowances without which the case fails. One that an earlier case needed is not looked into again."""
+    hint: str | None = None
+    """A declaration under which the case would pass."""
 
 
 def is_large(problem: Problem) -> bool:
@@ -39,22 +50,55 @@ def is_large(problem: Problem) -> bool:
 
 def probes_for(problem: Problem) -> list[Probe]:
     probes, named, backward = all_probes(), problem.case.probe, problem.case.backward
-    if named is None:
-        large = is_large(problem)
+    if named in (None, QUICK):
         usual = [p for p in probes.values() if not p.on_request and (backward or not p.backward_only)]
-        return [probe for probe in usual if probe.when_large or not large]
+        always = [probe for probe in usual if probe.when_large]
+        if is_large(problem) or named is None:
+            return always if is_large(problem) else usual
+        others = [probe for probe in usual if not probe.when_large and (probe.gradients or not backward)]
+        luck = random.Random(problem.case.seed or 0)
+        return always + [luck.choice(others)] * (luck.random() < _QUICK_THIRD_PROBE)
     if named == MASK_PROBE.name and problem.case.dropout_p:  # it runs first in every such case
         return [probes["noise"]]
     if named not in probes:
-        raise CaseError(f"-x-probe {named} is not known; {suggest(named, probes)}")
+        raise CaseError(f"-x-probe {named} is not known; {suggest(named, [*probes, QUICK])}")
     # A backward case never passes on its output alone.
     return [probes[named], *[probes["noise"]] * (backward and not probes[named].gradients)]
 
 
 def examine(subject: Subject, problem: Problem) -> Examination:
-    evidence = Evidence(rows=problem.heads * sum(group.sequences * group.queries for group in problem.groups))
-    probes, kept = probes_for(problem), None
+    passes, allows = partial(_passes, subject), list(problem.claims.allows)
     try:
+        found = _examine(subject, problem, probes_for(problem))
+    except KernelRaised as raised:
+        if not isinstance(raised.__cause__, MemoryError | NotImplementedError | torch.cuda.OutOfMemoryError):
+            raised.hint = hint_for(subject, problem, passes, raised=True)
+        raise
+    if found.fault:
+        return replace(
+            found,
+            allows=allows,
+            hint=hint_for(subject, problem, partial(passes, first=found.evidence.probes[-1])),
+        )
+    return replace(found, allows=allows, needed=needed_allowances(subject, problem, passes))
+
+
+def _passes(subject: Subject, problem: Problem, first: str = "") -> bool:
+    """The probe named `first` goes ahead, as the likeliest to fail."""
+    try:
+        found = _examine(subject, problem, sorted(probes_for(problem), key=lambda probe: probe.name != first))
+    except (KernelRaised, RuntimeError):  # the kernel may have left the device broken
+        return False
+    return found.fault is None
+
+
+def _examine(subject: Subject, problem: Problem, probes: list[Probe]) -> Examination:
+    evidence = Evidence(rows=problem.heads * sum(group.sequences * group.queries for group in problem.groups))
+    kept = None
+    try:
+        if any(feature.expects_error for feature in problem.features):
+            _require_error(subject, problem, probes[0], evidence)
+            return Examination(evidence)
         if problem.case.dropout_p:
             evidence.probes.append(MASK_PROBE.name)
             kept = recover_mask(subject, problem, evidence)
@@ -64,6 +108,25 @@ def examine(subject: Subject, problem: Problem) -> Examination:
     except Fault as fault:
         return Examination(evidence, fault.with_traceback(None))  # the frames hold the tensors
     return Examination(evidence)
+
+
+def _require_error(subject: Subject, problem: Problem, probe: Probe, evidence: Evidence) -> None:
+    evidence.probes.append(probe.name)
+    evidence.tested, evidence.decisive = 1, True
+    trial = Trial(subject, problem, draw_inputs(problem, probe))
+    try:
+        trial.launch(trial.calls[0])
+    except KernelRaised as raised:
+        try:
+            synchronize(problem.device)
+        except RuntimeError:  # an assert on the device is a crash, and no clean error
+            raise raised from raised.__cause__
+        trial.calls[0].finish()
+    else:
+        evidence.failed = 1
+        raise Fault(
+            "promise", f"it answered, but should have raised an error: {trial.calls[0].arguments['flaw']}"
+        )
 
 
 def _try(
@@ -85,7 +148,8 @@ def _try(
         if differentiates
         else Trial(subject, problem, inputs)
     )
-    trial.check(expected, evidence, repeat=not is_large(problem))
+    lucky = problem.case.probe != QUICK or random.Random(inputs.seed).random() < _QUICK_REPEATS
+    trial.check(expected, evidence, repeat=lucky and not is_large(problem))
 
 
 def _exact(wanted: Expected) -> Expected:

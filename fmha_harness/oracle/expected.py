@@ -48,7 +48,7 @@ def _expect(
     shape = (group.sequences, problem.heads, len(rows))
     widths = (problem.dv, problem.dv, 1, 1, 1, 1, 1, 1)
     wholes = [torch.empty(*shape, width, dtype=torch.float64, device=rows.device) for width in widths]
-    for block in blocks(problem, inputs, batch, rows):
+    for block in blocks(problem, batch, rows):
         limits = bound(problem, inputs, batch, block, elements)
         concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
         seen = block.visible.sum(-1, keepdim=True).expand(block.lse.shape)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 class Fault(Exception):
     """The kernel broke the contract.
 
-    `kind` is one word: value, nan, bias, lse, guard, input, repeat, return, dropout, dq, dk, dv or dsinks.
+    `kind` is one word: value, nan, bias, lse, guard, input, repeat, return, dropout, promise, or a
+    gradient's name in lower case.
     """
 
     def __init__(self, kind: str, message: str, details: list[str] | None = None) -> None:

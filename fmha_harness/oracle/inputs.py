@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmha_harness.contract.limits import is_quantized
+from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.attention.lengths import Group
+from fmha_harness.attention.parts import Arguments
+from fmha_harness.attention.precision.formats import is_quantized
+from fmha_harness.attention.tile import Tile
 from fmha_harness.oracle.draw import Draw, exact_unit
-from fmha_harness.oracle.masks import draw_mask
-from fmha_harness.oracle.probes import Probe
+from fmha_harness.oracle.probes import Probe, Values
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.quantize import GAINS, quantize
+
+_BY_SEQUENCE = {name for name, parameter in PARAMETERS.items() if "b" in parameter.axes}
+_SHARED = {name for name, parameter in PARAMETERS.items() if parameter.axes} - _BY_SEQUENCE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +36,10 @@ class Batch:
     """What the reference works from: the values after rounding."""
     fed: tuple[Tensor, Tensor, Tensor]
     """What the kernel is given. The same tensors, unless they are encoded or spoilt."""
-    mask: Tensor | None = None
+    arguments: Arguments
+    """Those of the features, drawn or not."""
+    first: int = 0
+    """The index, in its call, of its first sequence."""
     k_shift: Tensor | None = None
     nan_rows: Tensor | None = None
     kept: Tensor | None = None
@@ -37,16 +49,55 @@ class Batch:
     originals: tuple[Tensor, ...] = ()
     """The values before quantizing."""
 
+    @property
+    def group(self) -> Group:
+        return Group(len(self.q), self.q.shape[2], self.k.shape[2])
+
+    def tile(self, problem: Problem, rows: Tensor) -> Tile:
+        return problem.tile(self.arguments, self.group, rows, self.first)
+
+    def turned(self, problem: Problem, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Tensors of the shapes of Q and K, as the features turn those before they are multiplied."""
+        for feature in problem.features:
+            if feature.key in self.arguments:
+                q, k = feature.turn(q, k, self.arguments)
+        return q, k
+
+    def levelled(self, *, masks: bool) -> Batch:
+        """With tensors under which equal scores stay equal. Without `masks`, those that hide keys are
+        kept."""
+        changes = {
+            name: value.new_full((), neutral).expand(value.shape).contiguous()
+            for name, value in self.arguments.items()
+            if name in PARAMETERS
+            and (neutral := PARAMETERS[name].neutral) is not None
+            and (masks or value.is_floating_point())
+        }
+        return replace(self, arguments={**self.arguments, **changes})
+
+    def sequence(self, index: int) -> Batch:
+        """One of its sequences, alone."""
+
+        def one(value: Any) -> Any:
+            return value[index : index + 1] if isinstance(value, Tensor) else value
+
+        own = {name: one(self.arguments[name]) for name in self.arguments if name in _BY_SEQUENCE}
+        q, k, v, *fed = map(one, (self.q, self.k, self.v, *self.fed))
+        arguments, scales = {**self.arguments, **own}, tuple(map(one, self.scales))
+        return Batch(q=q, k=k, v=v, fed=(fed[0], fed[1], fed[2]), arguments=arguments, scales=scales)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
     probe: Probe
     seed: int
     batches: list[Batch]
-    slopes: Tensor | None
-    sinks: Tensor | None
     q_roundoff: float
     """The relative error of rounding `scale * q`, for these values."""
+    operands: float = 0.0
+    """The further relative error of each product in q.k, from the features and the allowances."""
+    worst: bool = False
+    """Whether errors may add up where random signs would cancel them."""
 
 
 def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
@@ -54,14 +105,17 @@ def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
     shape = (problem.groups, problem.heads, problem.kv_heads, problem.d, problem.dv)
     seed = zlib.crc32(repr((problem.case.seed or 0, probe.name, shape)).encode())
     generator = torch.Generator(problem.oracle_device).manual_seed(seed)
-    batches = []
-    for group in problem.groups:
-        mask = None
-        if problem.masking.pattern:
-            size = (group.sequences, problem.heads, group.queries, group.keys)
-            mask = draw_mask(problem.masking.pattern, size, generator)
-        batches.append(_batch(Draw(problem, group, generator, mask), probe))
-    draw = Draw(problem, problem.groups[0], generator, None)
+    draws = _with_arguments(problem, probe, torch.Generator(problem.oracle_device).manual_seed(seed + 2))
+    draws = [replace(draw, generator=generator) for draw in draws]
+    build: Callable[[Any], Values] = probe.build
+    for feature in reversed(problem.features):
+        if feature.overrides("draw_values"):
+            build = partial(feature.draw_values, build=build)
+    values = [_rounded(problem, build(draw)) for draw in draws]
+    for feature in problem.features:
+        feature.tie(draws, values)
+    batches = list(map(_batch, draws, values))
+    roundings = sum(feature.operand_roundings(probe.exact_q) for feature in problem.features)
     exact = exact_unit(problem.scale, problem.arithmetic.query)[1]
     roundoff = exact if probe.exact_q else problem.arithmetic.query.roundoff
     if is_quantized(problem.case):
@@ -71,15 +125,33 @@ def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
         probe=probe,
         seed=seed,
         batches=batches,
-        slopes=_slopes(draw) if problem.has_alibi else None,
-        sinks=_sinks(draw) if problem.case.sinks else None,
         q_roundoff=roundoff,
+        operands=problem.arithmetic.operands + roundings * problem.format.roundoff,
+        worst=probe.coded or values[0].correlated,
     )
 
 
-def _batch(draw: Draw, probe: Probe) -> Batch:
-    values = probe.build(draw)
-    q, k, v = (tensor.to(dtype_of(draw.problem.format)) for tensor in values[:3])
+def _with_arguments(problem: Problem, probe: Probe, generator: torch.Generator) -> list[Draw]:
+    draws: list[Draw] = []
+    drawing = [feature for feature in problem.features if feature.overrides("draw")]
+    first, one_call = 0, problem.is_one_call
+    for group in problem.groups:
+        arguments = dict(problem.arguments)
+        draws.append(Draw(problem, group, generator, probe, arguments, first))
+        for feature in drawing:
+            shared = {p.name: draws[0].arguments.get(p.name) for p in feature.parameters if p.name in _SHARED}
+            arguments.update(shared if shared and len(draws) > 1 else feature.draw(draws[-1]))
+        first += group.sequences * one_call
+    return draws
+
+
+def _rounded(problem: Problem, values: Values) -> Values:
+    q, k, v = (tensor.to(dtype_of(problem.format)).contiguous() for tensor in values[:3])
+    return values._replace(q=q, k=k, v=v)
+
+
+def _batch(draw: Draw, values: Values) -> Batch:
+    q, k, v = values[:3]
     fed_q, fed_k, fed_v = (
         tensor if where is None else tensor.masked_fill(where, math.nan)
         for tensor, where in zip((q, k, v), values.nan_at, strict=True)
@@ -89,7 +161,8 @@ def _batch(draw: Draw, probe: Probe) -> Batch:
         k=k,
         v=v,
         fed=(fed_q, fed_k, fed_v),
-        mask=draw.mask,
+        arguments=draw.arguments,
+        first=draw.first,
         k_shift=values.k_shift,
         nan_rows=values.nan_at[0],
     )
@@ -107,22 +180,11 @@ def _quantized(problem: Problem, batches: list[Batch], seed: int) -> list[Batch]
                 k=k.decoded,
                 v=v.decoded,
                 fed=(q.data, k.data, v.data),
-                mask=batch.mask,
+                arguments=batch.arguments,
+                first=batch.first,
                 k_shift=k.decoded[0, 0, 0] * (batch.k_shift != 0) if shifted else None,
                 scales=(q.scale, k.scale, v.scale),
                 originals=tuple(before),
             )
         )
     return result
-
-
-def _slopes(draw: Draw) -> Tensor:
-    """Near the usual series, but not on it: a kernel must read its slopes, not recompute them."""
-    heads = draw.problem.heads
-    return 2 ** (-8 * (draw.indices(heads) + draw.uniform((heads,), 0.25, 1)) / heads)
-
-
-def _sinks(draw: Draw) -> Tensor:
-    """From a small share of the denominator to most of it."""
-    keys = max(group.keys for group in draw.problem.groups)
-    return draw.uniform((draw.problem.heads,), -2, 2 + math.log(keys + 1))

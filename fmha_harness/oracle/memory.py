@@ -70,6 +70,7 @@ class Guarded:
         self.view = self._buffer.view(dtype).as_strided(whole, tuple(strides), band // dtype.itemsize)
         self._live = bits(self.view)[skipped:]
         self._values: Tensor | None = None
+        self._written: tuple[Tensor, Tensor] | None = None
         # The gigabytes between far slices are left alone, so on a CPU they take no memory.
         sparse = extent > FAR and extent > 4 * math.prod(shape)
         self._poisoned = (self._buffer[:band], self._buffer[-band:]) if sparse else (self._buffer,)
@@ -85,17 +86,59 @@ class Guarded:
         self._values = bits(values.to(self._buffer.device))
         self._live.copy_(self._values)
 
+    def expect_writes(self, values: Tensor, slack: Tensor) -> None:
+        """What the tensor must hold after a call: these bits or, where the slack is above 0, nearly this
+        value."""
+        self._written = bits(values.to(self._buffer.device)), slack.to(self._buffer.device)
+
+    def reset(self) -> None:
+        """Undoes what a call was meant to write."""
+        if self._written and self._values is not None:
+            self._live.copy_(self._values)
+
     def negate(self) -> None:
-        """Flips every sign bit in place, poisoned slots of a paged cache aside."""
+        """Flips every sign bit in place, poisoned slots of a cache aside."""
         assert self._values is not None
-        sign = torch.iinfo(self._values.dtype).min
-        self._values = self._values.where(self._values == -1, self._values ^ sign)
+        self._values = _negated(self._values)
+        self._written = self._written and (_negated(self._written[0]), self._written[1])
         self._live.copy_(self._values)
 
+    def take_over(self, other: Guarded) -> None:
+        """Holds another tensor's contents, at its own start. Indices beyond them stay, so that they stay
+        valid."""
+        if self._values is None or other._values is None:
+            return
+        corner = tuple(map(slice, other._values.shape))
+
+        def embedded(values: Tensor, around: Tensor) -> Tensor:
+            around[corner] = values
+            return around
+
+        rest = torch.full_like(self._live, -1) if self.view.is_floating_point() else self._values
+        self.fill(embedded(other._values, rest.clone()))
+        if other._written:
+            values, slack = other._written
+            self.expect_writes(embedded(values, rest.clone()), embedded(slack, slack.new_zeros(rest.shape)))
+
     def check_unchanged(self) -> None:
-        if self._values is not None and not torch.equal(self._live, self._values):
+        if self._written:
+            self._check_written(*self._written)
+        elif self._values is not None and not torch.equal(self._live, self._values):
             changed = int((self._live != self._values).sum())
             raise Fault("input", f"the kernel changed {changed} elements of its input {self.name}")
+
+    def _check_written(self, values: Tensor, slack: Tensor) -> None:
+        found, wanted = self._live.view(self.view.dtype), values.view(self.view.dtype)
+        wrong = (self._live != values) & ~((slack > 0) & ((found.float() - wanted.float()).abs() <= slack))
+        if wrong.any():
+            index = tuple(wrong.nonzero()[0].tolist())
+            duty = "be" if slack[index] > 0 else "have stayed"
+            raise Fault(
+                "cache",
+                f"after the call, {int(wrong.sum())} elements of the cache {self.name} are wrong; "
+                f"{self.name}{list(index)} is {float(found[index]):.6g}, but "
+                f"should {duty} {float(wanted[index]):.6g}",
+            )
 
     def check_surroundings(self) -> None:
         """This ends the tensor's use: it is poisoned again, so that all of the buffer must be poison."""
@@ -104,6 +147,10 @@ class Guarded:
             if part.min() != POISON:
                 written = int((part != POISON).sum())
                 raise Fault("guard", f"the kernel wrote {written} bytes outside of {self.name}")
+
+
+def _negated(values: Tensor) -> Tensor:
+    return values.where(values == -1, values ^ torch.iinfo(values.dtype).min)
 
 
 def _round_up(size: int) -> int:

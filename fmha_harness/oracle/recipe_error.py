@@ -14,7 +14,7 @@ def recipe_error(problem: Problem, inputs: Inputs, expected: list[Expected]) -> 
     distance = size = 0.0
     for batch, wanted in zip(inputs.batches, expected, strict=True):
         q, k, v = batch.originals or (batch.q, batch.k, batch.v)
-        for block in blocks(problem, inputs, replace(batch, q=q, k=k, v=v), wanted.rows):
+        for block in blocks(problem, replace(batch, q=q, k=k, v=v), wanted.rows):
             exact = block.out.flatten(1, 2)
             distance += float((wanted.out[block.index] - exact).square().sum())
             size += float(exact.square().sum())

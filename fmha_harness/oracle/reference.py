@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from fmha_harness.oracle.inputs import Batch, Inputs
-from fmha_harness.oracle.masks import visibility
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.tile import Tile
+from fmha_harness.oracle.inputs import Batch
 from fmha_harness.oracle.problem import Problem
 
 _BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
@@ -26,21 +27,24 @@ class Block:
 
     index: tuple[slice, slice, slice]
     """Of its sequences, its query heads, and its place among the rows asked for."""
+    tile: Tile
     q: Tensor
     k: Tensor
     v: Tensor
-    """K and V are [batch, KV head, key, dim], and still in the input format."""
+    """K and V are [batch, KV head, key, dim], and in the input format unless a feature has turned them."""
     raw: Tensor
     """scale * q.k"""
+    steps: list[tuple[Feature, Tensor, Tensor]]
+    """Each feature that changed the scores, with those before and after."""
     scores: Tensor
-    """After the softcap and ALiBi; not masked."""
+    """After those; finite, and not masked."""
     visible: Tensor
-    slopes: Tensor | None
     weights: Tensor
     """Before dropout."""
     keep: Tensor | None
     """Dropout's factor on each weight."""
-    sink_weight: Tensor
+    extra_weight: Tensor
+    """That of the logit which has no value."""
     lse: Tensor
     out: Tensor
 
@@ -48,9 +52,7 @@ class Block:
         return values if self.keep is None else values * self.keep
 
 
-def blocks(
-    problem: Problem, inputs: Inputs, batch: Batch, rows: Tensor, *, holds_keys: bool = False
-) -> Iterator[Block]:
+def blocks(problem: Problem, batch: Batch, rows: Tensor, *, holds_keys: bool = False) -> Iterator[Block]:
     """All rows of some heads come together. `holds_keys` leaves room for tensors of K's size in float64."""
     group, keys = problem.heads // problem.kv_heads, batch.k.shape[2]
     room = max(1, _BLOCK_ELEMENTS[rows.device.type] // (group * max(keys, problem.d, problem.dv)))
@@ -58,68 +60,60 @@ def blocks(
     most_heads = _BLOCK_ELEMENTS[rows.device.type] // (max(keys, 1) * max(problem.d, problem.dv))
     for size in (len(rows), problem.kv_heads, len(batch.q)):
         step = max(1, min(size, room))
-        spans.append([slice(start, start + step) for start in range(0, size, step)])
+        spans.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
         room //= step
         if holds_keys and len(spans) == 1:
             room = min(room, most_heads)
+    whole, (q, k) = batch.tile(problem, rows), batch.turned(problem, batch.q, batch.k)
     for sequences, kv_heads, span in product(*reversed(spans)):
-        heads = slice(kv_heads.start * group, kv_heads.stop * group)
-        yield _block(problem, inputs, batch, rows[span], (sequences, heads, span), kv_heads)
+        tile = replace(whole, rows=rows[span], sequences=sequences, kv_heads=kv_heads)
+        index = (sequences, tile.heads, span)
+        own_q = q[sequences, tile.heads][:, :, tile.rows].double().unflatten(1, (-1, group))
+        own_k, v = k[sequences, kv_heads], batch.v[sequences, kv_heads]
+        raw = against_keys(own_q * problem.scale, own_k)
+        steps, scores, visible = list(tile.steps(raw)), raw, tile.visible()
+        if steps and (hidden := (scores := steps[-1][2]) == -math.inf).any():
+            scores, visible = scores.masked_fill_(hidden, 0), visible & ~hidden
+        keep = (
+            None
+            if batch.kept is None
+            else batch.kept[index].unflatten(1, (-1, group)).double() / problem.keep_rate
+        )
+        weights, extra_weight, lse = softmax(scores, visible, tile.extra_logit())
+        yield Block(
+            index=index,
+            tile=tile,
+            q=own_q,
+            k=own_k,
+            v=v,
+            raw=raw,
+            steps=steps,
+            scores=scores,
+            visible=visible,
+            weights=weights,
+            keep=keep,
+            extra_weight=extra_weight,
+            lse=lse,
+            out=over_values(weights if keep is None else weights * keep, v),
+        )
 
 
-def _block(
-    problem: Problem,
-    inputs: Inputs,
-    batch: Batch,
-    rows: Tensor,
-    index: tuple[slice, slice, slice],
-    kv_heads: slice,
-) -> Block:
-    sequences, heads, _ = index
-    queries, keys, group = batch.q.shape[2], batch.k.shape[2], problem.heads // problem.kv_heads
+def row_tiles(problem: Problem, batch: Batch) -> Iterator[Tile]:
+    """All rows of all heads, so few at a time that their mask is small."""
+    sequences, queries, keys = batch.group
+    step = max(1, 16 * _BLOCK_ELEMENTS[batch.q.device.type] // max(sequences * problem.heads * keys, 1))
+    return (batch.tile(problem, rows) for rows in torch.arange(queries, device=batch.q.device).split(step))
 
-    def per_head(values: Tensor) -> Tensor:
-        return values[heads].double().view(1, -1, group, 1, 1)
 
-    q = batch.q[sequences, heads][:, :, rows].double().unflatten(1, (-1, group))
-    k, v = batch.k[sequences, kv_heads], batch.v[sequences, kv_heads]
-    scores = raw = against_keys(q * problem.scale, k)
-    if problem.softcap:
-        scores = problem.softcap * torch.tanh(scores / problem.softcap)
-    slopes = None if inputs.slopes is None else per_head(inputs.slopes)
-    if slopes is not None:
-        distance = rows[:, None] + (keys - queries) - torch.arange(keys, device=rows.device)
-        scores = scores - slopes * distance.abs()
-    visible = visibility(problem.masking, rows, queries, keys)
-    if batch.mask is not None:
-        visible = visible & batch.mask[sequences, heads][:, :, rows].unflatten(1, (-1, group))
-
+def softmax(scores: Tensor, visible: Tensor, extra: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights of the keys, that of the extra logit, and the LSE."""
     masked = scores.where(visible, -math.inf)
-    sink = q.new_full((), -math.inf) if inputs.sinks is None else per_head(inputs.sinks)
-    top = (masked.amax(-1, keepdim=True) if keys else q.new_full((*q.shape[:-1], 1), -math.inf)).maximum(sink)
-    top = top.nan_to_num(neginf=0.0)
-    weights, sink_weight = _exp(masked.sub_(top)), _exp(sink - top)
-    total = weights.sum(-1, keepdim=True) + sink_weight
+    top = masked.amax(-1, keepdim=True) if masked.shape[-1] else masked.sum(-1, keepdim=True) - math.inf
+    top = top.maximum(extra).nan_to_num(neginf=0.0)
+    weights, extra_weight = _exp(masked.sub_(top)), _exp(extra - top)
+    total = weights.sum(-1, keepdim=True) + extra_weight
     divisor = total.clamp(min=1)  # only an empty row's total is below 1
-    weights /= divisor
-    keep = None
-    if batch.kept is not None:
-        keep = batch.kept[index].unflatten(1, (-1, group)).double() / problem.keep_rate
-    return Block(
-        index=index,
-        q=q,
-        k=k,
-        v=v,
-        raw=raw,
-        scores=scores,
-        visible=visible,
-        slopes=slopes,
-        weights=weights,
-        keep=keep,
-        sink_weight=sink_weight / divisor,
-        lse=top + total.log(),
-        out=over_values(weights if keep is None else weights * keep, v),
-    )
+    return weights.div_(divisor), extra_weight / divisor, top + total.log()
 
 
 def _exp(exponents: Tensor) -> Tensor:

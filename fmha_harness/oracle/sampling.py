@@ -10,6 +10,9 @@ from fmha_harness.oracle.problem import Problem
 
 WORK_BUDGET = {"cpu": 1 << 29, "cuda": 1 << 35}
 """For one probe: rows x keys x (d + dv), over all heads and sequences."""
+QUICK = "quick"
+"""As a case's probe: a few probes, on a small share of that work."""
+_QUICK_SHARE = 64
 _TILES = (16, 32, 64, 128, 256)
 
 
@@ -19,6 +22,8 @@ def sample_rows(problem: Problem, group: Group, seed: int) -> Tensor:
     work = sum(g.sequences * g.queries * max(g.keys, 16) for g in problem.groups)
     work *= problem.heads * max(problem.d + problem.dv, 128)
     wanted = group.queries * WORK_BUDGET[device.type] // max(work, 1)
+    if problem.case.probe == QUICK:
+        wanted = max(wanted // _QUICK_SHARE, min(wanted, 20))
     if wanted >= group.queries:
         return torch.arange(group.queries, device=device)
     tiles = (*_TILES, *problem.claims.tiles)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
+from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.attention.parts import OWN_PARAMETERS
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.claims import OFF, declaration_of, named_parameters
+from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.limits import refusal
+from fmha_harness.contract.signature import claimed_parameters
 from fmha_harness.errors import SetupError
 from fmha_harness.oracle.problem import Problem, spell_out
 
@@ -21,6 +25,9 @@ _ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mps")
 class KernelRaised(Exception):
     """Its cause is the kernel's exception, as opposed to one of ours."""
 
+    hint: str | None = None
+    """A declaration under which the case would pass."""
+
 
 class Subject:
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -28,10 +35,18 @@ class Subject:
         declaration = declaration_of(function)
         self.claims, self._refuses = declaration.claims, declaration.refuses
         self.has_own_limits = self._refuses is not None
-        parameters = [parameter for parameter in named_parameters(function) if parameter.name in OFF]
-        self.needs_out = any(p.name == "out" and p.default is p.empty for p in parameters)
+        claimed = claimed_parameters(function, declaration.unclaimed)
+        self.needed: set[str] = set()
+        """The allowances that some case has needed."""
+        self.needs_out = "out" in self.claims.required
+        self.spellings = {name: parameter.name for name, parameter in claimed.items()}
+        """The kernel's own name for each parameter that it is given."""
         # A default that means "off" is the kernel's own way to say so, and is left to apply.
-        self._off = {p.name: OFF[p.name] for p in parameters if p.default not in _MEANS_OFF}
+        self._off = {
+            p.name: PARAMETERS[name].off
+            for name, p in claimed.items()
+            if p.default is p.empty or (p.default not in _MEANS_OFF and not PARAMETERS[name].beside)
+        }
 
     def refusal(self, case: FmhaArgs) -> str | None:
         return refusal(case, self.claims) or (self._refuses(case) if self._refuses else None) or None
@@ -52,11 +67,31 @@ class Subject:
         return spell_out(case, self.claims, self.device(case))
 
     def call(self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]) -> Any:
-        named = {name: value for name, value in features.items() if name in self.claims.features}
         if "dropout_seed" in features:
             _seed_torch(problem.device, features["dropout_seed"])
         with running(problem.device, qkv[0]):
-            return self.function(*qkv, **self._off | named)
+            return self.function(*qkv, **self._named(features))
+
+    def capture(
+        self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]
+    ) -> Callable[[], Any]:
+        """The call, to be made again once its tensors hold other values. On CUDA it is a graph."""
+        if problem.device.type != "cuda":
+            return partial(self.call, problem, qkv, features)
+        graph = torch.cuda.CUDAGraph()
+        with running(problem.device, qkv[0]), torch.cuda.graph(graph):
+            result = self.function(*qkv, **self._named(features))
+
+        def replay() -> Any:
+            with running(problem.device, qkv[0]):
+                graph.replay()
+            return result
+
+        return replay
+
+    def _named(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        named = {self.spellings[name]: value for name, value in features.items() if name in self.spellings}
+        return {**self._off, **named, **features.get(OWN_PARAMETERS, {})}
 
 
 @contextmanager

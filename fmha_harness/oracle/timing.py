@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,9 +12,9 @@ import torch
 
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.interception import intercepted
-from fmha_harness.oracle.masks import key_range, visibility
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject, synchronize
 from fmha_harness.oracle.trial import Trial
 
@@ -59,14 +60,13 @@ def clock(device: torch.device, work: Callable[[], object], runs: int) -> list[f
 def visible_flops(problem: Problem) -> int:
     """Of the two matmuls, counting only the keys that a row sees."""
     pairs = 0
-    if problem.masking.pattern:
-        for batch in draw_inputs(problem, all_probes()["noise"]).batches:
-            assert batch.mask is not None
-            queries, keys = batch.mask.shape[2:]
-            band = visibility(problem.masking, torch.arange(queries, device=batch.mask.device), queries, keys)
-            pairs += sum(int((head & band).count_nonzero()) for sequence in batch.mask for head in sequence)
-    else:
-        for sequences, queries, keys in problem.groups:
-            first, last = key_range(problem.masking, torch.arange(queries), queries, keys)
-            pairs += sequences * problem.heads * int((last - first + 1).clamp(min=0).sum())
+    for batch in draw_inputs(problem, all_probes()["noise"]).batches:
+        every = len(batch.q) * problem.heads
+        for tile in row_tiles(problem, batch):
+            if any(feature.overrides("visible") for feature in tile.features):
+                visible = tile.visible()
+                pairs += int(visible.count_nonzero()) * every // math.prod(visible.shape[:-2])
+            else:
+                first, last = tile.span()
+                pairs += every * int((last - first + 1).clamp(min=0).sum())
     return 2 * pairs * (problem.d + problem.dv)

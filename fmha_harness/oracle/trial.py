@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from fmha_harness.attention.lengths import Group
+from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.compare import Output, compare
-from fmha_harness.oracle.expected import Expected
+from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.inputs import Inputs
-from fmha_harness.oracle.layouts import Call, plan_calls
+from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.memory import bits
 from fmha_harness.oracle.problem import Problem
+from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject
 
 SECOND_CALL, NEW_VALUES = "on a second, identical call", "with new values in the same tensors"
@@ -23,42 +25,93 @@ SECOND_CALL, NEW_VALUES = "on a second, identical call", "with new values in the
 
 class Trial:
     def __init__(self, subject: Subject, problem: Problem, inputs: Inputs) -> None:
-        self._subject, self._problem, self._inputs = subject, problem, inputs
+        self._subject, self.problem, self._inputs = subject, problem, inputs
         # An optional `out` is left out for one probe, so that both ways are tried.
         optional_out = not inputs.probe.tests_bias and not problem.case.backward  # autograd takes no `out`
-        with_out = "out" in subject.claims.features and (subject.needs_out or optional_out)
-        self.calls = [Call(problem, inputs, part, with_out=with_out) for part in plan_calls(problem, inputs)]
+        self._with_out = "out" in subject.claims.features and (subject.needs_out or optional_out)
+        parts = [inputs.batches] if problem.is_one_call else [[batch] for batch in inputs.batches]
+        self.calls = [Call(problem, inputs, part, with_out=self._with_out) for part in parts]
+        self._first: list[Output] = []
         if problem.case.dropout_p:  # the same seeds for every probe, so that one mask holds for all
             seeds = random.Random(problem.case.seed or 0)
             for call in self.calls:
-                call.features["dropout_seed"] = seeds.getrandbits(31)
+                call.arguments["dropout_seed"] = seeds.getrandbits(31)
 
     def launch(self, call: Call) -> object:
-        return self._subject.call(self._problem, [guarded.view for guarded in call.qkv], call.features)
+        return self._subject.call(self.problem, call.qkv, call.features)
 
     def run(self) -> list[Output]:
         outputs = []
         for call in self.calls:
             call.prepare()
             outputs += call.read(self.launch(call))
-        return outputs
+        return self._reviewed(outputs)
 
     def negate(self) -> None:
         """New values at the same addresses: -Q and -K give the same scores, and -V the opposite output."""
         for call in self.calls:
-            for guarded in call.qkv:
-                guarded.negate()
+            call.negate()
+
+    def empty_rows(self) -> list[torch.Tensor]:
+        """For each group, [batch, heads, queries]: whether the row sees no key."""
+        shape = (-1, self.problem.kv_heads, self.problem.heads // self.problem.kv_heads, -1)
+        empty = []
+        for batch in self._inputs.batches:
+            by_tile = [~tile.visible().any(-1) for tile in row_tiles(self.problem, batch)]
+            rows = torch.cat(by_tile, -1)
+            empty.append(rows.expand(len(batch.q), *shape[1:]).flatten(1, 2))
+        return empty
+
+    def bits_changed_alone(self, sequence: int) -> int:
+        """How many elements of a sequence's result are others when it has a call to itself."""
+        for batch, together in zip(self._inputs.batches, self._first, strict=True):
+            if sequence < len(batch.q):
+                alone = batch.sequence(sequence)
+                problem = replace(
+                    self.problem,
+                    groups=(alone.group,),
+                    case=self.problem.case._replace(batch=1, q_lens=None, kv_lens=None),
+                )
+                [output] = Trial(self._subject, problem, replace(self._inputs, batches=[alone])).run()
+                return _changed([together.part(sequence)], [output])
+            sequence -= len(batch.q)
+        raise IndexError(sequence)
+
+    def replay(self, groups: Sequence[Group]) -> None:
+        """Captures each call, gives its tensors the contents for other lengths, and checks what it does
+        then."""
+        case = self.problem.case._replace(seed=(self.problem.case.seed or 0) ^ 1)
+        problem = replace(self.problem, groups=tuple(groups), case=case)
+        inputs = draw_inputs(problem, self._inputs.probe)
+        other, outputs = Trial(self._subject, problem, inputs), []
+        for call, contents in zip(self.calls, other.calls, strict=True):
+            call.prepare()
+            again = self._subject.capture(self.problem, call.qkv, call.features)
+            call.take_over(contents)
+            call.prepare()
+            outputs += call.read(again())
+        with repeated("when the captured call is replayed on new contents"):
+            compare(problem, inputs, other._reviewed(outputs), expect(problem, inputs), Evidence())
+
+    def _reviewed(self, outputs: list[Output]) -> list[Output]:
+        for feature in self.problem.features:
+            feature.review(outputs, self)
+        return outputs
 
     def check(self, expected: list[Expected], evidence: Evidence, *, repeat: bool) -> None:
         """Raises `Fault` at the first thing that is wrong."""
 
         def hold(outputs: list[Output], wanted: list[Expected]) -> None:
-            compare(self._problem, self._inputs, outputs, wanted, evidence)
+            compare(self.problem, self._inputs, outputs, wanted, evidence)
 
-        first = self.run()
+        self._first = first = self.run()
         hold(first, expected)
         if repeat and self._inputs.probe.repeats:
             self._repeat(first, expected, hold)
+        if self._inputs.probe.tests_promises and not self.problem.case.backward:
+            for feature in self.problem.features:
+                if broken := feature.verify(self):
+                    raise Fault("promise", broken)
         for call in self.calls:
             call.finish()
 
@@ -71,9 +124,10 @@ class Trial:
         with repeated(SECOND_CALL):
             second = self.run()
             hold(second, expected)
-            if self._problem.claims.deterministic:
-                _require_same_bits(first, second)
-        has_sign_bits = all(guarded.view.is_floating_point() for guarded in self.calls[0].qkv)
+            if self.problem.claims.deterministic and (changed := _changed(first, second)):
+                advice = "if that is meant, declare @kernel(deterministic=False)"
+                raise Fault("repeat", f"{changed} elements differ from the first call's; {advice}")
+        has_sign_bits = all(tensor.is_floating_point() for tensor in self.calls[0].qkv)
         if self._inputs.probe.memory != "contiguous" or not has_sign_bits:
             return
         self.negate()
@@ -90,13 +144,8 @@ def repeated(occasion: str) -> Iterator[None]:
         raise Fault("repeat", f"{occasion}, {fault}", fault.details) from None
 
 
-def _require_same_bits(first: list[Output], second: list[Output]) -> None:
-    for before, after in zip(first, second, strict=True):
-        for one, other in zip(before, after, strict=True):
-            if one is not None and other is not None and not torch.equal(bits(one), bits(other)):
-                changed = int((bits(one) != bits(other)).sum())
-                raise Fault(
-                    "repeat",
-                    f"{changed} elements differ from the first call's; if that is meant, "
-                    "declare @kernel(deterministic=False)",
-                )
+def _changed(first: list[Output], second: list[Output]) -> int:
+    pairs = (pair for outputs in zip(first, second, strict=True) for pair in zip(*outputs, strict=True))
+    return sum(
+        int((bits(one) != bits(other)).sum()) for one, other in pairs if one is not None and other is not None
+    )

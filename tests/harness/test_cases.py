@@ -20,6 +20,7 @@ VALUES = {
     spelling.Name: st.sampled_from(["random", "shift_up"]),
     spelling.Lengths: st.lists(st.integers(0, 2), min_size=1, max_size=2),
     spelling.Window: st.tuples(st.none() | SIZES, st.none() | SIZES),
+    spelling.Commands: st.sampled_from([["-s 3 -causal-mask"], ["-bf16", "-s 1"]]),
     spelling.PassThrough: st.sampled_from([["-new"], ["-new", "a b; $(x)"], ["-a", "-1", "-a"]]),
 }
 
@@ -44,7 +45,7 @@ def test_a_case_survives_flags_ids_and_pickle(case):
     assert type(case).from_flags(case.to_flags()) == case
     assert pickle.loads(pickle.dumps(case)) == copy.deepcopy(case) == case
     assert re.fullmatch(r"[\w.-]+", case.id)
-    if not case.extra_flags:
+    if not case.extra_flags and not getattr(case, "after", ()):
         assert type(case).from_id(case.id) == case
 
 

@@ -58,11 +58,11 @@ def test_the_reference_is_what_autograd_gives(monkeypatch, block_elements, dropo
     problem, inputs, expected, upstream = prepared(case)
     [batch] = inputs.batches
 
-    leaves = [t.double().requires_grad_() for t in (batch.q, batch.k, batch.v, inputs.sinks)]
+    leaves = [t.double().requires_grad_() for t in (batch.q, batch.k, batch.v, batch.arguments["sinks"])]
     q, k, v, sinks = leaves
     ahead = torch.arange(10) - (torch.arange(13)[:, None] - 3)
     scores = 2 * torch.tanh(0.7 * q @ k.repeat_interleave(3, 1).mT / 2)
-    scores = scores - inputs.slopes.double()[:, None, None] * ahead.abs()
+    scores = scores - batch.arguments["alibi_slopes"].double()[:, None, None] * ahead.abs()
     logits = torch.cat(
         [scores.masked_fill(ahead > 0, -math.inf), sinks[:, None, None].expand(2, 6, 13, 1)], -1
     )

@@ -21,11 +21,13 @@ def attend(q, k, v, mask=None, slopes=None, sinks=None, **fields):
     (batch, heads, queries, d), (_, kv_heads, keys, dv) = q.shape, v.shape
     shape = {"num_kv_heads": kv_heads, "head_dim_v": dv, "seq_len_q": queries}
     case = FmhaArgs(keys, keys, d, batch, heads, "fp32", **shape, **fields)
+    drawn = {"mask": mask, "alibi_slopes": slopes, "sinks": sinks}
+    case = case._replace(alibi_non_causal=slopes is not None, sinks=sinks is not None)
+    case = case._replace(mask_pattern=None if mask is None else "random")
     problem = spell_out(case, Claims(layouts=("bhsd",)), torch.device("cpu"))
-    batches = [Batch(q=q, k=k, v=v, fed=(q, k, v), mask=mask)]
-    inputs = Inputs(
-        probe=all_probes()["noise"], seed=0, batches=batches, slopes=slopes, sinks=sinks, q_roundoff=1e-7
-    )
+    arguments = {**problem.arguments, **{name: value for name, value in drawn.items() if value is not None}}
+    batches = [Batch(q=q, k=k, v=v, fed=(q, k, v), arguments=arguments)]
+    inputs = Inputs(probe=all_probes()["noise"], seed=0, batches=batches, q_roundoff=1e-7)
     [expected] = expect(problem, inputs)
     return expected.out, expected.lse[..., 0]
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fmha_harness.attention.parts import Fields
+
 
 @dataclass(frozen=True)
 class Format:
@@ -57,3 +59,7 @@ FORMATS = {format.name: format for format in (FP32, FP16, BF16, E4M3, E5M2, INT8
 def input_format(precision: str) -> Format:
     """The format of Q, K and V. A precision's second part, as in `fp16_fp32`, is its accumulator."""
     return FORMATS[precision.partition("_")[0]]
+
+
+def is_quantized(case: Fields) -> bool:
+    return input_format(case.precision).bits == 8 or case.kv_precision is not None

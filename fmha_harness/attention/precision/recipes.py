@@ -6,12 +6,12 @@ NeMo leaves attention in 16 bits under all of them. Giving it the recipe's quant
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
+from fmha_harness.attention.parts import Fields
 from fmha_harness.errors import CaseError, suggest
 
-if TYPE_CHECKING:
-    from fmha_harness.cases.args import FmhaArgs
+Case = TypeVar("Case", bound=Fields)
 
 PER_TENSOR = ("current", "delayed")
 QUANTIZERS = (*PER_TENSOR, "blockwise", "mxfp8", "mxfp8_ocp", "hif8", "hif8_224")
@@ -97,7 +97,7 @@ def find_recipe(name: str) -> Recipe:
     return RECIPES[key]
 
 
-def with_recipe(case: FmhaArgs) -> FmhaArgs:
+def with_recipe(case: Case) -> Case:
     """The case with the types and the quantizer that its recipe picks. They replace its own."""
     if case.recipe is None:
         return case

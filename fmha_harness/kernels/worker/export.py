@@ -21,9 +21,9 @@ from fmha_harness.oracle.diagnosis.diagnose import is_modelled
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.inputs import Inputs, draw_inputs
+from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.interception import intercepted
-from fmha_harness.oracle.layouts import pack, plan_calls, query_layout
+from fmha_harness.oracle.layouts import pack
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.subject import KernelRaised, Subject
 from fmha_harness.oracle.trial import Trial
@@ -36,6 +36,12 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
     if not is_modelled(case):
         raise SetupError("only forward attention in 16 or 32 bits, without dropout, can be exported")
     problem = subject.problem(case)
+    if any(map(callable, problem.arguments.values())) or any(
+        f.overrides("verify") or f.expects_error or f.key == "k_new" for f in problem.features
+    ):
+        raise SetupError(
+            "a script can't hold functions as arguments, or check a cache or a promise; use the reproducer"
+        )
     source, _, function = (adapter_target(name) or name).rpartition(":")
     file = absolute(source, base) if source.endswith(".py") else None
     copy = partial(copy_kernel, file or loaded_file(source), file.parent if file else base, folder / "kernel")
@@ -45,7 +51,7 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
         expected, trial = expect(problem, inputs), Trial(subject, problem, inputs)
         if case.epsilon == 0:  # no error at all, as in the check
             expected = [replace(wanted, bound=torch.zeros_like(wanted.bound)) for wanted in expected]
-        calls, arrays = _calls(subject, problem, inputs, trial, expected)
+        calls, arrays = _calls(subject, problem, trial, expected)
         described = {"id": case.id, "probe": probe.name, "device": problem.device.type, "calls": calls}
         described |= {"source": Path(source).name, "function": function, "torch": torch.__version__}
         (folder / "case.json").write_text(json.dumps(described, indent=1) + "\n")
@@ -58,7 +64,7 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
 
 
 def _calls(
-    subject: Subject, problem: Problem, inputs: Inputs, trial: Trial, expected: list[Expected]
+    subject: Subject, problem: Problem, trial: Trial, expected: list[Expected]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     arguments: list[dict[str, Any]] = []
     with intercepted(subject, lambda q, k, v, **rest: arguments.append({"q": q, "k": k, "v": v} | rest)):
@@ -69,10 +75,10 @@ def _calls(
         raise SetupError(f"its tensors take {size >> 20} MiB, and the limit is {_MOST_BYTES >> 20}")
     arrays: dict[str, Any] = {}
     calls, answers = [], iter(expected)
-    for number, (given, batches) in enumerate(zip(arguments, plan_calls(problem, inputs), strict=True)):
+    for number, (given, call) in enumerate(zip(arguments, trial.calls, strict=True)):
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         stored = {name: _memory(tensor) for name, tensor in tensors.items()}
-        stored |= _results(problem, [(next(answers), batch.q.shape[2]) for batch in batches])
+        stored |= _results(problem, [(next(answers), batch.q.shape[2]) for batch in call.batches])
         arrays |= {f"call{number}.{name}": tensor.cpu().numpy() for name, tensor in stored.items()}
         calls.append(
             {
@@ -107,13 +113,15 @@ def _results(problem: Problem, parts: list[tuple[Expected, int]]) -> dict[str, T
         tensors = []
         for wanted, queries in parts:
             some = getattr(wanted, field)
-            if field == "lse_bound" and problem.case.sinks:  # an empty row's LSE may be -inf or the sink
+            # An empty row's LSE may be -inf or its extra logit, and a kernel may leave the row undefined.
+            has_extra = field == "lse_bound" and any(f.overrides("extra_logit") for f in problem.features)
+            if has_extra or (field.endswith("bound") and problem.claims.declares("empty_rows")):
                 some = some.masked_fill(wanted.keys_seen == 0, math.inf)
             tensors.append(some.new_full((*some.shape[:2], queries, some.shape[3]), math.inf))
             tensors[-1][:, :, wanted.rows] = some
         return pack(tensors, layout)
 
-    layout = query_layout(problem)
+    layout = problem.q_layout
     results = {"expected": whole("out", layout), "bound": whole("bound", layout)}
     for name, field in (("expected_lse", "lse"), ("lse_bound", "lse_bound")) * problem.case.save_softmax:
         results[name] = whole(field, "thd")[..., 0].T if layout == "thd" else whole(field, "bhsd")[..., 0]

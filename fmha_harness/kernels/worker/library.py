@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.precision.formats import is_quantized
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.geometry import masking
 from fmha_harness.contract.claims import kernel
-from fmha_harness.contract.limits import is_quantized
+from fmha_harness.contract.limits import needed_parameters
 from fmha_harness.errors import HarnessError
-from fmha_harness.oracle.layouts import query_layout
 from fmha_harness.oracle.memory import Guarded, contiguous_strides
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import Subject
@@ -161,9 +162,10 @@ class LibrarySubject(Subject):
     def _forward(self, given: dict[str, Any]) -> Any:
         problem, q, out = self._problem, given["q"], given["out"]
         assert problem is not None
-        params, q_layout = _describe(problem, problem.precision), query_layout(problem)
-        if problem.layout == "bhsd":  # a ragged batch comes one sequence at a time
-            params.batch, params.s_q, params.s_kv = len(q), q.shape[2], given["k"].shape[2]
+        params, q_layout = _describe(problem, problem.precision), problem.q_layout
+        params.batch = len(given["cu_seqlens_q"]) - 1 if q_layout == "thd" else len(q)
+        if problem.layout == "bhsd":  # a ragged batch comes a few sequences at a time
+            params.s_q, params.s_kv = q.shape[2], given["k"].shape[2]
         kv_layout = "bshd" if problem.layout == "paged" else problem.layout
         for name, layout in (("q", q_layout), ("out", q_layout), ("k", kv_layout), ("v", kv_layout)):
             setattr(params, name, _tensor(given[name], layout))
@@ -201,7 +203,7 @@ class LibrarySubject(Subject):
 
 def _describe(problem: Problem, precision: str) -> Params:
     """Everything but the addresses and strides."""
-    mask, case = problem.masking, problem.case
+    mask, case = masking(problem.case), problem.case
     left, right = mask.window or (None, None)
     paged = problem.layout == "paged"
     features = {
@@ -210,13 +212,13 @@ def _describe(problem: Problem, precision: str) -> Params:
         Feature.WINDOW_RIGHT: right is not None,
         Feature.CHUNKS: mask.chunk_size,
         Feature.MASK: mask.pattern,
-        Feature.SOFTCAP: problem.softcap,
-        Feature.ALIBI: problem.has_alibi,
+        Feature.SOFTCAP: case.softcap,
+        Feature.ALIBI: "alibi_slopes" in needed_parameters(case),
         Feature.SINKS: case.sinks,
         Feature.LSE: case.save_softmax,
         Feature.DECODE_SCALES | Feature.OUT_PRECISION: is_quantized(case),
         Feature.INT8_WEIGHTS: problem.arithmetic.normalised_scale,
-        Feature.PACKED_Q: query_layout(problem) == "thd",
+        Feature.PACKED_Q: problem.q_layout == "thd",
         Feature.PACKED_KV: problem.layout == "thd",
         Feature.KV_LENS | Feature.PAGED_KV: paged,
     }
@@ -233,7 +235,7 @@ def _describe(problem: Problem, precision: str) -> Params:
         d=problem.d,
         dv=problem.dv,
         scale=problem.scale,
-        softcap=problem.softcap or 0,
+        softcap=case.softcap or 0,
         window_left=left or 0,
         window_right=right or 0,
         chunk_size=mask.chunk_size or 0,

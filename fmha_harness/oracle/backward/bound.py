@@ -41,8 +41,8 @@ class Shares(NamedTuple):
     dq: Sum
     dk: Sum
     dv: Sum
-    d_sinks: Sum
-    """For each row."""
+    arguments: dict[str, Sum]
+    """For each score, or each row, that an argument has a part in."""
 
 
 class _Errors(NamedTuple):
@@ -52,6 +52,8 @@ class _Errors(NamedTuple):
     """Of P as it multiplies dO, without the error of the LSE."""
     d_raw: Tensor
     """Of dS, without the errors of the LSE and of D."""
+    d_scores: Tensor
+    """Likewise, before the slope of the features' steps."""
     delta: Tensor
     """Of D, for each row."""
     lse: Tensor
@@ -66,7 +68,7 @@ def shares(
     errors = _errors(problem, inputs, batch, block, exact, drift, size)
     visible = block.visible.expand(block.weights.shape)
     keys_seen, rows_seeing = visible.sum(-1, keepdim=True), visible.sum((2, 3))[..., None]
-    lever = block.weights if exact.cap_slope is None else block.weights * exact.cap_slope
+    lever = block.weights if exact.slope is None else block.weights * exact.slope
     scale, rounded = abs(problem.scale), problem.arithmetic.query
     smallest = rounded.tiny / rounded.roundoff  # a scaled operand below this is rounded as if it were this
 
@@ -77,17 +79,17 @@ def shares(
     # That of D is what is left of the cancellation in dP - D, and a shift of K multiplies it.
     along_row = over_values(lever, block.k).abs_().mul_(errors.delta * errors.growth * (scale * spread(size)))
     along_row.addcmul_(exact.dq.abs(), errors.growth - 1)
-    if inputs.probe.coded:
+    if inputs.worst:
         along_row += over_values(errors.d_raw, block.k, k_size)
     squares = over_values(errors.d_raw.square(), block.k, lambda k: k_size(k).square_())
     dq = Sum(exact.dq, squares, along_row, keys_seen)
 
     # Down a column they are independent, as each is odd in its own row of dO.
-    from_delta = lever * (errors.delta * errors.growth)
+    from_delta = lever.abs() * (errors.delta * errors.growth)
     q_size = (block.q * scale).abs_().clamp_(min=smallest)
+    arguments = _of_arguments(block, exact, errors, same_sign=inputs.probe.tests_bias)
     in_dk = errors.d_raw.addcmul_(exact.d_raw.abs(), errors.lse).add_(from_delta)
     in_dv = block.dropped(errors.weights.addcmul_(block.weights, errors.lse))
-    in_sinks = block.sink_weight * (errors.delta * errors.growth + exact.delta.abs() * errors.lse)
     same_sign, none = inputs.probe.tests_bias, exact.dq.new_zeros(())
     coherent_dk = over_rows(from_delta, q_size) if same_sign else none.clone()
     coherent_dv = over_rows(in_dv, exact.d_out.abs()) if same_sign else none.clone()
@@ -95,8 +97,21 @@ def shares(
         dq,
         Sum(exact.dk, over_rows(in_dk.square_(), q_size.square_()), coherent_dk, rows_seeing),
         Sum(exact.dv, over_rows(in_dv.square_(), exact.d_out.square()), coherent_dv, rows_seeing),
-        Sum(exact.d_sinks, in_sinks.square(), in_sinks * same_sign, keys_seen),
+        arguments,
     )
+
+
+def _of_arguments(block: Block, exact: Derivatives, errors: _Errors, *, same_sign: bool) -> dict[str, Sum]:
+    visible, from_delta, sums = block.visible.expand(block.weights.shape), errors.delta * errors.growth, {}
+    for name, slope in exact.score_slopes.items():
+        error = errors.d_scores.addcmul(exact.d_scores.abs(), errors.lse).addcmul_(block.weights, from_delta)
+        sums[name] = Sum(exact.d_scores * slope, error.mul_(slope).square(), error.abs() * same_sign, visible)
+    for name, slope in exact.extra_slopes.items():
+        error = block.extra_weight * (from_delta + exact.delta.abs() * errors.lse) * slope.abs()
+        sums[name] = Sum(
+            exact.d_extra * slope, error.square(), error * same_sign, visible.sum(-1, keepdim=True)
+        )
+    return sums
 
 
 def stores(problem: Problem, batch: Batch) -> tuple[int, int]:
@@ -112,7 +127,12 @@ def limit(problem: Problem, total: Sum, size: int, *, stored: int) -> Tensor:
     steps = total.terms.double() / (NARROW_STEP if arithmetic.narrow else 1)
     drift = arithmetic.accumulator.roundoff * (steps / 2).minimum(spread(size) * steps.sqrt())
     # Equal weights all round the same way. The result may also be scaled after it was rounded.
-    relative = drift + arithmetic.weights.roundoff + HEADROOM * arithmetic.output.roundoff * (stored + 1) / 2
+    relative = (
+        drift
+        + arithmetic.weights.roundoff
+        + arithmetic.operands
+        + HEADROOM * arithmetic.output.roundoff * (stored + 1) / 2
+    )
     noise = total.variance.sqrt().mul_(spread(size)).add_(total.coherent)
     underflow = HEADROOM * arithmetic.output.tiny * stored * max(1, abs(problem.scale))
     return noise.addcmul_(total.value.abs().add_(noise), relative).add_(underflow).mul_(total.terms > 0)
@@ -135,7 +155,7 @@ def _errors(
     growth = (1 + reach * mean) * shared.exp()
 
     # dP may pass through the input type, as it does when autograd differentiates the rounding of P.
-    u_dot = arithmetic.accumulator.roundoff * (2 + math.sqrt(problem.dv))
+    u_dot = arithmetic.accumulator.roundoff * (2 + math.sqrt(problem.dv)) + 2 * arithmetic.truncation
     v_norm = vector_norm(block.v.double(), dim=-1)[:, :, None, None]
     products = block.dropped(exact.d_out.abs().amax(-1, keepdim=True) * v_norm)
     dp_size = exact.d_weights.abs()
@@ -145,25 +165,30 @@ def _errors(
     )
 
     def gathered(errors: Tensor) -> Tensor:
-        total: Tensor = vector_norm(errors, 1 if inputs.probe.coded else 2, -1, keepdim=True)
+        total: Tensor = vector_norm(errors, 1 if inputs.worst else 2, -1, keepdim=True)
         return total
 
     # D comes from the forward pass's output, with all its errors, and rounded.
     difference, underflow = (exact.d_weights - exact.delta).abs_(), underflow_errors(arithmetic, block)
     delta = gathered((own * p).mul_(difference).add_(in_dp).addcmul_(underflow, dp_size, value=2))
-    delta += gathered(exact.d_out * block.out) * (arithmetic.output.roundoff + u_dot + drift)
+    delta += gathered(exact.d_out * block.out) * (
+        arithmetic.output.roundoff + arithmetic.partials + u_dot + drift
+    )
     delta += gathered(exact.d_out) * arithmetic.output.tiny + exact.delta.abs() * shared
     delta *= growth
 
     # One rounding each for P, dS and the scaled operand, and those of the partial sums.
     down_column = u_sum * math.sqrt(batch.q.shape[2] * group / (NARROW_STEP if arithmetic.narrow else 1))
-    rounding = u * math.sqrt(2 + max(stores(problem, batch))) + summing + down_column
+    rounding = u * math.sqrt(2 + max(stores(problem, batch))) + summing + down_column + inputs.operands
     weights = own.add_(rounding).mul_(p).add_(underflow, alpha=2).mul_(growth)
     difference += spread(size) * delta
-    d_raw = in_dp.mul_(growth).addcmul_(weights, difference)
-    d_scores = difference.mul_(p).mul_(growth)
-    if exact.cap_slope is not None and problem.softcap:
-        d_raw.mul_(exact.cap_slope).addcmul_(d_scores, score, value=2 / problem.softcap)
+    in_scores = in_dp.mul_(growth).addcmul_(weights, difference)
+    largest = difference.mul_(p).mul_(growth)
     scaled_first = max(min(1.0, abs(problem.scale)), 2.0**-24)  # dS may be scaled before it is rounded
-    d_raw.add_(d_scores.clamp_(max=arithmetic.weights.tiny / scaled_first), alpha=2)
-    return _Errors(weights, d_raw, delta, (mean + shared) * growth, growth)
+    lost = 2 * largest.clamp(max=arithmetic.weights.tiny / scaled_first)
+    if curvature := sum(feature.curvature(batch.arguments) for feature, _, _ in block.steps):
+        lost.addcmul_(largest, score, value=curvature)
+    in_raw = lost + (in_scores if exact.slope is None else in_scores * exact.slope.abs())
+    for slope in exact.score_slopes.values():
+        in_scores = in_scores.add(lost / slope.abs().clamp(min=2.0**-24, max=1))
+    return _Errors(weights, in_raw, in_scores, delta, (mean + shared) * growth, growth)

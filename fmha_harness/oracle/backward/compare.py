@@ -15,11 +15,11 @@ from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.problem import Problem
 
 Gradients = Mapping[str, Sequence[Tensor]]
-"""dQ, dK and dV of each group, as [batch, heads, length, dim]; and one dSinks, as [1, heads, 1, 1]."""
+"""For each group, as [batch, heads, length, dim]; or for all of them together, as [1, heads, 1, 1]."""
 
 
 def compare_piece(problem: Problem, found: Gradients, piece: Piece, evidence: Evidence) -> None:
-    part = found[piece.name][piece.group][piece.sequences, piece.heads]
+    part = found[piece.name][piece.group or 0][piece.sequences, piece.heads]
     if len(piece.positions) < part.shape[2]:
         part = part[:, :, piece.positions]
     judge(piece.name, part.double(), piece.value, piece.bound, evidence, partial(_place, problem, piece))
@@ -55,13 +55,15 @@ def _first_sequence(problem: Problem, group: int) -> int:
 
 def _place(problem: Problem, piece: Piece, index: list[int]) -> str:
     sequence, head, at, channel = index
-    if piece.name == "dSinks":
+    if piece.group is None:
         return f"head {head}"
     _, queries, keys = problem.groups[piece.group]
-    position, terms = int(piece.positions[at]), int(piece.terms[sequence, head, at])
+    position, terms = int(piece.positions[at]), int(piece.terms[sequence, head, at].sum())
     sequence += _first_sequence(problem, piece.group) + piece.sequences.start
     head += piece.heads.start
     where = f"KV head {head}, key {position} of {keys} ({terms} rows see it)"
-    if piece.name == "dQ":
+    if piece.name not in ("dK", "dV"):
         where = f"head {head}, row {position} of {queries} (it sees {terms} of {keys} keys)"
-    return f"sequence {sequence}, {where}, channel {channel}"
+    return (
+        f"sequence {sequence}, {where}, {'channel' if piece.name in ('dQ', 'dK', 'dV') else 'key'} {channel}"
+    )

@@ -10,20 +10,25 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.oracle.backward.compare import Gradients, compare_piece, require_zeros
 from fmha_harness.oracle.backward.expected import expect_gradients
 from fmha_harness.oracle.backward.upstream import draw_upstream
+from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs
-from fmha_harness.oracle.layouts import Call, pack, unpack
+from fmha_harness.oracle.layouts import pack, unpack
 from fmha_harness.oracle.memory import bits
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.subject import Subject, running
+from fmha_harness.oracle.subject import KernelRaised, Subject, running
 from fmha_harness.oracle.trial import NEW_VALUES, SECOND_CALL, Trial, repeated
 
-_NAMES = {"dQ": "q", "dK": "k", "dV": "v", "dSinks": "sinks"}
+_GRADIENTS = {"q": "dQ", "k": "dK", "v": "dV"} | {
+    p.name: p.gradient for p in PARAMETERS.values() if p.gradient
+}
+_BY_HEAD = {p.gradient for p in PARAMETERS.values() if p.gradient and p.axes == "h"}
 
 
 class GradientTrial(Trial):
@@ -52,9 +57,11 @@ class GradientTrial(Trial):
                 found[name] += parts
             outputs += call.read(result)  # afterwards, to see what the backward pass overwrote
         if not traced and any(output.out.numel() for output in outputs):
-            raise _untraced()
-        if "dSinks" in found:
-            found["dSinks"] = [torch.stack(found["dSinks"]).double().sum(0)]
+            raise KernelRaised from _untraced()
+        for name in _BY_HEAD.intersection(found):
+            found[name] = [torch.stack(found[name]).double().sum(0)]
+        for at, batch in enumerate(self._inputs.batches):  # the reference is of the turned Q and K
+            found["dQ"][at], found["dK"][at] = batch.turned(self.problem, found["dQ"][at], found["dK"][at])
         if self._negated:  # with Q, K, V and dO all negated, dS is as it was
             found.update({name: [-part for part in found[name]] for name in ("dQ", "dK", "dV")})
         self._runs.append(dict(found))
@@ -68,7 +75,7 @@ class GradientTrial(Trial):
 
     def check(self, expected: list[Expected], evidence: Evidence, *, repeat: bool) -> None:
         super().check(expected, evidence, repeat=repeat)
-        problem, claims = self._problem, self._problem.claims
+        problem, claims = self.problem, self.problem.claims
         runs = dict(zip((None, SECOND_CALL, NEW_VALUES), self._runs, strict=False))
         change = _difference(runs[None], runs[SECOND_CALL]) if SECOND_CALL in runs else None
         if change is None:
@@ -86,25 +93,32 @@ class GradientTrial(Trial):
         evidence.gradients = list(self._runs[0])
 
     def _backward(self, call: Call, out: Tensor, d_out: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
-        leaves = [guarded.view for guarded in call.qkv]
-        leaves += [call.features["sinks"]] if self._problem.case.sinks else []
+        names = [name for name in _GRADIENTS if name in call.arguments]
+        leaves = [call.arguments[name] for name in names]
         # A kernel may leave autograd out of a call in which there is nothing to compute.
         idle = not any(batch.q.numel() and batch.k.numel() for batch in call.batches)
         gradients: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if out.requires_grad:
-            with running(self._problem.device, leaves[0]):
+            with running(self.problem.device, leaves[0]):
                 gradients = torch.autograd.grad(out, leaves, d_out, allow_unused=True)
         elif not idle:
-            raise _untraced()
-        for which, (name, leaf, gradient) in enumerate(zip(_NAMES, leaves, gradients, strict=False)):
+            raise KernelRaised from _untraced()
+        for name, leaf, gradient in zip(names, leaves, gradients, strict=True):
+            label = _GRADIENTS[name]
             if gradient is None and not idle:
-                raise Fault(name.lower(), f"its backward pass gives no gradient for {_NAMES[name]}")
+                raise Fault(label.lower(), f"its backward pass gives no gradient for {name}")
             whole = torch.zeros_like(leaf) if gradient is None else gradient
-            whole = whole.to(self._problem.oracle_device, copy=True)  # the kernel may use its memory again
-            if name == "dSinks":
-                yield name, [whole.reshape(1, -1, 1, 1)]
+            whole = whole.to(self.problem.oracle_device, copy=True)  # the kernel may use its memory again
+            if label in _BY_HEAD:
+                yield label, [whole.reshape(1, -1, 1, 1)]
+            elif name in PARAMETERS:
+                parts = zip(whole.split([len(batch.q) for batch in call.batches]), call.batches, strict=True)
+                yield label, [part[:, :, : batch.group.queries, : batch.group.keys] for part, batch in parts]
             else:
-                yield name, unpack(whole, [batch.fed[which] for batch in call.batches], self._problem.layout)
+                yield (
+                    label,
+                    unpack(whole, [getattr(batch, name) for batch in call.batches], self.problem.layout),
+                )
 
 
 def _untraced() -> NotImplementedError:

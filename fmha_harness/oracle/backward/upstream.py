@@ -21,7 +21,7 @@ def draw_upstream(problem: Problem, inputs: Inputs, expected: list[Expected]) ->
     generator = torch.Generator(problem.oracle_device).manual_seed(inputs.seed + 1)
     upstream = []
     for group, batch, wanted in zip(problem.groups, inputs.batches, expected, strict=True):
-        draw, shape = Draw(problem, group, generator, None), wanted.out.shape
+        draw, shape = Draw(problem, group, generator), wanted.out.shape
         # Like V, dO keeps its sign along the summed axis where a narrow sum is to be exposed.
         signs = draw.signs((group.sequences, 1, 1, problem.dv) if inputs.probe.tests_bias else shape)
         values = draw.uniform(shape, 0.5, 1).mul_(signs * _gain(problem, batch, len(wanted.rows)))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.attention.parts import Setting
 from fmha_harness.cases.geometry import flops
 from fmha_harness.oracle.diagnosis.formula import Formula, accounts_for_worst_row, matches
 from fmha_harness.oracle.diagnosis.formulas import known_formulas
@@ -38,8 +38,8 @@ class Inquiry:
         first = self._failed[0]
         # Any mask that hides every key gives zeros, but so does a kernel that does nothing.
         blank = not any(found.out.any() for seen in self._failed for found in seen.found)
-        if blank and first.inputs.probe.name == "noise" and not self._passes(unmasked):
-            return Symptom("all_zeros", "the output is all zeros", unmasked)
+        if blank and first.inputs.probe.name == "noise" and not self._passes(unmasked(self._problem.case)):
+            return Symptom("all_zeros", "the output is all zeros", {})
         known = self._fitting(known_formulas(self._problem))
         formula = self._sole(known) if known else None
         if formula and all(self._survives(formula, variation) for variation in formula.varied):
@@ -90,7 +90,7 @@ class Inquiry:
                     return any(matches(form, seen) for form in forms)
         return True
 
-    def _passes(self, control: Callable[[FmhaArgs], FmhaArgs]) -> bool:
+    def _passes(self, control: Setting) -> bool:
         probes = [seen.inputs.probe for seen in self._failed]
-        others = observe_case(self._subject, control(self._problem.case), probes)
+        others = observe_case(self._subject, self._problem.case._replace(**control), probes)
         return others is not None and not any(seen.fails for seen in others)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops
 from fmha_harness.oracle.diagnosis.causes import Inquiry
@@ -12,6 +13,7 @@ from fmha_harness.oracle.diagnosis.observation import observe
 from fmha_harness.oracle.diagnosis.readback import mask_difference
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.probes import all_probes
+from fmha_harness.oracle.sampling import QUICK
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.results.diagnosis import Diagnosis
 
@@ -28,9 +30,16 @@ def is_modelled(case: FmhaArgs) -> bool:
 
 def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
     """Calls the kernel again. None unless a value of its output is wrong, in a case that we can model."""
+    case = case._replace(probe=None) if case.probe == QUICK else case
     named = all_probes().get(case.probe or "noise")
     too_large = flops(case._replace(runs=None, warm_up_runs=None)) > MOST_FLOPS
-    if not is_modelled(case) or too_large or named is None or named.on_request:
+    if (
+        not is_modelled(case)
+        or too_large
+        or named is None
+        or named.on_request
+        or any(f.expects_error for f in switched_on(case))
+    ):
         return None
     problem = subject.problem(case)
     observations = [seen for probe in probes_for(problem) if (seen := observe(subject, problem, probe))]

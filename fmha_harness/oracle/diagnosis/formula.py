@@ -5,22 +5,20 @@ It is held to the oracle's own bound, worked out for that formula's weights.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.attention.parts import Setting
 from fmha_harness.oracle.bound import bound
 from fmha_harness.oracle.compare import Output, excess
 from fmha_harness.oracle.diagnosis.observation import Observation, lse_excess
 from fmha_harness.oracle.diagnosis.variations import Variation
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.reference import Block, blocks, over_values
+from fmha_harness.oracle.reference import Block, blocks, over_values, softmax
 
 
 class Given(NamedTuple):
@@ -31,53 +29,14 @@ class Given(NamedTuple):
     batch: Batch
 
 
-@dataclass(frozen=True)
-class Tile:
-    """A block of the right answer, from which a formula makes its own."""
-
-    given: Given
-    block: Block
-    rows: Tensor
-
-    @property
-    def key_count(self) -> int:
-        return self.given.batch.k.shape[2]
-
-    @property
-    def key(self) -> Tensor:
-        return torch.arange(self.key_count, device=self.rows.device)
-
-    @property
-    def row(self) -> Tensor:
-        return self.rows[:, None]
-
-    @property
-    def position(self) -> Tensor:
-        return self.row + (self.key_count - self.given.batch.q.shape[2])
-
-    def cut(self, mask: Tensor) -> Tensor:
-        """This block's part of a mask [batch, heads, queries, keys]."""
-        sequences, heads, _ = self.block.index
-        return torch.unflatten(mask[sequences, heads][:, :, self.rows], 1, self.block.q.shape[1:3])
-
-    def weighed(self, scores: Tensor, visible: Tensor, *, zero_keys: int = 0) -> Block:
-        """`zero_keys` more keys have a score of 0 and no value."""
-        block, sinks = self.block, self.given.inputs.sinks
-        rest = scores.new_full(block.lse.shape, math.log(zero_keys) if zero_keys else -math.inf)
-        if sinks is not None:
-            rest = rest.logaddexp(sinks[block.index[1]].double().view(1, *block.q.shape[1:3], 1, 1))
-        logits = torch.cat([scores.where(visible, -math.inf), rest], -1)
-        lse = logits.logsumexp(-1, keepdim=True)
-        weights = (logits - lse.nan_to_num(neginf=0.0)).clamp_(min=-200).exp_() * (logits > -math.inf)
-        return replace(
-            block,
-            scores=scores,
-            visible=visible,
-            weights=weights[..., :-1],
-            sink_weight=weights[..., -1:],
-            lse=lse,
-            out=over_values(weights[..., :-1], block.v),
-        )
+def weighed(block: Block, scores: Tensor, visible: Tensor, *, zero_keys: int = 0) -> Block:
+    """The block under other scores. `zero_keys` more keys have a score of 0 and no value."""
+    extra = block.tile.extra_logit().logaddexp(scores.new_tensor(zero_keys).log())
+    weights, extra_weight, lse = softmax(scores, visible, extra)
+    out = over_values(weights, block.v)
+    return replace(
+        block, scores=scores, visible=visible, weights=weights, extra_weight=extra_weight, lse=lse, out=out
+    )
 
 
 @dataclass(frozen=True)
@@ -86,9 +45,9 @@ class Formula:
     text: str
     alter: Callable[[Given], Given] = lambda given: given
     """Before the reference."""
-    amend: Callable[[Tile], Block] = lambda tile: tile.block
+    amend: Callable[[Block], Block] = lambda block: block
     """After it."""
-    control: Callable[[FmhaArgs], FmhaArgs] | None = None
+    control: Setting | None = None
     """Makes a case on which this formula is the right one, so that the kernel must pass it."""
     of_mask: bool = False
     varied: tuple[Variation, ...] = ()
@@ -103,10 +62,6 @@ class Fit(NamedTuple):
     squares: float
 
 
-def tiles(given: Given, rows: Tensor) -> Iterator[Tile]:
-    return (Tile(given, block, rows[block.index[2]]) for block in blocks(*given, rows))
-
-
 def fit(formula: Formula, seen: Observation, group: int, chosen: slice = slice(None)) -> Fit:
     """`chosen` picks among the checked rows."""
     given = formula.alter(Given(seen.problem, seen.inputs, seen.inputs.batches[group]))
@@ -114,8 +69,8 @@ def fit(formula: Formula, seen: Observation, group: int, chosen: slice = slice(N
     elements = sum(part.out.numel() for part in seen.expected)
     out, right, right_lse = (whole[:, :, chosen] for whole in (out, wanted.out, wanted.lse))
     worst, apart, squares = out.new_zeros(out.shape[:3]), False, 0.0
-    for tile in tiles(given, wanted.rows[chosen]):
-        block, index = formula.amend(tile), tile.block.index
+    for block in map(formula.amend, blocks(given.problem, given.batch, wanted.rows[chosen])):
+        index = block.index
         limits = bound(*given, block, elements)
         parts = (block.out, limits.out, block.lse, limits.lse, ~block.visible.any(-1, keepdim=True))
         result, limit, *sums = (part.expand(*block.lse.shape[:-1], -1).flatten(1, 2) for part in parts)

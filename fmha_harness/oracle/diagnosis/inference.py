@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from fmha_harness.oracle.diagnosis.formula import Formula, fit, worst_row
+from fmha_harness.oracle.diagnosis.formulas.features import with_arguments
 from fmha_harness.oracle.diagnosis.formulas.indexing import head_map
-from fmha_harness.oracle.diagnosis.formulas.scores import scaled
 from fmha_harness.oracle.diagnosis.observation import Observation
 
 _MOST_KV_HEADS = 32
@@ -24,6 +24,10 @@ def inferred_formulas(noise: Observation) -> Iterator[Formula]:
     rows = slice(max(0, row - _ROWS + 1), row + 1)
     yield from _heads(noise, group, rows)
     yield from _scale(noise, group, rows)
+
+
+def scaled(name: str, text: str, scale: float) -> Formula:
+    return Formula(name, text, lambda given: with_arguments(given, {"scale": scale}))
 
 
 def _heads(noise: Observation, group: int, rows: slice) -> Iterator[Formula]:

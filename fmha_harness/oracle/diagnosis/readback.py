@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.geometry import Masking, flops
+from fmha_harness.attention.features import OWNERS
+from fmha_harness.cases.geometry import flops
 from fmha_harness.oracle.diagnosis.formula import Formula, Given, matches
 from fmha_harness.oracle.diagnosis.observation import Observation, run
 from fmha_harness.oracle.inputs import Batch
-from fmha_harness.oracle.masks import visibility
 from fmha_harness.oracle.subject import Subject
 
 _MOST_CALLS = 300
@@ -58,8 +58,9 @@ def mask_difference(subject: Subject, seen: Observation) -> MaskDifference | Non
 
     def alter(given: Given) -> Given:
         mask = next(m for m, batch in zip(found, seen.inputs.batches, strict=True) if batch is given.batch)
-        problem = replace(given.problem, masking=Masking(False, None, None, None))
-        return Given(problem, given.inputs, replace(given.batch, mask=mask))
+        features = (*(f for f in given.problem.features if not f.hides), OWNERS["mask_pattern"])
+        batch = replace(given.batch, arguments={**given.batch.arguments, "mask": mask})
+        return Given(replace(given.problem, features=features), given.inputs, batch)
 
     if group is None or not matches(Formula("", "", alter), seen):
         return None
@@ -75,9 +76,10 @@ def mask_difference(subject: Subject, seen: Observation) -> MaskDifference | Non
 
 
 def _wanted(seen: Observation, batch: Batch) -> Tensor:
-    queries, keys = batch.q.shape[2], batch.k.shape[2]
-    mask = visibility(seen.problem.masking, torch.arange(queries, device=batch.q.device), queries, keys)
-    return (mask if batch.mask is None else mask & batch.mask).expand(*batch.q.shape[:3], keys)
+    sequences, queries, keys = batch.group
+    visible: Tensor = batch.tile(seen.problem, torch.arange(queries, device=batch.q.device)).visible()
+    kv_heads = seen.problem.kv_heads
+    return visible.expand(sequences, kv_heads, seen.problem.heads // kv_heads, queries, keys).flatten(1, 2)
 
 
 def _read(subject: Subject, seen: Observation) -> list[Tensor] | None:
@@ -89,8 +91,8 @@ def _read(subject: Subject, seen: Observation) -> list[Tensor] | None:
         return None
     parts: list[list[Tensor]] = [[] for _ in batches]
     for start in starts:
-        # Without ALiBi and sinks all visible keys weigh the same, so none is lost to underflow.
-        inputs = replace(seen.inputs, batches=[_one_hot(b, start) for b in batches], slopes=None, sinks=None)
+        # All visible keys then weigh the same, so none is lost to underflow.
+        inputs = replace(seen.inputs, batches=[_one_hot(b.levelled(masks=False), start) for b in batches])
         outputs = run(subject, problem, inputs)
         if outputs is None or not all(bool(output.out.isfinite().all()) for output in outputs):
             return None

@@ -4,9 +4,10 @@ at d = 8 a fixed scale of 1/8 is the right one applied twice, and a window of 1,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from fmha_harness.attention.parts import Fields, Setting
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
 
@@ -50,15 +51,6 @@ def _lengths(case: FmhaArgs) -> Iterator[FmhaArgs]:
     yield long._replace(batch=1, num_head=1, num_kv_heads=None, q_lens=None, kv_lens=None)  # is cheaper
 
 
-def _windows(case: FmhaArgs) -> Iterator[FmhaArgs]:
-    for more in (6, 16):
-        left, right = (None if side is None else side + more for side in case.window or (None, None))
-        yield _longer_by(case, 3 * more)._replace(
-            window=case.window and (left, right),
-            sliding_window_size=case.sliding_window_size and case.sliding_window_size + more,
-        )
-
-
 def _head_sizes(case: FmhaArgs) -> Iterator[FmhaArgs]:
     others = (d for d in (64, 128, 32, 256) if d not in (case.head_dim, case.head_dim_v))
     return (case._replace(head_dim=d) for d in others)
@@ -82,4 +74,18 @@ def _batches(case: FmhaArgs) -> Iterator[FmhaArgs]:
 
 
 LENGTH = Variation(_lengths, may_pass=True)
-WINDOW, HEAD_SIZE, SCALE, HEADS, BATCH = map(Variation, (_windows, _head_sizes, _scales, _heads, _batches))
+HEADS, BATCH = Variation(_heads), Variation(_batches)
+_NAMED = {
+    "length": LENGTH,
+    "head_size": Variation(_head_sizes),
+    "scale": Variation(_scales),
+    "heads": HEADS,
+    "batch": BATCH,
+}
+
+
+def variation(varied: str | Callable[[Fields], Iterable[Setting]]) -> Variation:
+    """As a feature's mistake gives it."""
+    if isinstance(varied, str):
+        return _NAMED[varied]
+    return Variation(lambda case: (_longer_by(case, 48)._replace(**setting) for setting in varied(case)))

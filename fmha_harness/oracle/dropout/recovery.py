@@ -12,8 +12,7 @@ from fmha_harness.oracle.bound import FALSE_ALARM
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.dropout.randomness import check_randomness
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.inputs import Batch, Inputs, draw_inputs
-from fmha_harness.oracle.masks import visibility
+from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import Probe, Values
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.sampling import sample_rows
@@ -52,10 +51,12 @@ class _Reader:
 
     def __init__(self, subject: Subject, problem: Problem) -> None:
         self._subject, self.problem = subject, problem
-        self._inputs = _levelled(draw_inputs(problem, MASK_PROBE))
+        # No weight may be hidden by data, or vanish beside the others: it would pass for dropped.
+        inputs = draw_inputs(problem, MASK_PROBE)
+        self._inputs = replace(inputs, batches=[batch.levelled(masks=True) for batch in inputs.batches])
         self._rows = [sample_rows(problem, group, self._inputs.seed) for group in problem.groups]
         self.visible = [
-            visibility(problem.masking, rows, group.queries, group.keys)
+            problem.tile(problem.arguments, group, rows).visible()
             for group, rows in zip(problem.groups, self._rows, strict=True)
         ]
 
@@ -85,21 +86,6 @@ class _Reader:
         return parts
 
 
-def _levelled(inputs: Inputs) -> Inputs:
-    """No weight may be hidden by data, or vanish beside the others: it would pass for dropped."""
-
-    def opened(batch: Batch) -> Batch:
-        mask = batch.mask
-        return batch if mask is None else replace(batch, mask=mask.new_ones(()).expand(mask.shape))
-
-    return replace(
-        inputs,
-        batches=list(map(opened, inputs.batches)),
-        slopes=None if inputs.slopes is None else torch.zeros_like(inputs.slopes),
-        sinks=None if inputs.sinks is None else torch.zeros_like(inputs.sinks),
-    )
-
-
 def _check_seeding(reader: _Reader, start: int, first: list[Tensor]) -> None:
     """The seed must fix the mask, and nothing else may."""
     problem, trial = reader.problem, reader.trial(start)
@@ -114,16 +100,16 @@ def _check_seeding(reader: _Reader, start: int, first: list[Tensor]) -> None:
     agreement = problem.keep_rate**2 + (1 - problem.keep_rate) ** 2
     if reader.pairs(start) * math.log(agreement) > math.log(FALSE_ALARM):
         return  # so few that two masks may be alike by chance
-    seeds = [call.features["dropout_seed"] for call in trial.calls]
+    seeds = [call.arguments["dropout_seed"] for call in trial.calls]
     for call, seed in zip(trial.calls, seeds, strict=True):
-        call.features["dropout_seed"] = seed ^ 1
+        call.arguments["dropout_seed"] = seed ^ 1
     if repeats():
         raise Fault("dropout", "another seed gave the same mask")
     if not by_parameter:
         for call, seed in zip(trial.calls, seeds, strict=True):
-            call.features["dropout_seed"] = seed
+            call.arguments["dropout_seed"] = seed
         trial.run()
         for call in trial.calls:
-            del call.features["dropout_seed"]
+            del call.arguments["dropout_seed"]
         if repeats():
             raise Fault("dropout", "two calls in a row gave the same mask: it must advance torch's generator")

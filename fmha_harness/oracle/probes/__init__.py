@@ -7,23 +7,11 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
-from torch import Tensor
-
+from fmha_harness.attention.views import Values
 from fmha_harness.oracle.draw import Draw
 
-
-class Values(NamedTuple):
-    """Q, K and V as [batch, heads, length, dim]. They are rounded to the input format afterwards."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    k_shift: Tensor | None = None
-    """A part [dim] that all keys share. Softmax ignores it, and so does the bound."""
-    nan_at: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
-    """Where the kernel is given NaN in place of the values, for each of Q, K and V."""
+__all__ = ["Probe", "Values", "all_probes"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +27,8 @@ class Probe:
     """`contiguous`, `strided` or `far`."""
     repeats: bool = False
     tests_bias: bool = False
+    tests_promises: bool = False
+    """What a kernel declares of its calls, such as replay, is tried on this one."""
     on_request: bool = False
     """Runs only when `-x-probe` names it."""
     when_large: bool = False

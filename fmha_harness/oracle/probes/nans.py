@@ -1,7 +1,6 @@
 """NaN inside the tensors. Only a kernel that declares how it treats them gets these probes."""
 
 from fmha_harness.oracle.draw import Draw
-from fmha_harness.oracle.masks import key_range
 from fmha_harness.oracle.probes import Probe, Values, noise
 
 
@@ -13,12 +12,9 @@ def _nan_query(draw: Draw) -> Values:
 
 def _masked_nan(draw: Draw) -> Values:
     """The keys that no row sees are NaN: in K for the odd ones, in V for the even ones."""
-    batch, queries, keys = draw.group
-    key = draw.indices(keys)
-    first, last = key_range(draw.problem.masking, draw.indices(queries), queries, keys)
-    unseen = (key < first.min()) | (key > last.max()) if queries else key >= 0
-    if draw.mask is not None:
-        unseen = unseen | ~draw.mask.any(2).view(batch, draw.problem.kv_heads, -1, keys).any(2)
+    key, seen = draw.indices(draw.group.keys), draw.tile(draw.indices(draw.group.queries)).visible()
+    unseen = ~seen.any(-2)
+    unseen = unseen.all(2) if unseen.dim() > 1 else unseen
     in_k, in_v = ((unseen & (key % 2 == parity))[..., None] for parity in (1, 0))
     return noise.NOISE.build(draw)._replace(nan_at=(None, in_k, in_v))
 

@@ -23,7 +23,9 @@ def _extremes(draw: Draw) -> Values:
     return Values(q * gain, k / gain, v * sizes.flip(0))
 
 
-NOISE = Probe(name="noise", build=_noise, order=0, repeats=True, gradients=True, when_large=True)
+NOISE = Probe(
+    name="noise", build=_noise, order=0, repeats=True, tests_promises=True, gradients=True, when_large=True
+)
 STRIDED = Probe(name="strided", build=_noise, order=80, memory="strided", repeats=True, gradients=True)
 EXTREMES = Probe(name="extremes", build=_extremes, order=90, gradients=True)
 FAR = Probe(name="far", build=_noise, order=100, memory="far", on_request=True, gradients=True)

@@ -3,7 +3,6 @@
 import torch
 
 from fmha_harness.oracle.draw import Draw
-from fmha_harness.oracle.masks import key_range
 from fmha_harness.oracle.probes import Probe, Values
 
 
@@ -17,7 +16,7 @@ def _edges(draw: Draw) -> Values:
     """Each row favours the keys just inside and outside its mask, so one key counts among thousands."""
     (_, queries, keys), d = draw.group, draw.problem.d
     rows, key = draw.indices(queries), draw.indices(keys)
-    first, last = key_range(draw.problem.masking, rows, queries, keys)
+    first, last = (edge[:, 0] for edge in draw.tile(rows).span())
     targets = torch.stack([first - 1, first, last, last + 1, draw.integers((queries,), keys)], 1)
     q = draw.zeros(draw.q_shape[2:]).scatter_(1, targets % d, 8 * draw.unit)
     k = draw.zeros(draw.k_shape[2:]).scatter_(1, key[:, None] % d, 1.0)

@@ -1,11 +1,11 @@
 """Scores far from zero: shifted, rising and falling, or huge at one key."""
 
+import math
 from functools import partial
 
 from torch import Tensor
 
 from fmha_harness.oracle.draw import Draw
-from fmha_harness.oracle.masks import visibility
 from fmha_harness.oracle.probes import Probe, Values
 
 _MODERATE, _EXTREME = 0.25, 256.0
@@ -19,7 +19,12 @@ def _small_integers(draw: Draw) -> tuple[Tensor, Tensor]:
 
 def _sizes(draw: Draw) -> tuple[float, float]:
     """Of Q and K for the largest shift that a correct kernel can hold."""
-    return (_MODERATE, 256.0) if draw.problem.arithmetic.narrow else (_EXTREME, 1024.0)
+    if draw.problem.arithmetic.narrow:
+        return _MODERATE, 256.0
+    if not draw.problem.arithmetic.scores:
+        return _EXTREME, 1024.0
+    room = draw.problem.format.largest / (2048 * abs(draw.unit) * max(1, abs(draw.problem.scale)))
+    return min(_EXTREME, 2.0 ** math.floor(math.log2(room))), 1024.0
 
 
 def _shift(sign: float, draw: Draw) -> Values:
@@ -29,6 +34,8 @@ def _shift(sign: float, draw: Draw) -> Values:
     # With few terms, even the extreme sums are nearly exact in fp32.
     q[..., 2:] *= (shift < _EXTREME)[..., None]
     q[..., 1:2] = q[..., 1:2].sign() * draw.unit
+    if draw.problem.arithmetic.scores:  # rounding so large a score is harmless only if all are equal
+        q[..., 1:] *= (shift == 0)[..., None]
     q[..., 0], k[..., 0] = sign * draw.unit * shift, k_size
     k_shift = draw.zeros((draw.problem.d,))
     k_shift[0] = k_size
@@ -64,10 +71,8 @@ def _hidden(draw: Draw) -> Values:
 
 def _unseen_by_first_row(draw: Draw, key: Tensor) -> Tensor:
     """This key, or another if the row sees this one but not all."""
-    _, queries, keys = draw.group
-    seen = visibility(draw.problem.masking, draw.indices(1), queries, keys)[0]
-    if draw.mask is not None:
-        seen = seen & draw.mask[0, 0, 0]
+    keys, seen = draw.group.keys, draw.tile(draw.indices(1)).visible()
+    seen = seen[(0,) * (seen.dim() - 1)]
     other = draw.uniform((keys,), 0, 1).masked_fill_(seen, -1).argmax()
     return key.where(~seen[key] | seen.all(), other)
 

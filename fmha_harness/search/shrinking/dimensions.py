@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
 
+from fmha_harness.attention.features import FEATURES, switched_on
+from fmha_harness.attention.parts import Setting as Changes
+from fmha_harness.attention.parts import Size as Dimension
+from fmha_harness.attention.parts import size_of
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cases.geometry import query_length, sequence_groups
 
-Changes = dict[str, Any]
+__all__ = [
+    "COUNTS",
+    "LENGTHS",
+    "REACHES",
+    "WIDTHS",
+    "Changes",
+    "Dimension",
+    "fewer_sequences",
+    "simplifications",
+]
 
 _SIZES = "seq_len min_seq_len head_dim batch num_head seq_len_q seq_len_kv q_lens kv_lens"
 _TERMS = "precision epsilon force_cpu torch_device force_non_warp_specialization"
@@ -17,15 +29,6 @@ _NEVER_DROPPED = frozenset(f"{_SIZES} {_TERMS}".split())
 _QUANTIZING = ("scale_", "range_")
 """A binary's 8-bit check holds only with the scales that were chosen for it."""
 _MOST_MEMBERS = 8
-
-
-class Dimension(NamedTuple):
-    read: Callable[[Any], int | None]
-    """None where the case has no such size."""
-    write: Callable[[Any, int], Changes]
-    least: int = 1
-    aligned: bool = False
-    """Whether powers of two are its natural values. Lengths break just past them."""
 
 
 def simplifications(case: Case) -> Iterator[Changes]:
@@ -40,15 +43,14 @@ def simplifications(case: Case) -> Iterator[Changes]:
         if case.seq_len <= 2 * case.seq_len_q:  # otherwise self-attention is far more work
             yield {"seq_len_q": None, "q_lens": None}
         if dropped.pop("layout", None) and case.layout == "paged_kv":
-            yield {"layout": "separate_q_k_v", "tokens_per_block": None}
+            yield {"layout": "separate_q_k_v", "tokens_per_block": None, "shared_prefix": None}
     elif "layout" in dropped:
-        yield {"layout": dropped.pop("layout"), "tokens_per_block": None}
+        yield {"layout": dropped.pop("layout"), "tokens_per_block": None, "shared_prefix": None}
     if len(dropped) > 1:
         yield dropped
     yield from ({name: default} for name, default in dropped.items())
-    if isinstance(case, FmhaArgs) and case.window and None not in case.window:
-        yield {"window": (case.window[0], None)}
-        yield {"window": (None, case.window[1])}
+    for feature in switched_on(case) if isinstance(case, FmhaArgs) else ():
+        yield from feature.simpler(case)
 
 
 def fewer_sequences(case: Case) -> Iterator[Changes]:
@@ -121,17 +123,6 @@ def _is_cross(case: Case) -> bool:
     return case.seq_len_q is not None or bool(case.as_fmha().q_lens)
 
 
-def _field(name: str, **options: Any) -> Dimension:
-    return Dimension(lambda case: getattr(case, name, None), lambda _, value: {name: value}, **options)
-
-
-def _window_side(side: int) -> Dimension:
-    def write(case: FmhaArgs, value: int) -> Changes:
-        return {"window": tuple(value if at == side else old for at, old in enumerate(case.window or ()))}
-
-    return Dimension(lambda case: (getattr(case, "window", None) or (None, None))[side], write, least=0)
-
-
 def _kv_heads(case: Case) -> int:
     return case.as_fmha().num_kv_heads or case.num_head
 
@@ -152,14 +143,7 @@ LENGTHS = (
         lambda case, most: _capped(case, lambda queries, keys: (queries, min(keys, most))),
     ),
 )
-REACHES = (
-    _window_side(0),
-    _window_side(1),
-    _field("sliding_window_size"),
-    _field("chunk_size"),
-    _field("chunked_attention_size", aligned=True),
-    _field("tokens_per_block", aligned=True),
-)
+REACHES = tuple(size for feature in FEATURES for size in feature.sizes)
 COUNTS = (
     Dimension(
         lambda case: None if case.as_fmha().q_lens or case.as_fmha().kv_lens else case.batch,
@@ -171,4 +155,4 @@ COUNTS = (
         lambda case, size: {"num_head": size * _kv_heads(case)},
     ),
 )
-WIDTHS = (_field("head_dim", least=8, aligned=True), _field("head_dim_v", least=8, aligned=True))
+WIDTHS = (size_of("head_dim", least=8, aligned=True), size_of("head_dim_v", least=8, aligned=True))

@@ -2,18 +2,16 @@
 
 from functools import lru_cache
 
+from fmha_harness.attention.feature import Role
+from fmha_harness.attention.features import OWNERS
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cases.fields import LAYOUT, PRECISION
 
 _SIZES = ("seq_len", "min_seq_len", "head_dim", "batch", "num_head")
-_NOT_OF_THE_KERNEL = (
-    "runs warm_up_runs epsilon skip_checks seed probe force_cpu torch_device extra_flags "
-    "ones ones_q ones_k ones_v range_q range_k range_v scale_q scale_k scale_v"
-)
 _OPTIONAL = {
     name: (index, default)
     for index, (name, default) in enumerate(FmhaArgs.table.defaults.items())
-    if name not in (*_SIZES, "precision", "layout", *_NOT_OF_THE_KERNEL.split())
+    if name not in (*_SIZES, "precision", "layout") and OWNERS[name].role is not Role.RUN
 }
 _NAMES = {"force_non_warp_specialization": "warp_specialization"}
 """Its default is true, so the feature is the opposite."""

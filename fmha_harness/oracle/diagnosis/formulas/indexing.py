@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.oracle.diagnosis.formula import Formula, Given
 from fmha_harness.oracle.diagnosis.variations import BATCH, HEADS
 from fmha_harness.oracle.problem import Problem
@@ -51,6 +52,13 @@ def head_map(name: str, text: str, sources: Sequence[int]) -> Formula:
     def alter(given: Given) -> Given:
         problem, inputs, batch = given
         spread = replace(batch, k=batch.k[:, list(sources)], v=batch.v[:, list(sources)])
+        group = problem.heads // problem.kv_heads
+        own = {
+            name: value.repeat_interleave(group, 1)
+            for name, value in batch.arguments.items()
+            if name in PARAMETERS and "g" in PARAMETERS[name].axes
+        }
+        spread = replace(spread, arguments={**batch.arguments, **own})
         return Given(replace(problem, kv_heads=problem.heads), inputs, spread)
 
     return Formula(name, text, alter)

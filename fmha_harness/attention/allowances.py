@@ -1,0 +1,62 @@
+"""Arithmetic beyond the default, which a kernel declares by name. docs/oracle.md derives each term."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fmha_harness.attention.parts import Setting
+from fmha_harness.attention.precision.formats import Format
+
+_TF32_ROUNDOFF = 2.0**-10
+"""Ten bits are kept, and tensor cores cut the rest off."""
+_TANH_ROUNDOFF = 2.0**-10.987
+"""Of PTX's tanh.approx.f32."""
+
+
+class Allowance(NamedTuple):
+    meaning: str
+    terms: Callable[[Format, float], dict[str, float]]
+    """From the input type and the scale: what it adds to the oracle's `Arithmetic`."""
+    implied_by: str | None = None
+    """The level that covers it."""
+    controls: tuple[Setting, ...] = ()
+    """Each makes a case on which this arithmetic is exact."""
+
+
+def _split_scale(format: Format, scale: float) -> dict[str, float]:
+    is_exact = math.frexp(math.sqrt(abs(scale)))[0] in (0, 0.5)
+    return {} if is_exact else {"operands": 2 * format.roundoff}
+
+
+def _tf32(format: Format, scale: float) -> dict[str, float]:
+    if format.bits < 32:  # 16-bit inputs lose nothing, and their weights may be rounded as it is
+        return {}
+    return {"operands": 2 * _TF32_ROUNDOFF, "scores": _TF32_ROUNDOFF, "truncation": _TF32_ROUNDOFF}
+
+
+def _narrow(term: str) -> Callable[[Format, float], dict[str, float]]:
+    return lambda format, scale: {term: format.roundoff} if format.bits == 16 else {}
+
+
+ALLOWANCES = {
+    "narrow_partials": Allowance(
+        "split-KV partial outputs are rounded to the input type", _narrow("partials")
+    ),
+    "approximate_tanh": Allowance(
+        "tanh is the hardware's, good to 11 bits", lambda format, scale: {"tanh": _TANH_ROUNDOFF}, "O2"
+    ),
+    "tf32": Allowance("fp32 matmuls keep 10 bits of their operands", _tf32),
+    "split_scale": Allowance(
+        "the scale's root is put on both q and k, and each is rounded to the input type",
+        _split_scale,
+        controls=(
+            {"scale_bmm1": 0.25},
+            {"head_dim": 16, "head_dim_v": None},
+            {"head_dim": 256, "head_dim_v": None},
+        ),
+    ),
+    "narrow_scores": Allowance("the scores are rounded to the input type", _narrow("scores"), "O2"),
+}
+"""Those that excuse the least come first."""

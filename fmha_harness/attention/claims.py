@@ -1,0 +1,90 @@
+"""What a kernel claims: the features that its parameters name, and what `@kernel` declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fmha_harness.attention.precision.recipes import PER_TENSOR
+
+Sizes = tuple[range, ...]
+"""The sizes that a kernel takes. Empty for any."""
+LIMITS = {
+    "query_lens": "queries in a sequence",
+    "key_lens": "keys in a sequence",
+    "batches": "sequences in a batch",
+    "heads": "query heads",
+    "kv_heads": "KV heads",
+    "group_sizes": "query heads for each KV head",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claims:
+    features: tuple[str, ...] = ()
+    """The contract's parameters that it names, in the contract's spelling."""
+    required: tuple[str, ...] = ()
+    """Those of them that have no default."""
+    unknown: tuple[str, ...] = ()
+    """Its other parameters, which are never passed."""
+    layouts: tuple[str, ...] = ()
+    precisions: tuple[str, ...] = ("fp16_fp32", "bf16")
+    accumulator: str = "fp32"
+    head_dims: tuple[tuple[int, int], ...] = ()
+    """Pairs of d and dv. Empty for any."""
+    page_sizes: tuple[int, ...] = ()
+    query_lens: Sizes = ()
+    key_lens: Sizes = ()
+    batches: Sizes = ()
+    heads: Sizes = ()
+    kv_heads: Sizes = ()
+    group_sizes: Sizes = ()
+    devices: tuple[str, ...] = ()
+    """torch's device types, in order of preference. Empty for the accelerator, or else the CPU."""
+    tiles: tuple[int, ...] = ()
+    deterministic: bool = True
+    deterministic_backward: bool = True
+    contiguous: bool = False
+    propagates_nan: bool = False
+    ignores_masked_nan: bool = False
+    differentiable: bool = True
+    gradient_tile: int | None = None
+    """The backward pass adds so many rows or keys at a time to gradients that it keeps in the input type."""
+    level: str = "O1"
+    allows: tuple[str, ...] = ()
+    kv_precisions: tuple[str, ...] = ()
+    """Of a quantized cache beside a 16-bit Q."""
+    quantizers: tuple[str, ...] = PER_TENSOR
+    output: str = "bf16"
+    """What 8-bit inputs give, unless the kernel fills `out` or the case says otherwise."""
+    scales_weights: bool = False
+    compiles: bool = False
+    """It builds a kernel for each new combination of types, head shapes and features."""
+    on: tuple[tuple[str, str, Any], ...] = ()
+    """A device type, a field, and that field's value there."""
+    declared: tuple[tuple[str, Any], ...] = ()
+    """The features' own keywords of `@kernel`, each with as much of its value as is plain data."""
+    objects: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Those values whole. They stay in the kernel's process."""
+
+    def declares(self, keyword: str) -> Any:
+        return next((value for name, value in self.declared if name == keyword), None)
+
+    def on_device(self, device: str) -> Claims:
+        changes = {name: value for where, name, value in self.on if where == device}
+        return replace(self, **changes) if changes else self
+
+    def to_json(self) -> dict[str, Any]:
+        limits = {name: [(r.start, r.stop, r.step) for r in getattr(self, name)] for name in LIMITS}
+        return {name: value for name, value in vars(self).items() if name != "objects"} | limits
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Claims:
+        limits = {name: tuple(range(*span) for span in data.get(name, ())) for name in LIMITS}
+        fields: dict[str, Any] = {name: _frozen(value) for name, value in data.items()} | limits
+        return cls(**fields)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,71 @@
+"""A query sees no later key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.lengths import sequence_groups
+from fmha_harness.attention.parts import (
+    MASK_TYPE,
+    TOP_LEFT,
+    Arguments,
+    Field,
+    Fields,
+    Mistake,
+    Parameter,
+    Setting,
+    Tensor,
+    each,
+)
+from fmha_harness.attention.spelling import (
+    Switch,
+)
+from fmha_harness.attention.tile import Tile
+from fmha_harness.attention.views import Problem
+
+
+class Causal(Feature):
+    name, stage, hides = "causal", 30, True
+    fields = (
+        Field(10, "causal", Switch("-causal-mask", "causal"), False, one_of=(MASK_TYPE,)),
+        Field(
+            11,
+            "sliding_or_chunked_causal",
+            Switch("-sliding-or-chunked-causal-mask", "local"),
+            False,
+            one_of=(MASK_TYPE,),
+        ),
+    )
+    parameters = (Parameter("causal", "Visible: `j <= p`", off=False, spellings=("is_causal",)),)
+
+    def arguments(self, case: Fields, claims: Claims) -> Arguments:
+        return {"causal": True}
+
+    def needs(self, case: Fields) -> list[str]:
+        """A window that ends at the query is causal by itself."""
+        return [] if not case.causal and (case.sliding_window_size or math.inf) < case.seq_len else ["causal"]
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        return each("causal", True)
+
+    def has_effect(self, case: Fields) -> bool:
+        return self.is_on(case) and any(group.queries > 1 and group.keys for group in sequence_groups(case))
+
+    def span(self, tile: Tile) -> tuple[None, Tensor]:
+        return None, tile.position
+
+    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+        moves: dict[tuple[str, str], Callable[[Tile], Tile]] = {
+            ("top_left", TOP_LEFT): Tile.top_left,
+            ("causal_sees_next_key", "is one key too wide"): lambda tile: tile.moved(1),
+            ("causal_hides_own_key", "hides a row's own key"): lambda tile: tile.moved(-1),
+        }
+        for (name, text), move in moves.items():
+            moved = {"span": lambda tile, move=move: self.span(move(tile))}
+            yield Mistake(name, f"the causal mask {text}", instead=moved, varied=("length",))
+        yield Mistake(
+            "causal_ignored", "the causal mask is not applied", {"causal": None}, varied=("length",)
+        )

@@ -1,0 +1,109 @@
+"""A mask given as data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.parts import (
+    MASK_TYPE,
+    Arguments,
+    Field,
+    Fields,
+    Mistake,
+    Parameter,
+    Setting,
+    Tensor,
+    broadcast_mistakes,
+    each,
+)
+from fmha_harness.attention.spelling import (
+    Name,
+    Switch,
+)
+from fmha_harness.attention.tile import Tile
+from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.errors import CaseError, suggest
+
+Shape = tuple[int, int, int, int]
+_LARGEST_DISTINCT = 1 << 24
+"""Above this many elements, all heads and sequences share one mask."""
+
+
+def _random(size: Shape, draw: Draw) -> Tensor:
+    mask = draw.coin(size, 2)
+    mask[0, 0, :1, -1:] = False  # even the smallest hides something
+    return mask
+
+
+def _empty_rows(size: Shape, draw: Draw) -> Tensor:
+    mask = draw.coin(size, 4) & draw.coin((*size[:3], 1), 4)
+    mask[0, 0, :1] = False
+    return mask
+
+
+def _blocks(size: Shape, draw: Draw) -> Tensor:
+    """Hides whole tiles, the first among them."""
+    blocks = draw.coin((*size[:2], size[2] // 16 + 1, size[3] // 64 + 1), 2)
+    blocks[0, 0, 0, 0] = False
+    return blocks.repeat_interleave(16, 2).repeat_interleave(64, 3)[:, :, : size[2], : size[3]]
+
+
+def _prefix(size: Shape, draw: Draw) -> Tensor:
+    mask = draw.coin(size, 1)
+    mask[..., : (size[3] + 3) // 4] = True
+    return mask
+
+
+def _causal(size: Shape, draw: Draw) -> Tensor:
+    return (~draw.coin(size, 1)).tril(size[3] - size[2])
+
+
+PATTERNS = {pattern.__name__[1:]: pattern for pattern in (_random, _empty_rows, _blocks, _prefix, _causal)}
+
+
+def pattern_of(case: Fields) -> str | None:
+    return "causal" if case.custom_mask else case.mask_pattern
+
+
+class Mask(Feature):
+    name, stage, hides = "mask", 33, True
+    fields = (
+        Field(13, "custom_mask", Switch("-custom-mask", "custom"), False, one_of=(MASK_TYPE, "mask")),
+        Field(63, "mask_pattern", Name("-x-mask", "mask_"), one_of=("mask",)),
+    )
+    parameters = (
+        Parameter(
+            "mask",
+            "Boolean `[batch, heads, s_q, s_kv]`, true where visible",
+            spellings=("attn_mask",),
+            axes="bhqk",
+            padding=True,  # so that only the lengths hide it
+            neutral=True,
+        ),
+    )
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        return each("mask_pattern", "random", "empty_rows", "blocks", *["prefix"] * wide)
+
+    def draw(self, draw: Draw) -> Arguments:
+        name = str(pattern_of(draw.problem.case))
+        if name not in PATTERNS:
+            raise CaseError(f"-x-mask {name} is not known; {suggest(name, PATTERNS)}")
+        batch, queries, keys = draw.group
+        size = (batch, draw.problem.heads, queries, keys)
+        drawn = size if math.prod(size) <= _LARGEST_DISTINCT else (1, 1, queries, keys)
+        return {"mask": PATTERNS[name](drawn, draw).expand(size)}
+
+    def visible(self, tile: Tile) -> Tensor:
+        return tile["mask"]
+
+    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+        yield Mistake(
+            "mask_ignored", "the `mask` argument is not applied", {"mask": None}, varied=("length",)
+        )
+        text = "`mask` is read the wrong way round: true means visible"
+        yield Mistake("mask_inverted", text, lambda given: {"mask": ~given["mask"]}, varied=("length",))
+        yield from broadcast_mistakes(self.parameters[0])

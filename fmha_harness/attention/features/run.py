@@ -1,0 +1,56 @@
+"""How a case is run and checked, apart from what it computes."""
+
+from __future__ import annotations
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature, Role
+from fmha_harness.attention.features.paging import is_paged
+from fmha_harness.attention.parts import (
+    Field,
+    Fields,
+    Parameter,
+    first_reason,
+)
+from fmha_harness.attention.spelling import (
+    Commands,
+    Integer,
+    Name,
+    PassThrough,
+    Real,
+    Switch,
+)
+
+
+class Run(Feature):
+    name, stage, role = "run", 80, Role.RUN
+    fields = (
+        Field(54, "runs", Integer("-runs", "runs")),
+        Field(55, "warm_up_runs", Integer("-warm-up-runs", "warm", least=0)),
+        Field(56, "epsilon", Real("-epsilon", "eps", least=0)),
+        Field(57, "skip_checks", Switch("-skip-checks", "unchecked"), False),
+        Field(64, "seed", Integer("-x-seed", "seed", least=0)),
+        Field(65, "probe", Name("-x-probe", "probe_")),
+        Field(66, "force_cpu", Switch("-x-cpu", "cpu"), False, one_of=("device",)),
+        Field(67, "torch_device", Name("-x-device", "on_"), one_of=("device",)),
+        Field(73, "extra_flags", PassThrough(), ()),
+        Field(74, "after", Commands("-x-after", "after"), ()),
+    )
+    parameters = (Parameter("out", "A buffer to fill. Return it, or `None`", spellings=("output",)),)
+
+    def refusal(self, case: Fields, claims: Claims) -> str | None:
+        device = "cpu" if case.force_cpu else case.torch_device
+        return first_reason(
+            (
+                device and claims.devices and device not in claims.devices,
+                f"it does not declare the device {device}",
+            ),
+            (case.probe == "nan_query" and not claims.propagates_nan, "it does not declare propagates_nan"),
+            (
+                case.probe == "masked_nan" and not claims.ignores_masked_nan,
+                "it does not declare ignores_masked_nan",
+            ),
+            (
+                case.probe == "far" and claims.contiguous and not is_paged(case, claims),
+                "it takes only contiguous tensors",
+            ),
+        )

@@ -1,0 +1,72 @@
+"""Attention sinks: for each head, one more logit in the softmax, which has no value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.parts import (
+    Arguments,
+    Field,
+    Mistake,
+    Parameter,
+    Setting,
+    Tensor,
+    each,
+)
+from fmha_harness.attention.spelling import (
+    Switch,
+)
+from fmha_harness.attention.tile import Tile
+from fmha_harness.attention.views import Draw, Problem
+
+
+class Sinks(Feature):
+    name, stage = "sinks", 40
+    fields = (Field(27, "sinks", Switch("-use-attention-sinks", "sinks"), False),)
+    parameters = (
+        Parameter(
+            "sinks",
+            "fp32, `[heads]`: one more logit in the denominator, not "
+            "scaled, with no value. The LSE includes it",
+            spellings=("s_aux", "attention_sinks", "learnable_sink", "attn_sink"),
+            axes="h",
+            neutral=0,
+            gradient="dSinks",
+        ),
+    )
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        return each("sinks", True)
+
+    def draw(self, draw: Draw) -> Arguments:
+        """From a small share of the denominator to most of it."""
+        keys = max(group.keys for group in draw.problem.groups)
+        return {"sinks": draw.uniform((draw.problem.heads,), -2, 2 + math.log(keys + 1))}
+
+    def extra_logit(self, tile: Tile) -> Tensor:
+        return tile["sinks"]
+
+    def clusters_weights(self, arguments: Arguments) -> bool:
+        return True
+
+    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+        yield Mistake("sink_ignored", "the sink is not applied", {"sinks": None})
+        scaled = partial(_changed, problem.scale, 0.0)
+        yield Mistake("sink_scaled", "the sink is multiplied by the scale", scaled, varied=("scale",))
+        for times in range(2, 9):
+            text = f"the sink is counted {times} times, as when each split of the keys adds it"
+            yield Mistake("sink_repeated", text, partial(_changed, 1.0, math.log(times)))
+        yield Mistake("lse_without_sink", "the LSE leaves the sink out", lse=_of_keys_alone)
+
+
+def _changed(factor: float, offset: float, given: Arguments) -> Arguments:
+    return {"sinks": given["sinks"] * factor + offset}
+
+
+def _of_keys_alone(block: Any) -> Tensor:
+    return block.scores.where(block.visible, -math.inf).logsumexp(-1, keepdim=True)

@@ -1,0 +1,153 @@
+"""A query sees only the keys near its own position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.lengths import sequence_groups
+from fmha_harness.attention.parts import (
+    MASK_TYPE,
+    TOP_LEFT,
+    Arguments,
+    Field,
+    Fields,
+    Mistake,
+    Parameter,
+    Setting,
+    Size,
+    Tensor,
+    each,
+    shape,
+    size_of,
+)
+from fmha_harness.attention.spelling import (
+    Integer,
+    Switch,
+    Window,
+)
+from fmha_harness.attention.tile import Tile
+from fmha_harness.attention.views import Problem
+
+Sides = tuple[int | None, int | None]
+
+
+def _sides(case: Fields) -> Sides | None:
+    size = case.sliding_window_size
+    if size is None or size >= case.seq_len:
+        sides: Sides | None = case.window
+        return sides
+    return (size // 2, size // 2) if case.bidirectional else (size - 1, 0)
+
+
+def _side(side: int) -> Size:
+    def write(case: Fields, value: int) -> Setting:
+        return {"window": tuple(value if at == side else old for at, old in enumerate(case.window))}
+
+    return Size(lambda case: (getattr(case, "window", None) or (None, None))[side], write, least=0)
+
+
+def _wider(case: Fields) -> Iterator[Setting]:
+    """A window of 1, doubled, is also one too wide."""
+    for more in (6, 16):
+        yield {
+            "window": case.window and tuple(None if side is None else side + more for side in case.window),
+            "sliding_window_size": case.sliding_window_size and case.sliding_window_size + more,
+        }
+
+
+class SlidingWindow(Feature):
+    name, stage, hides = "window", 31, True
+    fields = (
+        Field(
+            12,
+            "bidirectional",
+            Switch("-bidirectional-sliding-window-mask", "bidir"),
+            False,
+            one_of=(MASK_TYPE, "direction"),
+        ),
+        Field(14, "sliding_window_size", Integer("-sliding-window-size", "w"), one_of=("reach",)),
+        Field(60, "window", Window("-x-window", "window"), one_of=("reach",)),
+    )
+    parameters = (
+        Parameter(
+            "window", "`(left, right)`; visible: `p - left <= j <= p + right`. `None` leaves a side open"
+        ),
+    )
+    sizes = (_side(0), _side(1), size_of("sliding_window_size"))
+
+    def is_on(self, case: Fields) -> bool:
+        return _sides(case) is not None
+
+    def arguments(self, case: Fields, claims: Claims) -> Arguments:
+        implied = {} if case.window or case.bidirectional else {"causal": True}
+        return {"window": _sides(case), **implied}
+
+    def needs(self, case: Fields) -> list[str]:
+        """A window that ends at the query is causal by itself."""
+        return ["window"]
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        windows: list[Sides] = [
+            (0, 0),
+            (2, None),
+            (None, 5),
+            (17, 40),
+            (63, 0),
+            (64, 0),
+            (129, 0),
+            (700, 100),
+        ]
+        if wide:
+            windows += [(1, 1), (31, 0), (65, 65), (127, 0), (128, 0), (255, 0), (511, 0), (4095, 0)]
+        windows += [(size, 0) for tile in claims.tiles for size in (tile - 1, tile)]
+        return each("window", *dict.fromkeys(windows))
+
+    def specials(self, claims: Claims) -> list[Setting]:
+        lefts = (1, 32, 127, 128, 255, 256, 511) if self.is_claimed(claims) else ()
+        return [shape(40, 700, num_head=1, head_dim=16, window=(left, 0)) for left in lefts]
+
+    def has_effect(self, case: Fields) -> bool:
+        left, right = _sides(case) or (None, None)
+        return any(
+            (left is not None and left < keys - 1)
+            or (right is not None and right < queries - 1 and not case.causal)
+            for _, queries, keys in sequence_groups(case)
+            if queries and keys
+        )
+
+    def simpler(self, case: Fields) -> list[Setting]:
+        if not case.window or None in case.window:
+            return []
+        return each("window", (case.window[0], None), (None, case.window[1]))
+
+    def span(self, tile: Tile) -> tuple[Tensor | None, Tensor | None]:
+        left, right = tile["window"]
+        return (
+            None if left is None else tile.position - left,
+            None if right is None else tile.position + right,
+        )
+
+    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+        left, right = problem.arguments["window"]
+        spans = (
+            lambda tile: (self.span(tile.top_left())[0], self.span(tile)[1]),
+            lambda tile: self.span(tile.top_left()),
+        )
+        for span in spans:
+            yield Mistake("top_left", f"the window {TOP_LEFT}", instead={"span": span}, varied=("length",))
+        places = {"on the left": (1, 0), "on the right": (0, 1), "each way": (1, 1)}
+        for place, (on_left, on_right) in places.items():
+            if (on_left and left is None) or (on_right and right is None):
+                continue
+            for word, by in (("wide", 1), ("narrow", -1)):
+                sides = (left + by if on_left else left, right + by if on_right else right)
+                yield _other_window(f"window_too_{word}", f"the window is one key too {word} {place}", sides)
+            edge = "" if on_left and on_right else f"'s {place.split()[-1]} edge"
+            sides = (None if on_left else left, None if on_right else right)
+            yield _other_window("window_ignored", f"the window{edge} is not applied", sides)
+
+
+def _other_window(name: str, text: str, sides: Sides) -> Mistake:
+    return Mistake(name, text, {"window": sides}, varied=("length", _wider))
