@@ -1,7 +1,13 @@
 """What the executables' command lines can't express, whatever the GPU."""
 
+from functools import lru_cache
+
 from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, Skip, first_skip, rule
 from fmha_harness.kernels.stock import checker
+
+_BUNDLED_NAMES = "alibi chunk-size cpu fp32 kv-lens mask probe q-lens recipe s-q seed window"
+_FOR_BINARIES = frozenset(f"-x-{name}" for name in _BUNDLED_NAMES.split())
+"""Our flags that can go to the bundled binary. Any other needs the oracle."""
 
 
 @rule(kernels=["fmha.exe", "fmhca.exe"])
@@ -16,9 +22,8 @@ def oracle_only_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | FmhaA
     """Keeps from binaries what only our oracle can set up. A 16-bit recipe is just its precision."""
     if kernel.kind != "binary" or isinstance(case, FmhcaArgs):
         return None
-    scaled = case.quantizer or case.kv_precision or case.precision in ("e5m2", "hif8")
     # A binary with a dialect of its own is skipped by what that dialect lists.
-    if (kernel.nvidia or kernel.bundled) and (scaled or case.backward or case.dropout_p or case.torch_device):
+    if (kernel.nvidia or kernel.bundled) and _our_flags(case) - _FOR_BINARIES:
         return Skip("a binary's command line can't say this; name a Python kernel or a library")
     return case._replace(recipe=None) if case.recipe else None
 
@@ -32,11 +37,11 @@ def binary_flags_rule(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> Skip | None
         return first_skip(
             (case.precision not in ("fp16", "int8", "e4m3"), "fmhca.exe has only fp16, int8 and e4m3"),
             (case.use_interleaved, "fmhca.exe has no interleaved layout"),
-            (kernel.nvidia and (case.seed is not None or case.force_cpu), "NVIDIA's binary has no -x- flags"),
+            (kernel.nvidia and _our_flags(case), "NVIDIA's binary has no -x- flags"),
         )
     mla = (case.head_dim, case.head_dim_v, case.layout) == (192, 128, "separate_q_k_v")
     return first_skip(
-        (kernel.nvidia and _needs_our_flags(case), "NVIDIA's binary has no -x- flags"),
+        (kernel.nvidia and _our_flags(case) - {"-x-recipe"}, "NVIDIA's binary has no -x- flags"),
         (
             case.seq_len_q is not None and case.layout == "packed_qkv",
             "-s-q needs another layout than packed QKV",
@@ -57,20 +62,7 @@ def checker_rule(case: FmhaArgs, kernel: Kernel) -> Skip | FmhaArgs | None:
     return checker.answerable(case) or Skip(str(checker.objection(case)))
 
 
-def _needs_our_flags(case: FmhaArgs) -> bool:
-    values = (
-        case.q_lens,
-        case.kv_lens,
-        case.window,
-        case.chunk_size,
-        case.mask_pattern,
-        case.seed,
-        case.probe,
-    )
-    return (
-        values != (None,) * len(values)
-        or case.alibi_non_causal
-        or case.force_cpu
-        or case.precision == "fp32"
-        or (case.seq_len_q or 0) > case.seq_len
-    )
+@lru_cache(maxsize=4)
+def _our_flags(case: FmhaArgs | FmhcaArgs) -> frozenset[str]:
+    """Those that NVIDIA's binary lacks. A flag that is passed through unread is the user's own."""
+    return frozenset(flag for flag in case.to_flags() if flag.startswith("-x-")).difference(case.extra_flags)

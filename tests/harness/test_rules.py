@@ -10,6 +10,7 @@ BY_HEAD_DIM = f"""
 case "$*" in
   *"-d 1 "*) echo 'row 7 is off'; echo 'Checks........: FAILED'; exit 1;;
   *"-d 2 "*) kill -SEGV $$;;
+  *"-d 3 "*) echo 'Unsupported config' >&2; exit 134;;
 esac
 {PASSES}
 """
@@ -50,6 +51,11 @@ test_mock_nothing = Sweep(CRASHES, rules=[Mock("too slow")])
 test_mock_kernel = Sweep(CRASHES, rules=[Mock("stand-in", kernel="other.sh")])
 test_when = Sweep(GOOD, rules=[when(lambda case, device: not device.is_gpu, [[Skip("no")]], name="cpus")])
 test_unless = Sweep(GOOD, rules=[unless(lambda case: case.head_dim == 64, Skip("no"))])
+test_other_kind = Sweep(GOOD, rules=[rule(kinds="python")(broken)])
+LACKED = [FmhaArgs(head_dim=3)]
+test_lacking = Sweep(LACKED, rules=[IfSupported("optional")])
+test_lacking_expected = Sweep(LACKED, rules=[IfSupported("optional"), XFail("x", "unsupported")])
+test_optional_crash = Sweep(CRASHES, rules=[IfSupported("optional")])
 test_raises = Sweep(GOOD, rules=[XFail("known", outcome="error"), broken])
 test_exits = Sweep(GOOD, rules=[lambda case: sys.exit(0)])
 test_bad_return = Sweep(GOOD, rules=[lambda case: True])
@@ -64,11 +70,11 @@ def test_each_verdict_has_its_effect(project):
     project.write("test_it.py", ENGINE)
     result = project.pytest("test_it.py")
     expected = {
-        "skipped": "skip pytest_skip skip_beats_xfail mock_device_later when",
-        "passed": "folding changed_case kwargs mock_device unless",
-        "xfailed": "xfail xfail_match xfail_crash",
+        "skipped": "skip pytest_skip skip_beats_xfail mock_device_later when lacking",
+        "passed": "folding changed_case kwargs mock_device unless other_kind",
+        "xfailed": "xfail xfail_match xfail_crash lacking_expected",
         "mismatch": "xfail_other_text",
-        "crash": "xfail_other_outcome",
+        "crash": "xfail_other_outcome optional_crash",
         "xpassed": "xfail_stale",
         "mocked": "mock_nothing mock_kernel",
         "error": "raises exits bad_return bad_parameter bad_flags",
@@ -76,7 +82,7 @@ def test_each_verdict_has_its_effect(project):
     assert project.outcomes() == {
         f"test_{n}": outcome for outcome, names in expected.items() for n in names.split()
     }
-    assert result.parseoutcomes() == {"skipped": 5, "passed": 5, "xfailed": 3, "failed": 8, "mocked": 2}
+    assert result.parseoutcomes() == {"skipped": 6, "passed": 6, "xfailed": 4, "failed": 9, "mocked": 2}
     assert (project.path / "stand-in-ran").exists()
     cases = {case["test"].split("::test_")[1].split("[")[0]: case for case in project.cases()}
     assert "rule broken (" in cases["raises"]["message"]
@@ -85,6 +91,41 @@ def test_each_verdict_has_its_effect(project):
     assert cases["when"]["rules"] == [{"rule": "cpus", "effect": "skip", "reason": "no"}]
     assert (cases["mock_device"]["device"], cases["mock_device"]["rules_device"]) == ("cpu", "H100 (sm90)")
     assert cases["folding"]["argv"][-5:] == ["-causal-mask", "-new", "3", "-v", "1"]
+
+
+NVIDIAS_ANSWERS = """
+from fmha_harness import *
+
+def sweep(*answers):
+    return Sweep([FmhaArgs(num_head=4)], rules=[lambda case, answer=answer: answer for answer in answers])
+
+test_float = sweep(["-grouped-query-attention", str(4 / 2)])
+test_float_in_one_string = sweep([f"-grouped-query-attention {4 / 2}"])
+test_empty = sweep("", [""], ["", "-pad-s", " "])
+test_string = sweep("-epsilon 0.02")
+test_masks = sweep(["-causal-mask"], ["-custom-mask"])
+test_masks_at_once = sweep(["-custom-mask", "-causal-mask"])
+"""
+
+
+def test_rules_may_answer_as_nvidias_do(project):
+    project.write("test_it.py", NVIDIAS_ANSWERS)
+    assert project.pytest("test_it.py", "--dry-run").ret == 0
+    added = ["kv2", "kv2", "pad", "eps0.02", "custom", "causal"]
+    assert [case["id"] for case in project.cases()] == [f"fp16-s256-d64-b1-h4-{token}" for token in added]
+    assert all(word.strip() and word != "2.0" for case in project.cases() for word in case["argv"])
+
+
+def test_nvidias_limits_and_gates_do_not_bind_a_python_kernel(project):
+    project.write("mine.py", "def attention(q, k, v, *, causal=False): ...")
+    names = ["classic_extended_bf16", "flash_extended_bf16", "int8_interleaved"]
+    selection = [f"tests/sweeps/test_fmha.py::test_{name}" for name in names]
+    assert (
+        project.pytest(*selection, "--dry-run", "--mock-gpu=sm90", "--fmha-kernel=mine.py:attention").ret == 0
+    )
+    skips = {step["rule"] for case in project.cases() for step in case["rules"] if step["effect"] == "skip"}
+    assert skips <= {"kernel_claims"}
+    assert sum(case["outcome"] == "dry_run" for case in project.cases()) > 500
 
 
 def test_a_new_file_in_rules_is_found_and_applies_to_matching_kernels(project):

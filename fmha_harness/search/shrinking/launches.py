@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from fmha_harness.cases.args import Case, FmhaArgs
@@ -82,6 +83,9 @@ class Shrinker:
                 best = (decision.case, result)
             return same
 
+        # A failure that needs earlier calls has them only in its reproducer.
+        if earlier := tuple(call for flag, call in pairwise(failure.argv) if flag == "-x-after"):
+            case = case.as_fmha()._replace(after=earlier)
         shrunk = shrink(case, fails, budget=budget - spent, seconds=seconds)
         smallest, result = best
         # Under a wrapper, the launch is `fmha-harness run`, which has printed its own.
