@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,7 +61,7 @@ class ReportReader:
         return self._typed(Result.from_file, line)
 
     def shard(self, line: dict[str, Any]) -> ShardRecord:
-        return self._typed(partial(msgspec.convert, type=ShardRecord), line)
+        return self._typed(lambda fields: msgspec.convert(fields, ShardRecord), line)
 
     def _typed(self, convert: Callable[[Any], _Record], line: dict[str, Any]) -> _Record:
         try:

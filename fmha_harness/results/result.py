@@ -86,7 +86,8 @@ class Result:
     @classmethod
     def from_json(cls, line: dict[str, Any]) -> Result:
         known = {name: value for name, value in line.items() if name in cls.__dataclass_fields__}
-        return cls(**known | {"outcome": Outcome(line["outcome"])})
+        known["outcome"] = Outcome(line["outcome"])
+        return cls(**known)
 
     @classmethod
     def from_file(cls, line: dict[str, Any]) -> Result:

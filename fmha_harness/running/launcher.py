@@ -56,6 +56,10 @@ class Launcher:
         finally:
             self._broker.send(("settle", (key, record)))
 
+    def build(self, kernel: Kernel) -> str | None:
+        """Of a kernel that has been launched."""
+        return self._fingerprints[kernel].build
+
     def _key(self, kernel: Kernel, case: Case, alone: bool) -> str | None:
         """Equal for launches that are bound to end alike, on any GPU of one model in any machine."""
         if kernel not in self._fingerprints:

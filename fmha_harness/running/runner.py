@@ -229,6 +229,7 @@ class Runner:
             reused=launch.reused,
             resumed=launch.resumed,
             launch_key=launch.key,
+            build=self._launcher.build(kernel),
             attempts=launch.attempts,
             host=launch.host,
             device=launch.device,
