@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dis
+import ast
 import inspect
+import linecache
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from types import CodeType
+from functools import cache, lru_cache
+from types import FunctionType
 from typing import Any
 
 import pytest
@@ -15,8 +16,6 @@ from fmha_harness.api.harness import fmha_harness
 from fmha_harness.cases.args import Case
 
 _OUR_PARAMETERS = frozenset({"fmha_arg", "dryrun"})
-_FROM_A_MODULE = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-"""The package has the function's name, and a test that only imports it launches nothing."""
 
 
 def is_kernel_function(function: Callable[..., Any], parameters: Iterable[str]) -> bool:
@@ -32,21 +31,36 @@ def case_parameter(item: pytest.Item) -> Case | None:
 def _reaches_harness(test: Callable[..., Any]) -> bool:
     """Whether the test names `fmha_harness`, itself or through functions of its own file."""
     first = inspect.unwrap(getattr(test, "__func__", test))
-    pending, seen = [first] if inspect.isfunction(first) else [], {first}
-    while pending:
-        function = pending.pop()
-        for step in _instructions(function.__code__):
-            value = function.__globals__.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
-            if value is fmha_harness or (step.opname in _FROM_A_MODULE and step.argval == "fmha_harness"):
+    functions = [first] if inspect.isfunction(first) else []
+    for function in functions:  # grows as helpers are found
+        for value in _named_in(function):
+            if value is fmha_harness:
                 return True
-            if inspect.isfunction(value) and value.__module__ == first.__module__ and value not in seen:
-                seen.add(value)
-                pending.append(value)
+            if inspect.isfunction(value) and value.__module__ == first.__module__ and value not in functions:
+                functions.append(value)
     return False
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _named_in(function: FunctionType) -> Iterator[object]:
+    code = function.__code__
+    for node in _definitions(code.co_filename).get(code.co_firstlineno, ()):
+        match node:
+            case ast.Name(name) if name not in code.co_varnames:
+                yield function.__globals__.get(name)
+            # The package has the function's name, and a test that only imports it launches nothing.
+            case ast.Attribute(attr="fmha_harness"):
+                yield fmha_harness
+            case ast.ImportFrom(names=names) if any(each.name == "fmha_harness" for each in names):
+                yield fmha_harness
+
+
+@lru_cache(maxsize=8)
+def _definitions(file: str) -> dict[int, list[ast.AST]]:
+    """The nodes of each function of a file, by the line that its code starts on."""
+    linecache.checkcache(file)
+    found: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            found.setdefault(start, []).extend(ast.walk(node))
+    return found
