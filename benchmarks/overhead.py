@@ -23,7 +23,7 @@ def dry_run(folder: Path) -> bool:
     times = [(seconds(yardstick), seconds(ours)) for _ in range(ROUNDS)]
     empty, dry = map(min, zip(*times, strict=True))
     print(f"9,592 empty tests: {empty:.2f} s; the dry run of 9,592 cases: {dry:.2f} s")
-    return judge("dry run / empty tests", dry / empty, at_most=3)
+    return judge("dry run / empty tests", dry / empty, at_most=1.5)
 
 
 def launches(folder: Path) -> bool:

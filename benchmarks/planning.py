@@ -30,11 +30,11 @@ test_big = Sweep(cases, rules=RULES)
 
 
 def every_architecture(folder: Path) -> bool:
-    yardstick, ours = empty_tests(folder), [*HARNESS, "plan", "-m", "fmha", "--gpu", "all", "--gates", "all"]
+    yardstick, ours = empty_tests(folder), [*HARNESS, "plan", "--gpu", "all", "--gates", "all"]
     times = [(seconds(yardstick), seconds(ours)) for _ in range(ROUNDS)]
     empty, plan = map(min, zip(*times, strict=True))
-    print(f"9,592 empty tests: {empty:.2f} s; the plan of 9,592 cases on every architecture: {plan:.2f} s")
-    return judge("plan / empty tests", plan / empty, at_most=1)
+    print(f"9,592 empty tests: {empty:.2f} s; the plan of every sweep on every architecture: {plan:.2f} s")
+    return judge("plan / empty tests", plan / empty, at_most=0.5)
 
 
 def plan_of(folder: Path, count: int) -> tuple[float, float]:
@@ -60,7 +60,7 @@ def a_million_cases(folder: Path) -> bool:
     return all(
         [
             judge("time for each case, at a million / at 100,000", growth, at_most=1.3),
-            judge("peak MB for a million cases", memory, at_most=500),
+            judge("peak MB for a million cases", memory, at_most=200),
         ]
     )
 

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from fmha_harness.filters.rule import RuleLike
 from fmha_harness.project import sweeps_root
 from fmha_harness.tools.planning.scope import Scope, read_gates, read_gpus
+from fmha_harness.tools.planning.survey import Listener, Surveyed
 from fmha_harness.wording import printable
 
 
@@ -44,6 +46,22 @@ def read_scope(args: argparse.Namespace, default: Scope) -> Scope:
 
 def whole_project(gates: Iterable[str]) -> Scope:
     return Scope(root=sweeps_root(), gpus=read_gpus(["all"]), gates=frozenset(gates))
+
+
+def survey(scope: Scope, listener: Listener) -> Surveyed:
+    from fmha_harness.plugin import planning  # the other commands start faster without pytest
+
+    return planning.survey(scope, listener)
+
+
+def sweep_rules(test: str | None, root: Path) -> RuleLike:
+    """The rules of the project's sweep that a report's test came from, if it came from one."""
+    if not test:
+        return ()
+    from fmha_harness.plugin.planning import find_sweep
+
+    sweep = find_sweep(test, root)
+    return sweep.rules if sweep else ()
 
 
 def tell(notices: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from fmha_harness.cli._scope import add_scope_options, read_scope, tell, whole_project
+from fmha_harness.cli._scope import add_scope_options, read_scope, survey, tell, whole_project
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.kernel import open_gates
 from fmha_harness.project import sweeps_root
@@ -18,7 +18,8 @@ from fmha_harness.tools.planning.explain import explain
 from fmha_harness.tools.planning.plan import launched, make_plan
 from fmha_harness.tools.planning.planfile import Coverage, PlanFile, write_plan
 from fmha_harness.tools.planning.render import FORMATS
-from fmha_harness.tools.planning.scope import Scope, Visit
+from fmha_harness.tools.planning.scope import Scope
+from fmha_harness.tools.planning.survey import PlannedCase
 from fmha_harness.wording import counted, printable
 
 
@@ -39,13 +40,13 @@ def execute(args: argparse.Namespace) -> int:
     default = PlanFile(args.update, sweeps_root()).scope if args.update else whole_project(open_gates())
     scope = read_scope(args, default)
     if args.explain is not None:
-        print(*explain(args.explain, scope), sep="\n")
+        print(*explain(args.explain, scope, survey), sep="\n")
     elif args.cases:
         _list_cases(scope)
     elif path := args.write or args.update:
         _write(path, scope)
     else:
-        plan = make_plan(scope)
+        plan = make_plan(scope, survey)
         tell(plan.notices)
         print(FORMATS[args.format or "table"](plan))
     return 0
@@ -55,11 +56,12 @@ def _list_cases(scope: Scope) -> None:
     # Nothing is printed until the whole plan is known to be sound.
     with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
 
-        def note(visit: Visit) -> None:
-            command = command_line(visit.question.context["kernel"].command(visit.decision.case), scope.cwd)
-            print(visit.gpu, f"{visit.sweep}[{visit.name}]", command, sep="\t", file=spool)
+        def note(planned: PlannedCase) -> None:
+            kernel = planned.question(planned.gpus[0]).context["kernel"]
+            command = command_line(kernel.command(planned.decision.case), scope.cwd)
+            spool.writelines(f"{gpu}\t{planned.test}\t{command}\n" for gpu in planned.gpus)
 
-        tell(make_plan(scope, note).notices)
+        tell(make_plan(scope, survey, note).notices)
         spool.seek(0)
         shutil.copyfileobj(spool, sys.stdout)
 
@@ -71,10 +73,10 @@ def _write(path: Path, scope: Scope) -> None:
         )
     if scope.kernel and scope.cwd != scope.root:
         raise HarnessError(f"a plan file names its kernel from the project's root; run this in {scope.root}")
-    plan = make_plan(scope)
+    plan = make_plan(scope, survey)
     tell(plan.notices)
     write_plan(path, plan)
-    runs = sum(launched(gpu.fates) for gpu in plan.gpus.values())
+    runs = sum(launched(gpu.rulings) for gpu in plan.gpus.values())
     gates = " ".join(sorted(scope.gates)) or "none set"
     print(f"Wrote {path}: {runs} cases run, over {counted(len(plan.gpus), 'GPU')}. Build gates: {gates}")
 
@@ -88,7 +90,7 @@ def _check(args: argparse.Namespace) -> int:
     scope = replace(saved.scope, gpus=read_scope(args, saved.scope).gpus)
     if missing := [gpu for gpu in scope.gpus if gpu not in saved.gpus]:
         raise HarnessError(f"{args.check} has no plan for {missing[0]}; choose from {', '.join(saved.gpus)}")
-    plan = make_plan(scope)
+    plan = make_plan(scope, survey)
     tell(plan.notices)
     lines = [
         line for name, gpu in plan.gpus.items() for line in changes(name, saved.gpus[name], Coverage.of(gpu))

@@ -5,7 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
-from fmha_harness.cli._scope import add_scope_options, read_scope, tell, whole_project
+from fmha_harness.cli._scope import add_scope_options, read_scope, survey, tell, whole_project
 from fmha_harness.errors import HarnessError
 from fmha_harness.filters.discovery import load_rules
 from fmha_harness.filters.waivers.file import read_waivers
@@ -74,7 +74,7 @@ def _audit(args: argparse.Namespace) -> int:
     """Find idle and shadowed rules, expired waivers and untested features."""
     whole = whole_project(BUILD_GATES)
     scope = read_scope(args, whole)
-    found = audit(scope)
+    found = audit(scope, survey)
     tell(found.notices)
     is_part = scope.paths or scope.marks or scope.gates < whole.gates or whole.gpus.keys() - scope.gpus.keys()
     if found.findings and is_part:

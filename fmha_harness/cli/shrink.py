@@ -10,7 +10,7 @@ import shlex
 from pathlib import Path
 
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
-from fmha_harness.cli._scope import tell
+from fmha_harness.cli._scope import sweep_rules, tell
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.filters.rule import RuleLike
@@ -104,7 +104,7 @@ def execute(args: argparse.Namespace) -> int:
         **read_options(Settings, given, here),
     )
     with Runner(settings, detect()) as runner:
-        listed = origin.sweep_rules(reported, root) if reported and not settings.disable_rules else ()
+        listed = sweep_rules(reported.test, root) if reported and not settings.disable_rules else ()
         return _shrink(
             runner, runner.kernel(), case, [listed, _named_rules(runner, args.rule)], args, reported
         )

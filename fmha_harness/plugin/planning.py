@@ -1,28 +1,97 @@
-"""The plugin behind `plan`: pytest collects as it does for a run, and each decision goes to a visitor."""
+"""Behind `plan`: pytest collects as it does for a run, and each decision goes to a listener."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import io
+import os
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from fmha_harness.cases.args import Case
 from fmha_harness.devices.nvml import Machine
-from fmha_harness.errors import HarnessError
-from fmha_harness.filters.decision import Decision, Question, Step, decide_each
-from fmha_harness.plugin.collection import is_kernel_test
+from fmha_harness.errors import HarnessError, SetupError
+from fmha_harness.filters.decision import Decision, Question, Step
+from fmha_harness.filters.panel import Panel
+from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.kernels.names import absolute
+from fmha_harness.plugin.collection import SweepFinder, is_kernel_test
 from fmha_harness.plugin.execution import Execution
 from fmha_harness.plugin.kernel_tests import case_parameter
 from fmha_harness.plugin.options import AUDIT_ACCEPT, read_settings
 from fmha_harness.plugin.targets import Targets
-from fmha_harness.running.runner import Runner
+from fmha_harness.results.result import Result
+from fmha_harness.running.runner import KernelName, Runner
 from fmha_harness.running.sweep import Sweep
-from fmha_harness.tools.planning.scope import Scope, Visit, Visitor
+from fmha_harness.tools.planning.scope import Scope
+from fmha_harness.tools.planning.survey import Listener, PlannedCase, Surveyed
 
 PLANNING = "fmha-planning"
+_QUIET = ("-p", "fmha_harness.plugin", "-p", "no:cacheprovider", "--assert=plain", "--capture=no", "--tb=no")
+
+
+def survey(scope: Scope, listener: Listener) -> Surveyed:
+    planning = Planning(scope, listener)
+    code, complaints = planning.collect(scope.root, "-m", scope.marks, *scope.paths)
+    if planning.errors:
+        raise SetupError(planning.errors[0])
+    if code == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
+    if code == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise SetupError(f"no sweep or kernel test is selected in {scope.root}; check -m and the paths")
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        cause = " ".join(complaints.split()).removeprefix("ERROR: ")[-500:]
+        raise SetupError(f"pytest can't collect the sweeps: {cause or 'run `pytest --dry-run` to see why'}")
+    return Surveyed(planning.runner, list(dict.fromkeys(planning.notices)), planning.accepted)
+
+
+def find_sweep(test: str, root: Path) -> Sweep | None:
+    """The id may come from anybody's report, so only a test file within the project is imported."""
+    file, _, name = test.partition("::")
+    path = absolute(file.replace("\0", ""), root)
+    if not (path.is_relative_to(root) and path.match("*test*.py") and os.path.isfile(path)):
+        return None
+    lookup = _Lookup()
+    lookup.collect(root, str(path))
+    return lookup.sweeps.get(name.partition("[")[0])
+
+
+class _Inspection(SweepFinder):
+    """A pytest session that launches nothing, and leaves no file."""
+
+    __name__ = PLANNING
+
+    def collect(self, root: Path, *args: str) -> tuple[int, str]:
+        """pytest's exit code, and its complaints."""
+        complaints, cwd = io.StringIO(), os.getcwd()
+        os.chdir(root)
+        try:
+            with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(complaints):
+                return pytest.main([*_QUIET, *args], plugins=[self]), complaints.getvalue()
+        finally:
+            os.chdir(cwd)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        # The project's `addopts` were written for real runs.
+        vars(config.option).update(dist="no", tx=[], xmlpath=None, maxfail=0, collectonly=False, usepdb=False)
+
+
+class _Lookup(_Inspection):
+    def __init__(self) -> None:
+        self.sweeps: dict[str, Sweep] = {}
+
+    def items(self, collector: pytest.Collector, name: str, sweep: Sweep) -> Iterable[pytest.Item]:
+        self.sweeps[f"{collector.nodeid}::{name}".partition("::")[2]] = sweep
+        return ()
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items.clear()
 
 
 class WholeSweep(pytest.Item):
@@ -40,25 +109,24 @@ class WholeSweep(pytest.Item):
         return self.path, 0, self.name
 
 
-class Planning:
-    __name__ = PLANNING
+class Planning(_Inspection):
     runner: Runner
     _targets: Targets
     _item: pytest.Item
 
-    def __init__(self, scope: Scope, visitor: Visitor) -> None:
+    def __init__(self, scope: Scope, listener: Listener) -> None:
         self._scope = scope
-        self._visitor = visitor
-        self._visits = 0
-        """Of the current test."""
+        self._listener = listener
+        self._decided = False
+        """Whether the current test has come to a decision."""
+        self._starting: dict[KernelName, Future[Kernel]] = {}
         self.accepted: list[str] = []
         self.errors: list[str] = []
         self.notices: list[str] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        # The project's `addopts` were written for real runs.
-        vars(config.option).update(dist="no", tx=[], xmlpath=None, maxfail=0, collectonly=False, usepdb=False)
+        super().pytest_configure(config)
         scope, given = self._scope, read_settings(config)
         settings = replace(
             given,
@@ -77,25 +145,24 @@ class Planning:
         config.pluginmanager.register(self._targets, "fmha-targets")
         config.pluginmanager.register(Execution(self._targets), "fmha-execution")
 
-    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: object) -> WholeSweep | None:
-        if not isinstance(obj, Sweep) or not collector.funcnamefilter(name):
-            return None
-        item = WholeSweep.from_parent(collector, name=name, sweep=obj, planning=self)
-        for mark in obj.mark_names:
-            item.add_marker(mark)
-        return item
-
-    def pytest_make_parametrize_id(self, val: object) -> str | None:
-        return val.id if isinstance(val, Case) else None
+    def items(self, collector: pytest.Collector, name: str, sweep: Sweep) -> Iterable[pytest.Item]:
+        return [WholeSweep.from_parent(collector, name=name, sweep=sweep, planning=self)]
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if isinstance(item, WholeSweep) or is_kernel_test(item)]
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """A Python kernel's worker takes seconds to tell its claims, in which other sweeps can be planned."""
+        starter = ThreadPoolExecutor(1)
+        session.config.add_cleanup(partial(starter.shutdown, cancel_futures=True))
+        for item in session.items if self.runner.settings.kernel is None else ():
+            name = item.sweep.exe_path if isinstance(item, WholeSweep) else None
+            if isinstance(name, str) and name not in self._starting:
+                self._starting[name] = starter.submit(self.runner.kernel, name)
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            lines = report.longreprtext.splitlines()
-            cause = [line[1:].strip() for line in lines if line.startswith("E ")] or lines
-            self.errors.append(f"{report.nodeid} can't be collected: {cause[-1]}")
+            self.errors.append(Result.of_uncollected(report.nodeid, report.longreprtext, "").message)
         elif report.skipped:
             self.notices.append(f"{report.nodeid} skipped itself, so its cases are not counted")
 
@@ -104,25 +171,32 @@ class Planning:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
-        self._item, self._visits = item, 0
+        self._item, self._decided = item, False
 
     def plan_sweep(self, item: WholeSweep, stop: Step | None = None) -> None:
-        kernel, gpus = self.runner.kernel(item.sweep.exe_path), self._scope.gpus
-        sweep, devices = item.nodeid, list(gpus.values())
-        for name, case, rules in item.sweep.entries(
-            disable_rules=self.runner.settings.disable_rules, runner=self.runner
+        runner, gpus, sweep = self.runner, self._scope.gpus, item.nodeid
+        starting, devices = self._starting.get(item.sweep.exe_path), list(gpus.values())
+        kernel = starting.result() if starting else runner.kernel(item.sweep.exe_path)
+        panels: dict[int, Panel] = {}  # one for each variant, whose entries share a list of rules
+        for name, given, rules in item.sweep.entries(
+            disable_rules=runner.settings.disable_rules, runner=runner
         ):
-            questions = self.runner.questions(case, [] if stop else rules, kernel, devices)
-            decisions = [_stopped(each, stop) for each in questions] if stop else decide_each(questions)
-            for gpu, question, decision in zip(gpus, questions, decisions, strict=True):
-                self._visitor(Visit(sweep, name, gpu, question, decision))
+            if (panel := panels.get(id(rules))) is None:
+                questions = runner.questions(given, [] if stop else rules, kernel, devices)
+                panel = panels[id(rules)] = Panel(dict(zip(gpus, questions, strict=True)))
+            case = runner.prepared(given)
+            decisions = (
+                [(tuple(gpus), Decision(case, devices[0], [stop], stop))] if stop else panel.decide(case)
+            )
+            for labels, decision in decisions:
+                self._listener(PlannedCase(sweep, name, case, labels, decision, panel.questions))
 
     def _hear(self, question: Question, decision: Decision) -> None:
-        self._visits += 1
+        self._decided = True
         sweep, _, parameters = self._item.nodeid.partition("[")
         gpu = self._targets.label(self._item)
         name = parameters[:-1].removesuffix(gpu).removesuffix("-") or question.case.id
-        self._visitor(Visit(sweep, name, gpu, question, decision))
+        self._listener(PlannedCase(sweep, name, question.case, (gpu,), decision, {gpu: question}))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_makereport(
@@ -130,14 +204,14 @@ class Planning:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         error = call.excinfo and call.excinfo.value
         if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            if not self._visits:
+            if not self._decided:
                 self._count_as_skipped(item, Step("pytest.skip", "skip", error.msg or "no reason given"))
         elif error is not None:
             cause = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
             problem = (
                 f"{item.nodeid.partition('[')[0]} failed in a dry run: {' '.join(cause.splitlines()[:1])}"
             )
-            decided = self._visits and not isinstance(error, HarnessError)
+            decided = self._decided and not isinstance(error, HarnessError)
             (self.notices if decided else self.errors).append(problem)
         return (yield)
 
@@ -147,8 +221,4 @@ class Planning:
         elif (case := case_parameter(item)) is not None:
             runner = self._targets.runner(item)
             [question] = runner.questions(case, [], runner.kernel())
-            self._hear(question, _stopped(question, stop))
-
-
-def _stopped(question: Question, stop: Step) -> Decision:
-    return Decision(question.case, question.device, [stop], stop)
+            self._hear(question, Decision(question.case, question.device, [stop], stop))

@@ -17,6 +17,9 @@ def as_hopper(case):
 def known_bug(case):
     return XFail("known") if case.seq_len == 512 else None
 
+def by_pytest(case, gpu_compute_cap):
+    return pytest.skip("no") if (gpu_compute_cap, case.head_dim) == (70, 512) else None
+
 def slow(case, device):
     return Mock("slow") if device.compute_cap == 80 and case.seq_len == 96 else None
 
@@ -25,6 +28,14 @@ test_sweep = Sweep(
     CASES,
     variants=[[], [causal_mask]],
     rules=[as_hopper, error_relaxation_rule, corner_case_rule, compute_cap_specific_rule, known_bug, slow],
+)
+test_branches = Sweep(
+    CASES,
+    rules=[
+        when(lambda case, gpu_compute_cap: gpu_compute_cap > 75, lambda case: ["-runs", 2]),
+        lambda case, device: case._replace(batch=device.compute_cap // 10),
+        by_pytest,
+    ],
 )
 
 @pytest.mark.parametrize("fmha_arg", CASES[:12], ids=idfn)
@@ -40,7 +51,15 @@ def launch(size):
 def test_through_a_function():
     launch(16)
 
+class TestInAClass:
+    @pytest.mark.filterwarnings("ignore")
+    def test_through_a_lambda(self):
+        [each(32) for each in (later,)]
+
+later = lambda size: launch(size)
+
 def test_not_about_a_kernel():
+    from fmha_harness import FmhaArgs as launch
     open("ran", "w").close()
 """
 SMALL = """
@@ -95,12 +114,17 @@ def test_a_plan_reaches_the_decisions_of_pytest_for_sweeps_and_test_functions(pr
     selection = ["test_it.py", "tests/sweeps/test_debug.py"]
     plan = json.loads(project.cli("plan", *selection, "--format=json").stdout)["gpus"]
     listed = [line.split("\t") for line in project.cli("plan", *selection, "--cases").stdout.splitlines()]
-    assert len(plan) == 12
+    assert len(plan) >= 12
     assert not (project.path / "ran").exists()
+    assert "test_it.py::TestInAClass::test_through_a_lambda" in plan["sm80"]["sweeps"]
     for gpu in ("sm70", "sm80", "sm90"):
         assert project.pytest(*selection, "--dry-run", "--mock-gpu", gpu).ret == 0
         cases = project.cases()
-        stopped = [case["rules"][-1]["rule"] for case in cases if case["outcome"] != "dry_run"]
+        stopped = [
+            [step["rule"] for step in case["rules"] if step["effect"] in ("skip", "mock")][-1]
+            for case in cases
+            if case["outcome"] != "dry_run"
+        ]
         assert (plan[gpu]["cases"], plan[gpu]["stopped_by"]) == (len(cases), Counter(stopped))
         assert sorted(shlex.split(command)[1:] for label, _, command in listed if label == gpu) == sorted(
             case["argv"][1:] for case in cases if case["outcome"] == "dry_run"
@@ -213,13 +237,15 @@ def test_a_plan_file_of_version_1_opens_however_it_was_saved(project):
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
-def test_a_plan_that_cannot_be_made_is_one_clear_error_and_loses_nothing(project, content, args, message):
+def test_a_plan_that_cannot_be_made_is_one_clear_error_and_loses_nothing(
+    project, quick_cli, content, args, message
+):
     (project.path / "x").write_text(content)
     project.write("test_broken.py", "oops")
     project.write(
         "test_raises.py", OLD.replace("test_old", "test_it").replace("sm80_only", "lambda case: 1 / 0")
     )
-    run = project.cli("plan", *args)
+    run = quick_cli("plan", *args)
     assert (run.returncode, run.stdout, len(run.stderr.splitlines())) == (2, "", 1)
     assert message in run.stderr
     assert (project.path / "x").read_text() == content

@@ -12,9 +12,9 @@ from fmha_harness.filters.decision import hear_all
 from fmha_harness.filters.rule import Conditional, Constant, Rule
 from fmha_harness.filters.waivers.waiver import Waiver
 from fmha_harness.tools.planning.features import KNOWN_FEATURES, features
-from fmha_harness.tools.planning.plan import fate_of
-from fmha_harness.tools.planning.scope import Scope, Visit
-from fmha_harness.tools.planning.survey import survey
+from fmha_harness.tools.planning.plan import ruling_of
+from fmha_harness.tools.planning.scope import Scope
+from fmha_harness.tools.planning.survey import PlannedCase, Survey
 
 
 class Finding(NamedTuple):
@@ -44,14 +44,23 @@ class _Evidence:
         self.swept: set[str] = set()
         self.exercised: defaultdict[str, set[str]] = defaultdict(set)
 
-    def add(self, visit: Visit) -> None:
+    def add(self, planned: PlannedCase) -> None:
+        for gpu in planned.gpus:
+            self._hear(planned, gpu)
+        case = planned.decision.case
+        self.swept |= features(planned.case) | features(case)
+        if ruling_of(planned.decision).effect == "run" and not case.force_cpu:
+            for gpu in planned.gpus:
+                self.exercised[gpu] |= features(case)
+
+    def _hear(self, planned: PlannedCase, gpu: str) -> None:
         spoke: set[str] = set()
         skipped: set[tuple[str, str]] = set()
-        for rule, steps in hear_all(visit.question):
+        for rule, steps in hear_all(planned.question(gpu)):
             self.asked[rule.name] = rule
             for step in steps:
                 if step.effect == "error" and not skipped:  # later rules may count on the skip
-                    self.errors.setdefault(rule.name, f"{step.reason}, for {visit.name} on {visit.gpu}")
+                    self.errors.setdefault(rule.name, f"{step.reason}, for {planned.name} on {gpu}")
                 if step.effect not in ("none", "error"):
                     spoke.update((rule.name, step.rule))  # they differ inside `when` and `unless`
                 if step.effect == "skip":
@@ -59,13 +68,9 @@ class _Evidence:
                     skipped.add((rule.name, step.rule))
         for name in spoke:
             self.company[name].add(frozenset(names[0] for names in skipped if name not in names))
-        case = visit.decision.case
-        self.swept |= features(visit.question.case) | features(case)
-        if fate_of(visit.decision).effect == "run" and not case.force_cpu:
-            self.exercised[visit.gpu] |= features(case)
 
 
-def audit(scope: Scope) -> Audit:
+def audit(scope: Scope, survey: Survey) -> Audit:
     evidence = _Evidence()
     runner, notices, accepted = survey(scope, evidence.add)
     rules = {rule.name: rule for rule in (*runner.project_rules, *runner.waivers)}
@@ -105,7 +110,7 @@ def audit(scope: Scope) -> Audit:
 
 
 def _shadowed(evidence: _Evidence, names: list[str]) -> Iterator[tuple[str, str]]:
-    """Rules that can all go without any case's fate changing: of two twins, only the later one."""
+    """Rules that can all go without any case's ruling changing: of two twins, only the later one."""
     gone: set[str] = set()
     for name in sorted(names, key=evidence.decisive.__contains__):
         cases = [others - gone for others in evidence.company[name]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from fmha_harness.tools.planning.plan import STOPPED, Fate, Fates, launched
+from fmha_harness.tools.planning.plan import STOPPED, Ruling, Rulings, launched
 from fmha_harness.tools.planning.planfile import Coverage, Launches
 from fmha_harness.wording import counted
 
@@ -34,7 +34,7 @@ def changes(gpu: str, old: Coverage, new: Coverage) -> list[str]:
     return lines
 
 
-def _moves(old: Fates, new: Fates) -> Iterator[tuple[int, str]]:
+def _moves(old: Rulings, new: Rulings) -> Iterator[tuple[int, str]]:
     """Counts, each with a predicate in which `{s}` and `{are}` await the number of its subject."""
     lost, gained, change = old - new, new - old, launched(new) - launched(old)
     stopping, freeing = _names(gained, stopped=True), _names(lost, stopped=True)
@@ -58,15 +58,15 @@ def _moves(old: Fates, new: Fates) -> Iterator[tuple[int, str]]:
         )
 
 
-def _names(fates: Fates, *, stopped: bool) -> str:
-    names = sorted(_name(fate) for fate in fates if (fate.effect in STOPPED) == stopped)
+def _names(rulings: Rulings, *, stopped: bool) -> str:
+    names = sorted(_name(ruling) for ruling in rulings if (ruling.effect in STOPPED) == stopped)
     return ", ".join(names).replace("{", "{{").replace("}", "}}")
 
 
-def _name(fate: Fate) -> str:
+def _name(ruling: Ruling) -> str:
     return {
         "run": "verified",
         "unverified": "with the checks off",
-        "xfail": f"expected to fail by {fate.rule}",
-        "mock": f"{fate.rule} (a mock)",
-    }.get(fate.effect, fate.rule)
+        "xfail": f"expected to fail by {ruling.rule}",
+        "mock": f"{ruling.rule} (a mock)",
+    }.get(ruling.effect, ruling.rule)

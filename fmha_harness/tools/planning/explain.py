@@ -11,27 +11,24 @@ from fmha_harness.errors import CaseError
 from fmha_harness.filters.decision import Question, Step, decide, hear_all
 from fmha_harness.results import text
 from fmha_harness.running.runner import Runner
-from fmha_harness.tools.planning.plan import fate_of
-from fmha_harness.tools.planning.scope import Scope, Visit
-from fmha_harness.tools.planning.survey import survey
+from fmha_harness.tools.planning.plan import ruling_of
+from fmha_harness.tools.planning.scope import Scope
+from fmha_harness.tools.planning.survey import PlannedCase, Survey
 from fmha_harness.wording import printable
 
 
-def explain(wanted: str, scope: Scope) -> list[str]:
+def explain(wanted: str, scope: Scope, survey: Survey) -> list[str]:
     """`wanted` is a case's id, its flags, or a test's id."""
     wanted = wanted.strip()
     readings, complaint = _read(wanted)
-    found: list[Visit] = []
+    found: list[PlannedCase] = []
 
-    def look(visit: Visit) -> None:
-        named = wanted.endswith(visit.name + "]") and f"{visit.sweep}[{visit.name}]".endswith(wanted)
-        if (
-            named
-            or wanted == visit.name
-            or visit.question.case in readings
-            or visit.decision.case in readings
-        ):
-            found.append(visit)
+    def look(planned: PlannedCase) -> None:
+        named = wanted == planned.name or (
+            wanted.endswith(f"{planned.name}]") and planned.test.endswith(wanted)
+        )
+        if named or planned.case in readings or planned.decision.case in readings:
+            found.append(planned)
 
     runner = survey(scope, look).runner
     if not found and not readings:
@@ -40,10 +37,8 @@ def explain(wanted: str, scope: Scope) -> list[str]:
     for gpu in scope.gpus:
         # Sweeps often share their rules, and then one table serves them all.
         alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
-        for visit in (visit for visit in found if visit.gpu == gpu):
-            alike[tuple(_verdicts(visit.question, runner, scope))].append(
-                f"{visit.sweep}[{visit.name}] on {gpu}"
-            )
+        for planned in (planned for planned in found if gpu in planned.gpus):
+            alike[tuple(_verdicts(planned.question(gpu), runner, scope))].append(f"{planned.test} on {gpu}")
         for verdicts, tests in alike.items():
             lines += [*tests, *verdicts, ""]
         if not found:
@@ -77,7 +72,7 @@ def _verdicts(question: Question, runner: Runner, scope: Scope) -> Iterator[str]
             rows.append(_row(step) if reached else _row(step, unreached=True))
         reached = reached and not any(step.effect in ("skip", "error") for step in steps)
     yield from text.table(["rule", "verdict", "reason"], rows)
-    effect, rule = fate_of(decision)
+    effect, rule = ruling_of(decision)
     if decision.stop:
         yield f"=> {'skipped by' if effect == 'skip' else 'an error in'} {rule}: {decision.stop.reason}"
     elif effect == "mock":

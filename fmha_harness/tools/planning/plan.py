@@ -11,15 +11,18 @@ from typing import NamedTuple
 from fmha_harness.cases.args import Case
 from fmha_harness.errors import SetupError
 from fmha_harness.filters.decision import Decision
-from fmha_harness.tools.planning.scope import Scope, Visit, Visitor
-from fmha_harness.tools.planning.survey import survey
+from fmha_harness.filters.waivers.waiver import idle_notices
+from fmha_harness.tools.planning.scope import Scope
+from fmha_harness.tools.planning.survey import Listener, PlannedCase, Survey
 
 LAUNCHED = ("run", "unverified", "xfail")
 STOPPED = ("skip", "mock")
 _DIGEST_BITS = 40
 
 
-class Fate(NamedTuple):
+class Ruling(NamedTuple):
+    """What the rules make of a case."""
+
     effect: str
     """One of `LAUNCHED` or `STOPPED`."""
     rule: str = ""
@@ -32,35 +35,35 @@ class Kind(NamedTuple):
     head_dim: int
 
 
-Fates = Counter[Fate]
+Rulings = Counter[Ruling]
 
 
-def fate_of(decision: Decision) -> Fate:
+def ruling_of(decision: Decision) -> Ruling:
     if decision.stop:
-        return _fate(decision.stop.effect, decision.stop.rule)
+        return _ruling(decision.stop.effect, decision.stop.rule)
     if decision.stand_in:
-        return _fate("mock", next(step.rule for step in reversed(decision.steps) if step.effect == "mock"))
+        return _ruling("mock", next(step.rule for step in reversed(decision.steps) if step.effect == "mock"))
     if decision.case.skip_checks:
-        return _fate("unverified", "")
-    return _fate("xfail", decision.xfails[0][0]) if decision.xfails else _fate("run", "")
+        return _ruling("unverified", "")
+    return _ruling("xfail", decision.xfails[0][0]) if decision.xfails else _ruling("run", "")
 
 
-_fate = lru_cache(maxsize=1024)(Fate)
+_ruling = lru_cache(maxsize=1024)(Ruling)
 
 
-def launched(fates: Fates) -> int:
-    return sum(count for fate, count in fates.items() if fate.effect in LAUNCHED)
+def launched(rulings: Rulings) -> int:
+    return sum(count for ruling, count in rulings.items() if ruling.effect in LAUNCHED)
 
 
 @dataclass
 class GpuPlan:
-    kinds: defaultdict[Kind, Fates] = field(default_factory=lambda: defaultdict(Counter))
-    sweeps: defaultdict[str, Fates] = field(default_factory=lambda: defaultdict(Counter))
+    kinds: defaultdict[Kind, Rulings] = field(default_factory=lambda: defaultdict(Counter))
+    sweeps: defaultdict[str, Rulings] = field(default_factory=lambda: defaultdict(Counter))
     digests: Counter[str] = field(default_factory=Counter)
     """Of each sweep's launches, as a sum, so that their order does not matter."""
 
     @property
-    def fates(self) -> Fates:
+    def rulings(self) -> Rulings:
         return sum(self.sweeps.values(), Counter())
 
     def digest(self, sweep: str) -> str:
@@ -74,32 +77,39 @@ class Plan:
     notices: list[str]
 
 
-def make_plan(scope: Scope, on_launch: Visitor | None = None) -> Plan:
+def make_plan(scope: Scope, survey: Survey, on_launch: Listener | None = None) -> Plan:
     """`on_launch` sees each case that would be launched."""
-    counts: defaultdict[tuple[str, str, str, int, Fate], int] = defaultdict(int)
-    gpus = {label: GpuPlan() for label in scope.gpus}
+    counts: Counter[tuple[tuple[str, ...], str, str, int, Ruling]] = Counter()
+    digests: Counter[tuple[tuple[str, ...], str]] = Counter()
+    opinions: set[str] = set()
     errors: list[str] = []
 
-    def count(visit: Visit) -> None:
-        sweep, name, gpu, (case, *_), decision = visit
-        fate = fate_of(decision)
-        counts[gpu, sweep, case.precision, case.head_dim, fate] += 1
-        if fate.effect in LAUNCHED:
-            gpus[gpu].digests[sweep] += _digest(decision.case, fate.effect)
+    def count(planned: PlannedCase) -> None:
+        sweep, _, case, labels, decision, _ = planned
+        ruling = ruling_of(decision)
+        counts[labels, sweep, case.precision, case.head_dim, ruling] += 1
+        opinions.update([step.rule for step in decision.steps if step.effect != "none"])
+        if ruling.effect in LAUNCHED:
+            digests[labels, sweep] += _digest(decision.case, ruling.effect)
             if on_launch:
-                on_launch(visit)
-        elif fate.effect == "error" and decision.stop and not errors:
-            errors.append(f"{decision.stop.reason}, for {sweep}[{name}] on {gpu}; mend that rule")
+                on_launch(planned)
+        elif ruling.effect == "error" and decision.stop and not errors:
+            errors.append(f"{decision.stop.reason}, for {planned.test} on {labels[0]}; mend that rule")
 
-    notices = survey(scope, count).notices
+    runner, notices, _ = survey(scope, count)
     if errors:
         raise SetupError(errors[0])
-    for (gpu, sweep, precision, head_dim, fate), number in counts.items():
-        gpus[gpu].kinds[Kind(precision, head_dim)][fate] += number
-        gpus[gpu].sweeps[sweep][fate] += number
-    return Plan(scope, gpus, notices)
+    gpus = {label: GpuPlan() for label in scope.gpus}
+    for (labels, sweep, precision, head_dim, ruling), number in counts.items():
+        for label in labels:
+            gpus[label].kinds[Kind(precision, head_dim)][ruling] += number
+            gpus[label].sweeps[sweep][ruling] += number
+    for (labels, sweep), digest in digests.items():
+        for label in labels:
+            gpus[label].digests[sweep] += digest
+    return Plan(scope, gpus, notices + idle_notices(runner.waivers, opinions))
 
 
-@lru_cache(maxsize=16)  # a case comes once for each GPU in turn
+@lru_cache(maxsize=16)  # a case comes once for each group of GPUs in turn
 def _digest(case: Case, effect: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{effect} {case.id}".encode()).digest()[: _DIGEST_BITS // 8], "big")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.replacing import replace_file
 from fmha_harness.tomlfile import LARGEST, Place, TomlFile
-from fmha_harness.tools.planning.plan import LAUNCHED, STOPPED, Fate, Fates, GpuPlan, Kind, Plan, launched
+from fmha_harness.tools.planning.plan import LAUNCHED, STOPPED, GpuPlan, Kind, Plan, Ruling, Rulings, launched
 from fmha_harness.tools.planning.scope import Scope, read_gates, read_gpus
 
 VERSION = 1
@@ -31,7 +31,7 @@ class Launches(NamedTuple):
 class Coverage:
     """What a plan file holds for one GPU."""
 
-    kinds: dict[Kind, Fates]
+    kinds: dict[Kind, Rulings]
     sweeps: dict[str, Launches]
     """Only those that launch something."""
 
@@ -70,8 +70,8 @@ def _lines(plan: Plan) -> Iterator[str]:
         coverage = Coverage.of(gpu)
         yield f"\n[cases.{_key(label)}]"
         alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for kind, fates in sorted(coverage.kinds.items()):
-            alike[kind.precision, _inline(fates)].append(str(kind.head_dim))
+        for kind, rulings in sorted(coverage.kinds.items()):
+            alike[kind.precision, _inline(rulings)].append(str(kind.head_dim))
         for (precision, counts), head_dims in alike.items():
             yield f'"{precision} d={",".join(head_dims)}" = {{ {counts} }}'
         yield f"\n[sweeps.{_key(label)}]"
@@ -79,9 +79,9 @@ def _lines(plan: Plan) -> Iterator[str]:
             yield f'{_key(sweep)} = {{ run = {run}, digest = "{digest}" }}'
 
 
-def _inline(fates: Fates) -> str:
-    order = sorted(fates, key=lambda fate: ((*LAUNCHED, *STOPPED).index(fate.effect), fate.rule))
-    return ", ".join(f"{'.'.join(map(_key, filter(None, fate)))} = {fates[fate]}" for fate in order)
+def _inline(rulings: Rulings) -> str:
+    order = sorted(rulings, key=lambda ruling: ((*LAUNCHED, *STOPPED).index(ruling.effect), ruling.rule))
+    return ", ".join(f"{'.'.join(map(_key, filter(None, ruling)))} = {rulings[ruling]}" for ruling in order)
 
 
 def _quote(text: str) -> str:
@@ -118,18 +118,18 @@ class PlanFile:
             for label in labels
         }
 
-    def _kinds(self, gpu: str) -> Iterator[tuple[Kind, Fates]]:
+    def _kinds(self, gpu: str) -> Iterator[tuple[Kind, Rulings]]:
         for key in self._get(("cases", gpu), dict):
             place = ("cases", gpu, key)
             if not (found := re.fullmatch(r"(\w+) d=([0-9]{1,10}(?:,[0-9]{1,10})*)", key)):
                 raise self._damaged(place, f"{key[:80]!r} is not a precision with head sizes")
-            fates: Fates = Counter()
+            rulings: Rulings = Counter()
             for effect, value in self._get(place, dict).items():
                 if effect not in (known := (*LAUNCHED, *STOPPED)):
                     raise self._damaged(place, f"{effect[:80]!r} is not known ({suggest(effect, known)})")
                 for rule in value if isinstance(value, dict) else [""]:
-                    fates[Fate(effect, rule)] = self._get((*place, effect, *filter(None, [rule])), int)
-            yield from ((Kind(found[1], int(head_dim)), fates) for head_dim in found[2].split(","))
+                    rulings[Ruling(effect, rule)] = self._get((*place, effect, *filter(None, [rule])), int)
+            yield from ((Kind(found[1], int(head_dim)), rulings) for head_dim in found[2].split(","))
 
     def _sweeps(self, gpu: str) -> Iterator[tuple[str, Launches]]:
         for sweep in self._get(("sweeps", gpu), dict):

@@ -1,19 +1,17 @@
-"""What is to be planned, and what a planner gets to see of each case."""
+"""What is to be planned."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from fmha_harness.devices.accelerators import ACCELERATORS
 from fmha_harness.devices.catalogue import ARCHITECTURES, device_with_cap, find_device, is_architecture
 from fmha_harness.devices.device import Device
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError, SetupError, suggest
-from fmha_harness.filters.decision import Decision, Question
 from fmha_harness.kernels.kernel import BUILD_GATES
 
 
@@ -30,19 +28,6 @@ class Scope:
     waivers: Path | None = None
     cwd: Path = field(default_factory=Path.cwd)
     """What `kernel` is relative to."""
-
-
-class Visit(NamedTuple):
-    sweep: str
-    """The node id of the sweep or the test function."""
-    name: str
-    """What pytest puts in brackets after it."""
-    gpu: str
-    question: Question
-    decision: Decision
-
-
-Visitor = Callable[[Visit], None]
 
 
 def read_gpus(lists: Iterable[str]) -> dict[str, Device]:

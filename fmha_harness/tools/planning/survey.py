@@ -1,52 +1,45 @@
-"""Shows a visitor every decision in a scope. pytest finds the tests, so a plan sees what a run would."""
+"""What a planner gets to see of a project. The plugin makes the survey, so a plan sees what a run would."""
 
 from __future__ import annotations
 
-import io
-import os
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from fmha_harness.errors import SetupError
+from fmha_harness.cases.args import Case
+from fmha_harness.filters.decision import Decision, Question
 from fmha_harness.running.runner import Runner
-from fmha_harness.tools.planning.scope import Scope, Visitor
+from fmha_harness.tools.planning.scope import Scope
 
 
-class Survey(NamedTuple):
+class PlannedCase(NamedTuple):
+    """A case, and the GPUs for which its rules come to one decision."""
+
+    sweep: str
+    """The node id of the sweep or the test function."""
+    name: str
+    """What pytest puts in brackets after it."""
+    case: Case
+    """Before the rules' changes."""
+    gpus: tuple[str, ...]
+    decision: Decision
+    questions: Mapping[str, Question]
+    """By GPU. Cases share them, so ask `question`."""
+
+    @property
+    def test(self) -> str:
+        return f"{self.sweep}[{self.name}]"
+
+    def question(self, gpu: str) -> Question:
+        return Question(self.case, *self.questions[gpu][1:])
+
+
+class Surveyed(NamedTuple):
     runner: Runner
     notices: list[str]
     accepted: list[str]
     """The rules that the project excuses from the audit."""
 
 
-def survey(scope: Scope, visitor: Visitor) -> Survey:
-    import pytest  # the other commands start faster without it
-
-    from fmha_harness.plugin.planning import Planning
-
-    planning, complaints, cwd = Planning(scope, visitor), io.StringIO(), os.getcwd()
-    options = [
-        "-p",
-        "fmha_harness.plugin",
-        "-p",
-        "no:cacheprovider",
-        "--assert=plain",
-        "--capture=no",
-        "--tb=no",
-    ]
-    os.chdir(scope.root)
-    try:
-        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(complaints):
-            code = pytest.main([*options, "-m", scope.marks, *scope.paths], plugins=[planning])
-    finally:
-        os.chdir(cwd)
-    if planning.errors:
-        raise SetupError(planning.errors[0])
-    if code == pytest.ExitCode.INTERRUPTED:
-        raise KeyboardInterrupt
-    if code == pytest.ExitCode.NO_TESTS_COLLECTED:
-        raise SetupError(f"no sweep or kernel test is selected in {scope.root}; check -m and the paths")
-    if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        cause = " ".join(complaints.getvalue().split()).removeprefix("ERROR: ")[-500:]
-        raise SetupError(f"pytest can't collect the sweeps: {cause or 'run `pytest --dry-run` to see why'}")
-    return Survey(planning.runner, list(dict.fromkeys(planning.notices)), planning.accepted)
+Listener = Callable[[PlannedCase], None]
+Survey = Callable[[Scope, Listener], Surveyed]
+"""Shows the listener every decision in the scope."""

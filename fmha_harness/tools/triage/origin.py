@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-import runpy
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
 from fmha_harness.errors import HarnessError, suggest
-from fmha_harness.filters.rule import RuleLike
 from fmha_harness.kernels.names import absolute, adapter_target
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
-from fmha_harness.running.sweep import Sweep
 from fmha_harness.tools.triage.run import Run, case_of
 
 _NEAR_IDS = 2000
@@ -53,16 +50,3 @@ def trusted_kernel(result: Result, case: Case, folders: list[Path]) -> tuple[str
                 return name, base
     cause = "passes flags that we don't know to" if case.extra_flags else "names, outside of this folder,"
     raise HarnessError(f"the report {cause} the kernel {name[:200]!r}; to run it, name it with --kernel")
-
-
-def sweep_rules(result: Result, root: Path) -> RuleLike:
-    """The rules of the project's sweep that the failure came from, if it came from one."""
-    file, _, test = (result.test or "").partition("::")
-    path = absolute(file.replace("\0", ""), root)
-    if not (path.is_relative_to(root) and path.match("test_*.py") and os.path.isfile(path)):
-        return ()
-    try:
-        sweep = runpy.run_path(str(path)).get(test.partition("[")[0])
-    except Exception:  # a test file may need pytest's own way of importing
-        return ()
-    return sweep.rules if isinstance(sweep, Sweep) else ()
