@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import execnet
 import pytest
 
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL
+from fmha_harness.plugin.collection import IDLE
 from fmha_harness.plugin.news import Announce
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
@@ -39,15 +42,13 @@ class Workers:
         """The id of each kernel test's case, where it is known before the test runs."""
         self._ended: set[str] = set()
         self._lost_one = False
-        self._short_handed = False
+        self._collected: set[str] = set()
+        self._gone: list[str] = []
+        """What to tell of the machines that no longer answer."""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._specs = specs
-        # xdist has no hook for this: it ends in an internal error if a lost machine does not answer again.
-        session: Any = self._config.pluginmanager.get_plugin("dsession")
-        if clone := getattr(session, "_clone_node", None):
-            session._clone_node = partial(self._replace, session, clone)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -64,7 +65,9 @@ class Workers:
             "gates": self._runner.host.gates,
             "neighbours": sum(_host(other) == _host(spec) for other in self._specs) or 1,
         }
-        self._alive.add(node.gateway.id)
+        node.workerinput[IDLE] = _is_idle(node)
+        if not _is_idle(node):
+            self._alive.add(node.gateway.id)
         self._runner.close()  # the workers launch; we only had to describe the kernel
 
     def _receive(self, worker: str, reply: Reply, message: Message | None) -> None:
@@ -88,6 +91,7 @@ class Workers:
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:
         """An A100 box and an H100 box collect the same ids, so xdist would share the cases out."""
         worker, (first, expected) = node.gateway.id, next(iter(self._machines.copy().items()), ("", ""))
+        self._collected.add(worker)
         if (found := self._machines.get(worker, expected)) != expected:
             pytest.exit(
                 f"the workers' machines must be alike, but {first} has {expected}, and {worker} has {found}. "
@@ -97,20 +101,34 @@ class Workers:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        self._alive.discard(node.gateway.id)
+        """xdist next starts a worker from the node's spec, and ends the whole run if that fails."""
+        gateway = node.gateway
+        self._alive.discard(gateway.id)
         self._lost_one |= error is not None
-        if self._short_handed and not self._alive:
-            session: Any = self._config.pluginmanager.get_plugin("dsession")
-            session.triggershutdown()
+        if error is None or not _host(gateway.spec) or _answers(node):
+            return
+        self._gone.append(f"{_host(gateway.spec)} no longer answers, so {gateway.id} was not replaced")
+        if len(self._collected) < len(self._specs):  # the others would wait for it for ever
+            pytest.exit(f"{self._gone[-1]}; leave it out, or mend it", pytest.ExitCode.USAGE_ERROR)
+        gateway.spec = execnet.XSpec(f"popen//execmodel={gateway.spec.execmodel}//{IDLE}")
 
-    def _replace(self, session: Any, clone: Any, node: Any) -> None:
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodeready(self, node: Any) -> None:
+        if _is_idle(node):
+            node.shutdown()  # schedulers give no test to a worker that is shutting down
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
         try:
-            clone(node)
-        except Exception as error:  # execnet's errors have no common base
-            self._short_handed = True
-            session.report_line(f"{node.gateway.id} can't be replaced ({error}); going on without it")
-            if not self._alive or not session.sched.collection_is_completed:
-                session.triggershutdown()
+            return (yield)
+        except RuntimeError:  # xdist has run out of workers; `abandoned` accounts for their tests
+            if self._alive or not self._gone:
+                raise
+            return True
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for notice in self._gone:
+            terminalreporter.write_line(notice, yellow=True)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
@@ -146,6 +164,20 @@ class Workers:
             "device": "none",
         }
         return Result(outcome=Outcome.ERROR, message=message, rules=[], **(fields | known))
+
+
+def _is_idle(node: Any) -> bool:
+    return bool(getattr(node.gateway.spec, IDLE))
+
+
+def _answers(node: Any) -> bool:
+    spec = copy.copy(node.gateway.spec)
+    spec.id = f"{spec.id}-probe"
+    try:
+        node.nodemanager.group.makegateway(spec).exit()
+    except Exception:  # execnet's errors have no common base
+        return False
+    return True
 
 
 def _host(spec: Any) -> str | None:

@@ -87,6 +87,13 @@ def test_a_machine_that_goes_away_costs_one_error_and_the_other_does_the_rest(pr
     assert result.ret == 1
     assert Counter(case["outcome"] for case in project.cases()) == {"passed": 23, "error": 1}
     assert len({case["test"] for case in project.cases()}) == 24
+    result.stdout.fnmatch_lines(["127.0.0.1 no longer answers, so gw0 was not replaced"])
+
+
+def test_when_the_last_machine_goes_away_every_test_is_an_error(project, machine):
+    result = project.pytest("--dist=load", machine("A100,80,40960,GPU-one", FATAL="*"))
+    assert (result.ret, "INTERNALERROR" in result.stdout.str()) == (1, False)
+    assert [case["outcome"] for case in project.cases()] == ["error"] * 24
 
 
 @pytest.mark.parametrize("restarts", [0, 4])
