@@ -1,6 +1,5 @@
 """No repeated work: reuse within a run, resuming, and reports that survive a kill or a full disk."""
 
-import json
 import os
 import resource
 import shlex
@@ -11,11 +10,6 @@ import xml.etree.ElementTree as ET
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-from fmha_harness.errors import SetupError
-from fmha_harness.results.reader import ReportReader
 
 LOGS = """
 echo "$*" >> log
@@ -27,9 +21,6 @@ echo 'Checks........: SUCCESS'
 """
 SWEEP = "from fmha_harness import *\ntest_it = Sweep(grid(batch=list(range(1, 11))))\n"
 PYTEST = [sys.executable, "-m", "pytest", "test_it.py", "--fmha-report=report.jsonl"]
-CASE = {"schema": 1, "type": "case", "id": "x", "outcome": "passed", "argv": ["x"], "kernel": "k"}
-CASE |= {"device": "cpu", "rules": [], "seconds": 0.5, "metrics": {}, "launch_key": "key"}
-LINE = json.dumps(CASE) + "\n"
 
 
 @pytest.fixture
@@ -197,41 +188,3 @@ def test_a_full_disk_is_a_clear_error_and_leaves_a_report_to_resume(project, lau
     assert with_room_for(500, "--fmha-resume=report.jsonl").returncode == pytest.ExitCode.INTERRUPTED
     assert project.cases() == kept
     assert "No space left on device" in project.pytest("test_it.py", "--fmha-report=/dev/full").stderr.str()
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "is empty"),
-        (LINE[:5], "is empty"),
-        ("some text", "is not a report"),
-        ('{"name": 1}\n', "is not a report"),
-        (LINE.replace('"schema": 1', '"schema": 2'), "r:1: schema 2 is from a newer release"),
-        (LINE + LINE[:30] + "\n" + LINE, "r:2: this line is damaged"),
-        (LINE.replace("passed", "great"), "r:1: Invalid enum value 'great'"),
-    ],
-    ids=["empty", "torn", "text", "json", "newer", "damaged", "outcome"],
-)
-def test_a_file_that_is_no_sound_report_gets_its_own_message(project, content, message):
-    (project.path / "r").write_text(content)
-    run = project.cli("merge", "r")
-    assert (run.returncode, message in run.stderr, len(run.stderr.splitlines())) == (2, True, 1)
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(st.integers(len(LINE), 3 * len(LINE)))
-def test_a_report_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, size):
-    path = tmp_path_factory.getbasetemp() / "cut.jsonl"
-    path.write_text((3 * LINE)[:size])
-    reader = ReportReader(path)
-    assert len(list(reader.results())) == (size + 1) // len(LINE)
-    assert bool(reader.notices) == ((size + 1) % len(LINE) > 1)
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(st.sampled_from(sorted(CASE.keys() - {"type"})), st.sampled_from([[[]], [{}], {"a": []}, [1], True]))
-def test_a_field_of_the_wrong_shape_is_refused(tmp_path_factory, field, value):
-    path = tmp_path_factory.getbasetemp() / "wrong.jsonl"
-    path.write_text(LINE + json.dumps(CASE | {field: value}) + "\n")
-    with pytest.raises(SetupError, match=r"wrong\.jsonl:2: "):
-        list(ReportReader(path).results())

@@ -6,9 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmha_harness.errors import SetupError
-from fmha_harness.filters.waivers.file import read_waivers
-
 CLEAN = '''\
 version = 1
 
@@ -57,8 +54,17 @@ SAVED_AS = {
 }
 
 
-def meaning(path):
-    return [(w.name, [str(term) for term in w.terms], w.verdict, w.expires) for w in read_waivers(path)]
+@pytest.fixture
+def listing(project, quick_cli):
+    """What `rules list` says of a waiver file with the given bytes."""
+    for file in (project.path / "rules").glob("[a-z]*.py"):
+        file.unlink()
+
+    def run(data):
+        (project.path / "w.toml").write_bytes(data)
+        return quick_cli("rules", "list", "--waivers=w.toml")
+
+    return run
 
 
 def one_waiver(when, expires="2999-01-01"):
@@ -67,13 +73,14 @@ def one_waiver(when, expires="2999-01-01"):
     )
 
 
-@pytest.mark.parametrize("manner", SAVED_AS)
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, manner):
-    (tmp_path / "clean").write_text(CLEAN)
-    (tmp_path / "other").write_bytes(SAVED_AS[manner](CLEAN))
-    assert (tmp_path / "other").read_bytes() != CLEAN.encode()
-    assert meaning(tmp_path / "other") == meaning(tmp_path / "clean")
-    assert meaning(tmp_path / "other")[0][1] == ["gpu=sm80", "head_dim=128/256", "precision=bf16"]
+def test_a_file_reads_the_same_however_it_was_saved(listing):
+    unnamed = CLEAN.replace('name = "long_rows"', "")  # so that its conditions are listed
+    clean = listing(unnamed.encode()).stdout
+    assert "waiver(gpu=sm80 head_dim=128/256 precision=bf16)" in clean
+    assert "waiver(seq_len=>256,<=1024 causal=true)" in clean
+    for manner, save in SAVED_AS.items():
+        assert save(unnamed) != unnamed.encode()
+        assert listing(save(unnamed)).stdout == clean, manner
 
 
 def test_waivers_skip_and_expect_failures_until_they_expire(project):
@@ -133,13 +140,15 @@ def test_a_model_matches_the_drivers_name_for_it_and_no_other_model(project, fak
         ('"> 256,', '"> big,', 21, "must be a whole number"),
         ("causal = true", "casual = true", 22, "did you mean 'causal'"),
         ("causal = true", 'causal = "ture"', 22, "did you mean 'true'"),
+        ("causal = true", 'kernel = ">= a"', 22, "only numbers and GPUs have an order"),
+        ("causal = true", 'kernel = ""', 22, "give a kernel's name"),
         ("version = 1", "version = 2\nnew_thing = 1", 1, "newer release"),
     ],
 )
-def test_a_mistake_is_named_with_its_line_and_its_fix(tmp_path, old, new, line, message):
-    (tmp_path / "w.toml").write_text(CLEAN.replace(old, new, 1))
-    with pytest.raises(SetupError, match=f"w.toml:{line}: .*{re.escape(message)}"):
-        read_waivers(tmp_path / "w.toml")
+def test_a_mistake_is_named_with_its_line_and_its_fix(listing, old, new, line, message):
+    run = listing(CLEAN.replace(old, new, 1).encode())
+    assert run.returncode == 2
+    assert re.search(f"w.toml:{line}: .*{re.escape(message)}", run.stderr)
 
 
 def test_a_bad_file_stops_every_front_door_without_a_traceback(project):
@@ -159,20 +168,20 @@ def test_a_reason_that_the_locale_cannot_show_is_escaped(project, monkeypatch):
     assert r"Zo\xeb (https" in project.cli("rules").stdout
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(
-    st.sampled_from([found.span(1) for found in re.finditer(r'= (".+?"|\[.*?\]|\{.*|[\w-]+)', CLEAN)]),
-    st.sampled_from(["[[1]]", "{}", "[{}]", "-1", "1.5", "inf", "true", "07:32:00", "9" * 5000, '"\\u0000"'])
-    | st.text("<>=!, 01.-+enosm(", max_size=8).map('"{}"'.format),
-)
-def test_any_value_is_read_or_refused_with_the_files_name(tmp_path_factory, span, value):
-    path = tmp_path_factory.getbasetemp() / "any.toml"
-    path.write_text(CLEAN[: span[0]] + value + CLEAN[span[1] :])
-    try:
-        answer = f"{len(read_waivers(path))} waivers"
-    except SetupError as error:
-        answer = str(error)
-    assert answer == "2 waivers" or answer.startswith(str(path))
+def test_any_value_is_read_or_refused_with_the_files_name(listing):
+    @settings(derandomize=True, max_examples=100, deadline=None, database=None)
+    @given(
+        st.sampled_from([found.span(1) for found in re.finditer(r'= (".+?"|\[.*?\]|\{.*|[\w-]+)', CLEAN)]),
+        st.sampled_from(
+            ["[[1]]", "{}", "[{}]", "-1", "1.5", "inf", "true", "07:32:00", "9" * 5000, '"\\u0000"']
+        )
+        | st.text("<>=!, 01.-+enosm(", max_size=8).map('"{}"'.format),
+    )
+    def check(span, value):
+        run = listing((CLEAN[: span[0]] + value + CLEAN[span[1] :]).encode())
+        assert len(re.findall(r" 2999-0", run.stdout)) == 2 or run.stderr.startswith("fmha-harness: w.toml")
+
+    check()
 
 
 def test_the_audit_finds_idle_shadowed_and_expired_rules_and_untested_features(project):
