@@ -65,18 +65,6 @@ def decide(case: Case, rules: Iterable[Rule], device: Device, context: Mapping[s
     return _go_on(Decision(case, device), rules, context)
 
 
-def decide_each(questions: Sequence[Question]) -> Iterator[Decision]:
-    """Decides questions that differ only in their device. Leading rules that can't see it are asked once."""
-    case, rules, device, context = questions[0]
-    blind = next((index for index, rule in enumerate(rules) if rule.sees_device), len(rules))
-    start, rest = decide(case, rules[:blind], device, context), rules[blind:]
-    if any(step.effect == "mock" for step in start.steps):
-        start, rest = Decision(case, device), rules
-    for _, _, device, context in questions:
-        decision = Decision(start.case, device, start.steps[:], start.stop, start.xfails[:], start.stand_in)
-        yield decision if start.stop else _go_on(decision, rest, context)
-
-
 def hear_all(question: Question) -> Iterator[tuple[Rule, list[Step]]]:
     """What each rule says, or would have said had no earlier one ended the matter."""
     decision = Decision(question.case, question.device)
