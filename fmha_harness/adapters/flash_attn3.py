@@ -1,11 +1,16 @@
 """FlashAttention-3, built from the `hopper` folder of flash-attention: dense, packed and paged."""
 
+import inspect
+
 import flash_attn_interface
 from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window
 from fmha_harness.adapters._flash import answer, longest, options
+
+_HAS_LSE = "return_attn_probs" in inspect.signature(flash_attn_interface.flash_attn_func).parameters
+"""Up to v2.8.3, only the function for a KV cache returns it."""
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -15,10 +20,18 @@ def _refusal(case: FmhaArgs) -> str | None:
         return "this adapter takes dv = d, or 192 and 128"
     if case.backward and (case.chunk_size or case.chunked_attention_size):
         return "flash-attn 3 has no backward pass for chunks"
+    if case.backward and case.head_dim > 192:
+        return "flash-attn 3 has no deterministic backward pass above d = 192"
     return None
 
 
-@kernel(layout="bshd", devices="cuda", refuses=_refusal)
+def _unpaged_refusal(case: FmhaArgs) -> str | None:
+    if case.save_softmax and not _HAS_LSE:
+        return "this flash-attn 3 has no return_attn_probs; flash-attn3-paged tests its LSE"
+    return _refusal(case)
+
+
+@kernel(layout="bshd", devices="cuda", refuses=_unpaged_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -34,13 +47,13 @@ def attention(
         *(q, k, v),
         attention_chunk=chunk_size or 0,
         deterministic=True,  # of the backward pass
-        return_attn_probs=return_lse,
+        **({"return_attn_probs": True} if return_lse else {}),
         **options(scale, softcap, causal, window),
     )
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", refuses=_refusal)
+@kernel(devices="cuda", refuses=_unpaged_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -58,7 +71,7 @@ def varlen(
         *(q, k, v, cu_seqlens_q, cu_seqlens_kv, longest(cu_seqlens_q), longest(cu_seqlens_kv)),
         attention_chunk=chunk_size or 0,
         deterministic=True,
-        return_attn_probs=return_lse,
+        **({"return_attn_probs": True} if return_lse else {}),
         **options(scale, softcap, causal, window),
     )
     return answer(result, return_lse)

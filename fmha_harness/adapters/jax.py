@@ -1,5 +1,6 @@
 """`jax.nn.dot_product_attention`, as XLA compiles it."""
 
+import inspect
 import math
 import os
 from typing import Any
@@ -14,15 +15,18 @@ from fmha_harness.adapters._band import Window, band, band_mask
 
 # JAX would take three quarters of a GPU's memory at once, and leave the oracle too little.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_HAS_LSE = "return_residual" in inspect.signature(jax.nn.dot_product_attention).parameters
 _compiled = jax.jit(
     jax.nn.dot_product_attention,
-    static_argnames=("scale", "is_causal", "local_window_size", "return_residual"),
+    static_argnames=("scale", "is_causal", "local_window_size", *["return_residual"] * _HAS_LSE),
 )
 
 
 def _refusal(case: FmhaArgs) -> str | None:
     if case.head_dim_v not in (None, case.head_dim):
         return "JAX needs dv = d"
+    if case.save_softmax and not _HAS_LSE:
+        return "JAX returns the LSE only from 0.8.1"
     if case.save_softmax and case.precision != "fp32":
         return "JAX returns the LSE in the type of its inputs, not in fp32"
     return None
@@ -55,7 +59,7 @@ def attention(
         mask, options["is_causal"] = visible, False
     elif window:
         options["local_window_size"] = tuple(keys if side is None else side for side in window)
-    if return_lse:  # older releases lack the argument
+    if return_lse:
         options["return_residual"] = True
     bias = None if alibi_slopes is None else _alibi(alibi_slopes, queries, keys)
     arrays = [t if t is None else jax.dlpack.from_dlpack(t.contiguous()) for t in (q, k, v, bias, mask)]

@@ -123,7 +123,7 @@ def _lookup(mask: Tensor) -> Callable[..., Tensor]:
 
 
 def _on_cpu(case: FmhaArgs) -> bool:
-    return case.force_cpu or not torch.accelerator.is_available()
+    return case.force_cpu or case.torch_device == "cpu" or not torch.accelerator.is_available()
 
 
 def _refusal(case: FmhaArgs) -> str | None:

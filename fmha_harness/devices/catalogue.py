@@ -20,16 +20,30 @@ _ROWS = (
     ("Xavier", 72, None, 96, _TURING),
     ("T4", 75, 16, 64, _TURING),
     ("A100", 80, 80, 163, _AMPERE),
+    ("A800", 80, 80, 163, _AMPERE),
+    ("A30", 80, 24, 163, _AMPERE),
     ("A10", 86, 24, 99, _AMPERE),
+    ("A10G", 86, 24, 99, _AMPERE),
+    ("A40", 86, 48, 99, _AMPERE),
+    ("RTX A6000", 86, 48, 99, _AMPERE),
     ("RTX 3090", 86, 24, 99, _AMPERE),
     ("Orin", 87, None, 163, _AMPERE),
     ("L4", 89, 24, 99, _ADA),
+    ("L40", 89, 48, 99, _ADA),
     ("L40S", 89, 48, 99, _ADA),
     ("RTX 4090", 89, 24, 99, _ADA),
+    ("RTX 6000 Ada", 89, 48, 99, _ADA),
     ("H100", 90, 80, 227, _ADA),
     ("H200", 90, 141, 227, _ADA),
+    ("GH200", 90, 96, 227, _ADA),
+    ("H800", 90, 80, 227, _ADA),
+    ("H20", 90, 96, 227, _ADA),
     ("B200", 100, 180, 227, _BLACKWELL),
+    ("GB200", 100, 186, 227, _BLACKWELL),
     ("B300", 103, 268, 227, _BLACKWELL),
+    ("GB300", 103, 278, 227, _BLACKWELL),
+    ("Rubin", 107, None, 227, _BLACKWELL),
+    ("Thor", 110, None, 227, _BLACKWELL),
     ("RTX 5090", 120, 32, 99, _BLACKWELL),
     ("RTX PRO 6000", 120, 96, 99, _BLACKWELL),
     ("GB10", 121, 120, 99, _BLACKWELL),
@@ -42,6 +56,8 @@ CATALOGUE = tuple(
 _BY_CAP = {device.compute_cap: device for device in reversed(CATALOGUE)}
 ARCHITECTURES = tuple(sorted(_BY_CAP))
 _ALIASES = {"xdna": "amdnpu", "amdxdna": "amdnpu", "ai100": "qualcommai100", "inferentia1": "inferentia"}
+_HOST_MEMORY_IN_NAME = {"GH200"}
+"""`GH200 480GB` names the memory of its CPU."""
 _CAPABILITY = re.compile(r"(?:sm)?([1-9][0-9]?)\.?([0-9])[af]?")
 
 
@@ -57,7 +73,7 @@ def detected_gpu(name: str, compute_cap: int, memory: int | None, uuid: str) -> 
 
 
 def find_device(name: str | int | float | Device) -> Device:
-    """Takes `sm80`, `SM_80`, `80`, `8.0`, `A100`, `rtx-4090`, `tpu-v5e` or `cpu`."""
+    """Takes `sm80`, `SM_80`, `80`, `8.0`, `A100`, `rtx-4090`, `NVIDIA A100-SXM4-40GB` or `tpu-v5e`."""
     if isinstance(name, Device):
         return name
     key = _key(str(name))
@@ -67,10 +83,23 @@ def find_device(name: str | int | float | Device) -> Device:
     for device in (CPU, *CATALOGUE, *ACCELERATORS):
         if _key(device.name) == key:
             return device
+    if variant := _variant(str(name).strip()):
+        return variant
     names = [device.name for device in (*CATALOGUE, *ACCELERATORS)] + [f"sm{cap}" for cap in ARCHITECTURES]
     raise HarnessError(
         f"unknown device {str(name)[:80]!r}; {suggest(name, names)} (or give a capability, as sm80 or 8.0)"
     )
+
+
+def _variant(name: str) -> Device | None:
+    """A model with its form and size, as `nvidia-smi` prints it."""
+    models = [model for model in CATALOGUE if _is_named(name.replace("_", " "), model)]
+    if len(models) != 1 or not re.fullmatch(r"[\w .-]{1,80}", name):
+        return None
+    size = re.search(r"\b([0-9]+) ?GB?\b", name.replace("_", " "), re.IGNORECASE)
+    if size and models[0].name not in _HOST_MEMORY_IN_NAME:
+        return replace(models[0], name=name, memory=int(size[1]) * GIB)
+    return replace(models[0], name=name)
 
 
 def is_architecture(name: str) -> bool:
@@ -80,8 +109,12 @@ def is_architecture(name: str) -> bool:
 
 def is_model(device: Device, model: Device) -> bool:
     """Whether a device is of a catalogued model: `NVIDIA A100-SXM4-40GB` is an A100, but no A10."""
-    named = re.search(rf"\b{re.escape(model.name)}\b", device.name, re.IGNORECASE)
-    return device.compute_cap == model.compute_cap and named is not None
+    return device.compute_cap == model.compute_cap and _is_named(device.name, model)
+
+
+def _is_named(name: str, model: Device) -> bool:
+    words = r"[\s_-]+".join(map(re.escape, re.split(r"[\s_-]+", model.name)))
+    return re.search(rf"\b{words}\b", name, re.IGNORECASE) is not None
 
 
 def _key(name: str) -> str:

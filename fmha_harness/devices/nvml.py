@@ -12,6 +12,7 @@ import pynvml
 
 from fmha_harness.devices.catalogue import detected_gpu
 from fmha_harness.devices.device import CPU, Device
+from fmha_harness.devices.order import in_cuda_order
 from fmha_harness.devices.visibility import Board, visible
 
 
@@ -61,7 +62,11 @@ def detect() -> Machine:
     finally:
         _optional(pynvml.nvmlShutdown)
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = [gpu for gpu in visible(boards, setting) if gpu.is_gpu]
+    if (ordered := in_cuda_order(boards)) is None:
+        notes.append(
+            "CUDA's order of these GPUs is not known; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or give UUIDs"
+        )
+    gpus = [gpu for gpu in visible(ordered or boards, setting) if gpu.is_gpu]
     if not gpus and not notes:
         notes.append(
             f"CUDA_VISIBLE_DEVICES={setting!r} hides every GPU" if boards else "the driver has no GPU"

@@ -27,6 +27,7 @@ def refuses(case: FmhaArgs) -> str | None:
     limits = (
         (max(case.head_dim, case.head_dim_v or 0) > 256, "its kernels stop at d = 256"),
         (case.scale_bmm1 == 0, "it takes a scale of 0 to mean the default"),
+        (case.softcap and (case.alibi or case.alibi_non_causal), "it builds no softcap beside a bias"),
         ((case.tokens_per_block or 0) % _PAGE, f"its pages are multiples of {_PAGE} tokens"),
         (any(0 in group for group in sequence_groups(case)), "some of its versions take no empty sequence"),
     )

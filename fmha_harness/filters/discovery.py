@@ -7,7 +7,9 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import pkgutil
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -27,6 +29,8 @@ def export_rules(namespace: dict[str, Any]) -> list[str]:
 def load_rules(folder: Path) -> list[Rule]:
     """Every rule in the folder, in the order of file names and then of definition."""
     try:
+        if folder.is_dir():
+            os.listdir(folder)  # pkgutil would take an unreadable folder for an empty one
         name = _package_name(folder)
         if name not in sys.modules:
             _import_package(name, folder)
@@ -34,7 +38,7 @@ def load_rules(folder: Path) -> list[Rule]:
     except SetupError:
         raise
     except (Exception, SystemExit) as error:
-        raise SetupError(f"the rules can't be loaded: {_describe(error, folder)}; mend that file") from None
+        raise _unloadable(error, folder / "__init__.py") from None
 
 
 def _package_name(folder: Path) -> str:
@@ -74,7 +78,12 @@ def _scan(package: str, path: list[str]) -> dict[str, Any]:
     for file in sorted(info.name for info in pkgutil.iter_modules(path)):
         if file.startswith(("_", "test_", "conftest")):
             continue
-        module = importlib.import_module(f"{package}.{file}")
+        try:
+            module = importlib.import_module(f"{package}.{file}")
+        except SetupError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _unloadable(error, Path(path[0], f"{file}.py")) from None
         for name, value in vars(module).items():
             defined_here = inspect.isfunction(value) and value.__module__ == module.__name__
             if name.startswith("_") or not (defined_here or isinstance(value, Rule)):
@@ -89,9 +98,12 @@ def _scan(package: str, path: list[str]) -> dict[str, Any]:
     return found
 
 
-def _describe(error: BaseException, folder: Path) -> str:
-    if isinstance(error, SyntaxError):
-        return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(folder)]
-    place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else str(folder)
-    return f"{place}: {type(error).__name__}: {error}"
+def _unloadable(error: BaseException, file: Path) -> SetupError:
+    """`file` was being imported. It is to blame unless the error knows of a line in its folder."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{f.filename}:{f.lineno}" for f in frames if Path(f.filename).is_relative_to(file.parent)]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append(f"{error.filename}:{error.lineno}")
+    cause = f"{type(error).__name__}: {error.msg if isinstance(error, SyntaxError) else error}"
+    fix = "save that file as UTF-8" if re.search("null bytes|decode|UTF-8", cause) else "mend that file"
+    return SetupError(f"the rules can't be loaded: {places[-1] if places else file}: {cause}; {fix}")

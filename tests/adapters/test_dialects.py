@@ -30,7 +30,8 @@ def test_cases_become_composable_kernels_flags(project):
         "window=(None, 5)": "-mask=b:-1,5",
         "window=(0, 5), causal=True": "-mask=b:0,0",
         "sliding_window_size=16": "-mask=b:15,0",
-        "alibi=True, softcap=30.0, scale_bmm1=0.5": "-bias=a -mask=b -logits_soft_cap=30.0 -scale_s=0.5",
+        "alibi=True, scale_bmm1=0.5": "-bias=a -mask=b -scale_s=0.5",
+        "softcap=30.0": "-logits_soft_cap=30.0",
         "save_softmax=True, dropout_p=0.25, seed=7, runs=3": "-lse=1 -p_drop=0.25 -seed=7 -repeat=3 -v=1",
         "layout='paged_kv', tokens_per_block=256": "-page_block_size=256",
         "use_tma=True, extra_flags=('-num_splits=4',)": "-num_splits=4",
@@ -48,6 +49,7 @@ def test_what_a_dialect_cannot_say_is_skipped_even_without_rules(project):
         "sinks=True": "no flag for sinks",
         "chunk_size=16": "no flag for chunk_size",
         "precision='int8'": "no int8",
+        "alibi=True, softcap=30.0": "no softcap beside a bias",
         "scale_bmm1=0.0": "scale of 0",
         "layout='paged_kv', tokens_per_block=64": "multiples of 128",
     }

@@ -23,14 +23,18 @@ CASES = {
     "causal window": {"window": (0, 3), "causal": True},
     "right": {"window": (None, 1)},
     "alibi": {"alibi_non_causal": True},
+    "causal alibi": {"alibi": True, "save_softmax": True, "q_lens": (3, 3), "kv_lens": (9, 2)},
+    "local alibi": {"alibi": True, "save_softmax": True, "window": (2, 0)},
+    "wide alibi": {"alibi_non_causal": True, "save_softmax": True, "window": (9, 0)},
     "chunk": {"chunk_size": 4},
     "dv": {"head_dim": 192, "head_dim_v": 128},
     "pages": {"seq_len": 515, "q_lens": (1, 2), "kv_lens": (512, 515)},
 }
+ALIBI = {name for name in CASES if "alibi" in name}
 LACKS = {
     "flash-attn2": {"chunk", "dv"},
-    "flash-attn3": {"alibi"},
-    "flashinfer": {"right", "alibi", "chunk"},
+    "flash-attn3": ALIBI,
+    "flashinfer": {"right", "chunk", *ALIBI},
 }
 VARIANTS = [
     *(
@@ -83,6 +87,55 @@ def test_a_library_with_another_convention_fails(on_standin, monkeypatch):
 
     monkeypatch.setattr(standin, "flash_attn_func", exclusive_window)
     assert "FAILED" in execute(subject, case("local").to_flags()).stdout
+
+
+def test_flash_attn3_is_not_asked_for_what_it_lacks(on_standin, monkeypatch):
+    standin = importlib.import_module("flash_attn_interface")
+    newer = standin.flash_attn_func
+
+    def released(q, k, v, softmax_scale, causal, window_size, attention_chunk, softcap, deterministic):
+        return newer(q, k, v, softmax_scale, causal, window_size=window_size, softcap=softcap)
+
+    monkeypatch.setattr(standin, "flash_attn_func", released)
+    subject = on_standin("flash-attn3")
+    assert execute(subject, case("scale").to_flags()).code == 0
+    assert "no return_attn_probs" in subject.refusal(case("causal"))
+    assert "above d = 192" in subject.refusal(FmhaArgs(head_dim=256, backward=True))
+    assert subject.refusal(FmhaArgs(head_dim=192, backward=True)) is None
+
+
+def test_an_older_jax_loads_and_is_asked_for_no_lse(project):
+    project.write(
+        "jax.py",
+        """
+        import inspect, types
+
+        def attention(query, key, value, bias, mask, *, scale, is_causal, local_window_size): ...
+
+        def jit(function, static_argnames):
+            inspect.signature(function).bind_partial(**dict.fromkeys(static_argnames))
+
+        nn, default_backend = types.SimpleNamespace(dot_product_attention=attention), lambda: "cpu"
+        """,
+    )
+    assert "only from 0.8.1" in project.cli("run", "jax", "-x-fp32", "-save-softmax").stderr
+
+
+@pytest.mark.slow
+def test_flex_knows_that_it_was_sent_to_the_cpu(project):
+    project.write(
+        "beside_a_gpu.py",
+        """
+        import torch
+        from fmha_harness.adapters.torch_flex import attention
+
+        torch.accelerator.is_available = lambda: True
+        """,
+    )
+    run = project.cli(
+        "run", "beside_a_gpu.py:attention", "-b", "1", "-s", "8", "-x-device", "cpu", "-x-backward"
+    )
+    assert "no backward pass on a CPU" in run.stderr
 
 
 def test_without_a_gpu_the_error_says_so(project, monkeypatch):

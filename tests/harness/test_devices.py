@@ -1,6 +1,8 @@
 """Detection with the real pynvml, against a fake driver library."""
 
+import os
 import re
+import subprocess
 
 import pytest
 
@@ -37,6 +39,30 @@ def test_cuda_visible_devices(project, fake_gpus, monkeypatch, setting, uuids):
     if setting is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     assert re.findall(r"(?:GPU|MIG)-\w+$", project.cli("devices").stdout, re.MULTILINE) == uuids.split()
+
+
+def test_an_index_counts_as_cuda_does_unless_the_order_is_the_buss(project, fake_gpus, monkeypatch):
+    slow, fast = (f"GPU-{digit * 8}-{digit * 4}-{digit * 4}-{digit * 4}-{digit * 12}" for digit in "12")
+    fake_gpus(f"Tesla T4,75,16384,{slow}", f"NVIDIA H100,90,81920,{fast}")
+    project.write(
+        "cuda.cpp",
+        """
+        #include <cstring>
+        extern "C" {
+        int cuInit(unsigned) { return 0; }
+        int cuDeviceGetCount(int* count) { *count = 2; return 0; }
+        int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return 0; }
+        int cuDeviceGetUuid(char* uuid, int device) { std::memset(uuid, device ? 0x11 : 0x22, 16); return 0; }
+        }
+        """,
+    )
+    compiler = os.environ.get("CXX", "c++").split()
+    subprocess.run([*compiler, "-shared", "-fPIC", "cuda.cpp", "-o", "libcuda.so.1"], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(project.path), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    for order, uuid in (("FASTEST_FIRST", fast), ("PCI_BUS_ID", slow)):
+        monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+        assert re.findall(r"GPU-[\w-]+", project.cli("devices").stdout) == [uuid]
 
 
 def test_memory_is_the_instances_or_unknown_and_a_lost_gpu_hides_no_other(project, fake_gpus):
@@ -90,7 +116,19 @@ def test_the_bundled_kernel_on_a_gpu_box(project, fake_gpus, cuda, warned, outco
 
 @pytest.mark.parametrize(
     ("names", "cap"),
-    [(["sm80", "SM_80", "8.0", "80", "a100"], 80), (["10.0", "sm100", "B200"], 100), (["rtx-4090"], 89)],
+    [
+        (["sm80", "SM_80", "8.0", "80", "a100", "NVIDIA A100-SXM4-40GB", "NVIDIA A100 80GB PCIe"], 80),
+        (["10.0", "sm100", "B200", "NVIDIA GB200"], 100),
+        (["rtx-4090", "NVIDIA GeForce RTX 4090 D", "NVIDIA RTX 6000 Ada Generation"], 89),
+        (["NVIDIA H100 80GB HBM3", "NVIDIA GH200 480GB", "NVIDIA H20", "NVIDIA H200 NVL"], 90),
+        (["NVIDIA RTX PRO 6000 Blackwell Server Edition"], 120),
+    ],
 )
 def test_names_of_a_mock(names, cap):
     assert {find_device(name).compute_cap for name in names} == {cap}
+
+
+def test_a_mock_has_the_memory_that_its_name_says():
+    names = ("NVIDIA A100-SXM4-40GB", "Tesla V100-SXM2-16GB", "NVIDIA GH200 480GB")
+    assert [find_device(name).memory >> 30 for name in names] == [40, 16, 96]
+    assert all(find_device(name).precisions for name in ("sm107", "sm110"))

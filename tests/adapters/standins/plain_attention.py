@@ -5,7 +5,7 @@ import math
 import torch
 
 
-def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0):
+def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, longest=0):
     """One sequence, as [tokens, heads, dim]. A side of -1 is open. The LSE is [heads, tokens]."""
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
@@ -14,10 +14,12 @@ def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0):
     position, key = torch.arange(len(q))[:, None] + len(k) - len(q), torch.arange(len(k))
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)
+    left, right = window[0], 0 if causal else window[1]
     if slopes is not None:
         assert slopes.dtype == torch.float32
-        scores = scores - slopes.double()[:, None, None] * (position - key).abs()
-    left, right = window[0], 0 if causal else window[1]
+        # flash-attn 2's causal kernel leaves the row out of it, which the softmax can't tell
+        is_causal = right == 0 and (left < 0 or left >= longest)
+        scores = scores - slopes.double()[:, None, None] * (-key if is_causal else (position - key).abs())
     hidden = ((left >= 0) & (key < position - left)) | ((right >= 0) & (key > position + right))
     if chunk:
         hidden |= key // chunk != position // chunk
@@ -40,6 +42,7 @@ def gather(pool, table, lengths):
 
 def flash(qs, ks, vs, *options, packed):
     """A batch, with flash-attn's LSE: +inf for a row that sees nothing."""
-    outs, lses = zip(*(attend(*qkv, *options) for qkv in zip(qs, ks, vs, strict=True)), strict=True)
+    members, longest = zip(qs, ks, vs, strict=True), max(map(len, ks))
+    outs, lses = zip(*(attend(*qkv, *options, longest=longest) for qkv in members), strict=True)
     out, lse = (torch.cat(outs), torch.cat(lses, 1)) if packed else (torch.stack(outs), torch.stack(lses))
     return out, lse.masked_fill(lse == -math.inf, math.inf)
