@@ -11,8 +11,8 @@ _NVIDIAS = frozenset(flag for flag in FmhaArgs.table.flags if flag.startswith("-
 
 def case_flags(case: Case) -> list[str]:
     case = case.as_fmha()
-    if earlier := getattr(case, "after", None):
-        case = case._replace(after=tuple(" ".join(_ours(flags.split())) for flags in earlier))
+    if case.after:
+        case = case._replace(after=tuple(" ".join(_ours(flags.split())) for flags in case.after))
     return _ours(case.to_flags())
 
 

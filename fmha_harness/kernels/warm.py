@@ -121,7 +121,7 @@ class WarmKernel(Kernel):
         if case.skip_checks and self._watches and self.can_use_gpu:
             self._watches = False  # the GPU's profiler stays attached, and would slow what is now timed
             self.close()
-        if self._is_shrinking and (self._hunts.found or getattr(case, "after", None)):
+        if self._is_shrinking and (self._hunts.found or case.as_fmha().after):
             return self._launch_fresh(flags)
         session = self._warm()
         reading = self._launch(session, flags)

@@ -52,7 +52,7 @@ def _attempt(subject: Subject, flags: Sequence[str], witness: Witness) -> Answer
             return _unrecognized(case.extra_flags[0])
         if reason := refusal(subject, case):
             return unsupported(reason)
-        for earlier in getattr(case, "after", None) or ():
+        for earlier in case.after or ():
             # Only its calls matter, unless it was never made, or has left the process of no use.
             answer = execute(subject, earlier.split())
             if answer.spent or answer.code == 255:
@@ -65,7 +65,7 @@ def _attempt(subject: Subject, flags: Sequence[str], witness: Witness) -> Answer
     except SetupError:
         raise
     except KernelRaised as raised:
-        return kernel_raised(subject, raised.__cause__ or raised)
+        return kernel_raised(subject, raised)
     except Exception as error:
         return oracle_raised(subject, error)
 

@@ -11,7 +11,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.kernels.dialect import Reading
 from fmha_harness.kernels.protocol import Answer
 from fmha_harness.kernels.worker.ownership import is_kernels
-from fmha_harness.oracle.subject import Subject, synchronize
+from fmha_harness.oracle.subject import KernelRaised, Subject, synchronize
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
@@ -24,9 +24,11 @@ _DEVICE_ERROR = re.compile(
 )
 
 
-def without_result(outcome: Outcome, code: int, text: str, *, spent: bool = False) -> Answer:
+def without_result(
+    outcome: Outcome, code: int, text: str, *, spent: bool = False, hint: str | None = None
+) -> Answer:
     text = printable(text)
-    reading = Reading(outcome, text.partition("\n")[0], text.rstrip(), exit_code=code)
+    reading = Reading(outcome, text.partition("\n")[0], text.rstrip(), exit_code=code, hint=hint)
     return Answer(reading, stderr=text, spent=spent)
 
 
@@ -34,7 +36,8 @@ def unsupported(reason: str) -> Answer:
     return without_result(Outcome.UNSUPPORTED, -signal.SIGABRT, f"Unsupported config: {reason}")
 
 
-def kernel_raised(subject: Subject, error: BaseException) -> Answer:
+def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
+    error = raised.__cause__ or raised
     summary, trace = _summary(error), _trace(error, _from_kernel(error.__traceback__))
     if isinstance(error, NotImplementedError):
         return unsupported(summary)
@@ -42,14 +45,13 @@ def kernel_raised(subject: Subject, error: BaseException) -> Answer:
         return without_result(Outcome.OOM, 1, f"out of memory: {summary}\n{trace}", spent=True)
     if _DEVICE_ERROR.search(summary) or _device_is_broken(subject):
         return without_result(Outcome.CRASH, 1, f"CUDA error: {summary}\n{trace}", spent=True)
-    return without_result(Outcome.ERROR, 1, f"raised {summary}\n{trace}")
+    advice = f"Hint..........: {raised.hint}" if raised.hint else ""
+    return without_result(Outcome.ERROR, 1, f"raised {summary}\n{trace}{advice}", hint=raised.hint)
 
 
 def oracle_raised(subject: Subject, error: Exception) -> Answer:
     """Each call of the kernel waits for the device, so even a device's error here is not the kernel's."""
     summary, trace = _summary(error), _trace(error, error.__traceback__)
-    if isinstance(error, NotImplementedError) and "@kernel(" in summary:  # the oracle's own refusal
-        return unsupported(summary)
     if _is_out_of_memory(error):
         text = f"out of memory: in the harness's oracle, not in the kernel: {summary}\n{trace}"
         return without_result(Outcome.OOM, 1, text, spent=True)

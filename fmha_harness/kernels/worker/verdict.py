@@ -44,9 +44,9 @@ def verdict(problem: Problem, result: Examination | None, times: Sequence[float]
         metrics={name: float(value) for name, value in metrics.items() if math.isfinite(value)},
         device=device,
         exit_code=int(outcome.fails),
-        allows=list(getattr(result, "allows", ())),
-        needed=list(getattr(result, "needed", ())),
-        hint=getattr(result, "hint", None) or None,
+        allows=result.allows if result else [],
+        needed=result.needed if result else [],
+        hint=result.hint if result else None,
     )
     return Answer(reading, stdout, stderr, fault=result.fault.kind if result and result.fault else None)
 
@@ -93,11 +93,11 @@ def _evidence(result: Examination, reason: str) -> Lines:
         ("Recipe error", evidence.recipe_error is not None and f"{evidence.recipe_error:.4g}"),
         ("Gradients", " ".join(evidence.gradients)),
         ("Dropped", evidence.dropped and f"{evidence.dropped[0]} of {evidence.dropped[1]} weights"),
-        ("Allows", " ".join(getattr(result, "allows", ()))),
-        ("Needed", " ".join(getattr(result, "needed", ()))),
+        ("Allows", " ".join(result.allows)),
+        ("Needed", " ".join(result.needed)),
         ("Fault", fault and f"{fault.kind} in probe {evidence.probes[-1]}"),
         ("Reason", fault and reason),
         *(("Also", detail) for detail in (fault.details if fault else ())),
-        ("Hint", getattr(result, "hint", None)),
+        ("Hint", result.hint),
     ]
     return lines + [(label, value) for label, value in optional if value]
