@@ -17,9 +17,8 @@ from fmha_harness.kernels.dialect_file import find_dialect
 from fmha_harness.kernels.envelope import sealed
 from fmha_harness.kernels.names import absolute
 from fmha_harness.kernels.protocol import Answer, Reply, Unusable
-from fmha_harness.kernels.resolve import is_for_oracle
-from fmha_harness.kernels.worker.loader import load
-from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.kernels.resolve import is_for_oracle, require_isolable
+from fmha_harness.kernels.worker.loader import load_traced
 from fmha_harness.project import current_root
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
@@ -31,6 +30,7 @@ _DIGEST = re.compile(r"-(\w*?)[x_][0-9a-f]{8}(?=-|$)")
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--reply", metavar="SEAL", help=argparse.SUPPRESS)  # how --wrap gets the result back
+    add("--isolate", action="store_true", help="run the kernel in a process without the oracle")
     add("kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function or lib.so")
     add(
         "flags",
@@ -46,7 +46,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    """The kernel runs in this very process, where a debugger or a sanitizer can see it."""
+    """Unless it is isolated, the kernel runs in this very process, where a debugger can see it."""
+    if "--isolate" in args.flags:
+        args.isolate, args.flags = True, [flag for flag in args.flags if flag != "--isolate"]
+    if args.isolate:
+        require_isolable(args.kernel, Path.cwd())
     case = _case_of(args.flags[0]) if args.flags and _ID.match(args.flags[0]) else None
     if not is_for_oracle(args.kernel, Path.cwd()):
         _become_binary(absolute(args.kernel, Path.cwd()), case, args.flags)
@@ -61,27 +65,30 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
-    provenance = Provenance() if args.reply else None
     stdout = os.fdopen(os.dup(1), "wb", buffering=0)  # the kernel may redirect its own
 
-    def reply(body: Answer | Unusable) -> None:
-        if provenance:
+    def reply(body: Answer | Unusable, loaded: list[bytes]) -> None:
+        if args.reply:
             sys.stdout.flush()
-            stdout.write(sealed(args.reply, Reply(1, body, provenance.new_files())))
+            stdout.write(sealed(args.reply, Reply(1, body, loaded)))
 
     with stdout:
         try:
-            subject = load(args.kernel, Path.cwd())
+            subject, provenance = load_traced(
+                args.kernel, Path.cwd(), isolate=args.isolate, private=[stdout.fileno()]
+            )
             from fmha_harness.kernels.worker.execute import execute as answer_for
 
-            answer = answer_for(subject, flags)
+            answer = answer_for(subject, flags, watch=args.isolate and not args.reply)
         except SetupError as error:
-            reply(Unusable(printable(str(error))))
+            reply(Unusable(printable(str(error))), [])
             raise
-        reply(answer)
+        reply(answer, provenance.new_files())
     for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
         if text:
             print(text.rstrip(), file=stream, flush=True)
+    if answer.borrowed and args.isolate and not args.reply:
+        print(f"warning: it calls torch's own attention, {answer.borrowed}", file=sys.stderr)
     if answer.reading.outcome is Outcome.MISMATCH:
         from fmha_harness.kernels.worker.explain import explain
 

@@ -1,6 +1,7 @@
 """Turns a kernel's name into a kernel."""
 
 import os
+import sys
 from pathlib import Path
 
 from fmha_harness.errors import SetupError, suggest
@@ -15,14 +16,23 @@ from fmha_harness.project import current_root
 DEFAULT_KERNEL = "bin/fmha.exe"
 
 
-def resolve(name: str, base: Path, host: Host, *, dry_run: bool) -> Kernel:
+def resolve(name: str, base: Path, host: Host, *, dry_run: bool, isolate: bool = False) -> Kernel:
     """A relative path in `name` is taken from `base`."""
+    if isolate:
+        require_isolable(name, base)
     if is_for_oracle(name, base):
-        return WarmKernel(name, base, host, dry_run=dry_run)
+        return WarmKernel(name, base, host, dry_run=dry_run, isolate=isolate)
     path = absolute(name, base)
     if dialect := find_dialect(path.name, (base, current_root())):
         return DialectKernel(name, path, host, dry_run=dry_run, dialect=dialect)
     return BinaryKernel(name, path, host, dry_run=dry_run)
+
+
+def require_isolable(name: str, base: Path) -> None:
+    if is_library(name) or not is_for_oracle(name, base):
+        raise SetupError(f"--isolate is for Python kernels, and {name} is none; leave it out")
+    if sys.platform != "linux":
+        raise SetupError("--isolate needs Linux; leave it out")
 
 
 def is_for_oracle(name: str, base: Path) -> bool:

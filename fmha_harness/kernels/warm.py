@@ -31,6 +31,7 @@ from fmha_harness.kernels.process import Completed
 from fmha_harness.kernels.protocol import Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.python_sources import python_sources
 from fmha_harness.kernels.session import Session
+from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
@@ -203,6 +204,7 @@ class WarmKernel(Kernel):
         if self.claims is None:
             return None
         reason = refusal(case.as_fmha(), self.claims)
+        reason = reason or (isolation_refusal(case.as_fmha()) if self._options else None)
         if reason is None and self._refuses:
             with suppress(ProcessLost):  # the launch meets the same fate, and reports it in full
                 answer = self._warm().ask(Refusal, self.host.timeout, ask="refusal", flags=case_flags(case))

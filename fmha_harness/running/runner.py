@@ -254,7 +254,9 @@ class Runner:
         if key not in self._kernels:
             if self.wrapper and not dry_run:
                 self.wrapper.require_program()
-            self._kernels[key] = kernel = resolve(name, base, self.host, dry_run=dry_run)
+            self._kernels[key] = kernel = resolve(
+                name, base, self.host, dry_run=dry_run, isolate=self.settings.isolate
+            )
             enabled = [] if self.settings.disable_rules else self.project_rules
             self._automatic[kernel] = [rule for rule in enabled if rule.applies_to(kernel.names)]
         return self._kernels[key]

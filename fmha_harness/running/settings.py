@@ -106,6 +106,9 @@ class Settings:
     wrap: Annotated[
         str | None, Option(f"run each launch under a command, or {', '.join(PRESETS)}", "COMMAND")
     ] = None
+    isolate: Annotated[
+        bool, Option("run a Python kernel in a process without the oracle; this is no security sandbox")
+    ] = False
     min_passed: Annotated[
         int | None,
         Option(

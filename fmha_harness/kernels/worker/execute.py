@@ -81,5 +81,6 @@ def _run(subject: Subject, case: FmhaArgs, witness: Witness, *, verbose: bool) -
     with intercepted(subject, witness):
         result = None if case.skip_checks else examine(subject, problem)
     asked = case.skip_checks or case.runs or case.warm_up_runs is not None or not verbose
-    times = time_runs(subject, problem) if asked and not (result and result.fault) else []
+    is_telling = not (result and result.fault) and not getattr(subject, "is_isolated", False)
+    times = time_runs(subject, problem) if asked and is_telling else []
     return verdict(problem, result, times, verbose=verbose)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import re
 import signal
-import traceback
-from types import TracebackType
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.kernels.dialect import Reading
 from fmha_harness.kernels.protocol import Answer
-from fmha_harness.kernels.worker.ownership import is_kernels
+from fmha_harness.kernels.worker.traces import kernel_trace, trace_from
 from fmha_harness.oracle.subject import KernelRaised, Subject, synchronize
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
-_TRACE_END = 4000
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
 )
@@ -38,12 +35,13 @@ def unsupported(reason: str) -> Answer:
 
 def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
     error = raised.__cause__ or raised
-    summary, trace = _summary(error), _trace(error, _from_kernel(error.__traceback__))
+    # One from an isolated kernel brings its trace, and the state of its device, with it.
+    summary, trace = _summary(error), getattr(error, "kernel_trace", None) or kernel_trace(error)
     if isinstance(error, NotImplementedError):
         return unsupported(summary)
     if _is_out_of_memory(error):
         return without_result(Outcome.OOM, 1, f"out of memory: {summary}\n{trace}", spent=True)
-    if _DEVICE_ERROR.search(summary) or _device_is_broken(subject):
+    if _DEVICE_ERROR.search(summary) or getattr(error, "broke_device", False) or _device_is_broken(subject):
         return without_result(Outcome.CRASH, 1, f"CUDA error: {summary}\n{trace}", spent=True)
     advice = f"Hint..........: {raised.hint}" if raised.hint else ""
     return without_result(Outcome.ERROR, 1, f"raised {summary}\n{trace}{advice}", hint=raised.hint)
@@ -51,7 +49,7 @@ def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
 
 def oracle_raised(subject: Subject, error: Exception) -> Answer:
     """Each call of the kernel waits for the device, so even a device's error here is not the kernel's."""
-    summary, trace = _summary(error), _trace(error, error.__traceback__)
+    summary, trace = _summary(error), trace_from(error, error.__traceback__)
     if _is_out_of_memory(error):
         text = f"out of memory: in the harness's oracle, not in the kernel: {summary}\n{trace}"
         return without_result(Outcome.OOM, 1, text, spent=True)
@@ -61,19 +59,6 @@ def oracle_raised(subject: Subject, error: Exception) -> Answer:
 
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(printable(str(error)).split())[:500]}"
-
-
-def _from_kernel(frames: TracebackType | None) -> TracebackType | None:
-    while frames and not is_kernels(frames.tb_frame.f_globals):
-        frames = frames.tb_next
-    return frames
-
-
-def _trace(error: BaseException, frames: TracebackType | None) -> str:
-    trace = "".join(traceback.format_exception(type(error), error, frames))
-    if (excess := len(trace) - 2 * _TRACE_END) > 0:  # a compiler's error ends in pages of generated code
-        return f"{trace[:_TRACE_END]}\n[{excess} characters left out]\n{trace[-_TRACE_END:]}"
-    return trace
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -7,9 +7,11 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -17,8 +19,10 @@ from typing import TYPE_CHECKING, Any
 
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
+from fmha_harness.kernels.worker.provenance import Provenance
 
 if TYPE_CHECKING:
+    from fmha_harness.kernels.worker.isolation.link import Link
     from fmha_harness.oracle.subject import Subject
 
 _EXTRAS = {
@@ -42,8 +46,7 @@ _FIXES = {
 
 
 def load(name: str, base: Path) -> Subject:
-    """Any failure is one SetupError that says where it happened."""
-    try:
+    with loading(name):
         preload(oracle=True)
         from fmha_harness.oracle.subject import Subject
 
@@ -52,6 +55,29 @@ def load(name: str, base: Path) -> Subject:
 
             return LibrarySubject(absolute(name, base))
         return Subject(find_function(name, base))
+
+
+def load_traced(
+    name: str, base: Path, *, isolate: bool, private: Sequence[int]
+) -> tuple[Subject, Provenance | Link]:
+    """With what tells of the kernel's files. An isolated kernel gets none of the `private` descriptors."""
+    if not isolate:
+        provenance = Provenance()
+        return load(name, base), provenance
+    with loading(name):
+        preload(oracle=False)
+        from fmha_harness.kernels.worker.isolation.link import Link
+
+        link = Link(name, base, private)
+        from fmha_harness.kernels.worker.isolation.subject import IsolatedSubject
+    return IsolatedSubject(link), link
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Any failure is one SetupError that says where it happened."""
+    try:
+        yield
     except KeyboardInterrupt:
         raise
     except BaseException as error:
@@ -123,7 +149,8 @@ def _explain(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((ours, "<")) and "importlib" not in frame.filename
+        if not frame.filename.startswith((ours, "<"))
+        and not re.search("importlib|contextlib", frame.filename)
     ]
     place = f"{frames[0].filename}:{frames[0].lineno}: " if frames else ""
     return f"{place}{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -15,8 +15,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.protocol import Body, Description, Exported, Refusal, Reply, Request, Unusable
-from fmha_harness.kernels.worker.loader import load
-from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.kernels.worker.loader import load_traced
 from fmha_harness.wording import printable
 
 if TYPE_CHECKING:
@@ -27,25 +26,25 @@ def serve(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:
     faulthandler.enable()  # a segfault then shows the kernel's Python line
     os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=descriptor)
-    provenance, pid, number = Provenance(), os.getpid(), 0
+    pid, number = os.getpid(), 0
 
-    def send(body: Body) -> None:
+    def send(body: Body, loaded: list[bytes]) -> None:
         if os.getpid() != pid:  # a fork of the kernel's has found its way here
             os._exit(0)
         for stream in (sys.__stdout__, sys.__stderr__):
             if stream and not stream.closed:
                 stream.flush()
-        connection.sendall(msgspec.json.encode(Reply(number, body, provenance.new_files())) + b"\n")
+        connection.sendall(msgspec.json.encode(Reply(number, body, loaded)) + b"\n")
 
     try:
-        subject = load(name, base)
-        send(_describe(subject, provenance.versions()))
+        subject, provenance = load_traced(name, base, isolate=isolate, private=[descriptor])
+        send(_describe(subject, provenance.versions()), provenance.new_files())
         for line in connection.makefile("rb"):
             request = msgspec.json.decode(line, type=Request)
             number = request.number
-            send(_answer(subject, request, name, base))
+            send(_answer(subject, request, name, base), provenance.new_files())
     except SetupError as error:
-        send(Unusable(printable(str(error))))
+        send(Unusable(printable(str(error))), [])
 
 
 def _describe(subject: Subject, versions: dict[str, str]) -> Description:
@@ -78,6 +77,8 @@ def _answer(subject: Subject, request: Request, name: str, base: Path) -> Body:
         from fmha_harness.kernels.worker.explain import explain
 
         return explain(subject, request.flags)
+    if getattr(subject, "is_isolated", False):
+        raise SetupError("an isolated kernel can't be exported; leave out --isolate")
     from fmha_harness.kernels.worker.export import export
 
     export(subject, read_case(request.flags), name, base, Path(os.fsdecode(request.folder)))

@@ -1,0 +1,180 @@
+"""The kernel's process. Nothing here imports the oracle."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import torch
+from torch import Tensor
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.contract.claims import declaration_of
+from fmha_harness.contract.signature import named_parameters
+from fmha_harness.errors import HarnessError, SetupError
+from fmha_harness.kernels.worker.isolation.memory import Borrower
+from fmha_harness.kernels.worker.isolation.messages import (
+    Loaded,
+    Order,
+    Other,
+    Raised,
+    Refused,
+    Response,
+    Returned,
+    Values,
+)
+from fmha_harness.kernels.worker.loader import find_function, loading
+from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.kernels.worker.traces import kernel_trace
+from fmha_harness.kernels.worker.watch import watching
+from fmha_harness.wording import printable
+
+
+class KernelSide:
+    def __init__(self, connection: Connection, name: str, base: Path) -> None:
+        self._connection, self._name, self._base = connection, name, base
+        self._provenance, self._memory, self._pid = Provenance(), Borrower(), os.getpid()
+        self._marks: set[str] = set()
+        self._graph: tuple[list[Tensor], list[Tensor]] = ([], [])
+        """The outputs and the leaves of the last call."""
+
+    def serve(self) -> NoReturn:
+        self._respond(self._load)
+        while True:
+            try:
+                order: Order = pickle.loads(self._connection.recv_bytes())
+            except (EOFError, OSError):
+                os._exit(0)
+            self._respond(lambda: self._obey(order))  # noqa: B023 - it is called at once
+
+    def _respond(self, work: Callable[[], Loaded | Returned | Refused]) -> None:
+        self._marks = set()
+        try:
+            body: Loaded | Returned | Refused | Raised = work()
+        except BaseException as error:  # sys.exit too
+            base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            text, trace = printable(str(error)), printable(kernel_trace(error))
+            body = Raised(type(error).__name__, base.__name__, text, trace, _is_broken(), self._marks)
+        if os.getpid() != self._pid:  # the kernel forked, and both halves came back
+            os._exit(0)
+        for stream in (sys.__stdout__, sys.__stderr__):
+            if stream and not stream.closed:
+                stream.flush()
+        versions = self._provenance.versions() if isinstance(body, Loaded) else {}
+        response = Response(body, self._provenance.new_files(), versions, self._memory.take_freed())
+        self._connection.send_bytes(msgspec.msgpack.encode(response))
+
+    def _obey(self, order: Order) -> Returned | Refused:
+        self._memory.update(order.new_slots, order.released)
+        unpickler = _Unpickler(io.BytesIO(order.arguments))
+        unpickler.memory = self._memory
+        body: Returned | Refused = getattr(self, order.ask)(*unpickler.load())
+        return body
+
+    def _load(self) -> Loaded:
+        with loading(self._name):
+            self._function = find_function(self._name, self._base)
+            self._declaration = declaration = declaration_of(self._function)
+            objects = dict(declaration.claims.objects)
+            if code := [name for name, value in objects.items() if _literal(value) is None]:
+                raise HarnessError(
+                    f"its {code[0]}= is more than plain data, and the oracle would have to run the kernel's "
+                    "code; leave out --isolate"
+                )
+        parameters = [
+            (p.name, None if p.default is inspect.Parameter.empty else _literal(p.default) or "...")
+            for p in named_parameters(self._function)
+        ]
+        refuses = declaration.refuses is not None
+        return Loaded(declaration.claims.to_json(), repr(objects), declaration.unclaimed, parameters, refuses)
+
+    def refusal(self, case: FmhaArgs) -> Refused:
+        assert self._declaration.refuses
+        try:
+            reason = self._declaration.refuses(case)
+        except Exception as error:
+            raise SetupError(f"the kernel's `refuses` raised {error!r}; mend it") from None
+        return Refused(printable(str(reason)) if reason else None)
+
+    def forward(
+        self, qkv: Sequence[Tensor], features: dict[str, Any], seed: int | None, watch: bool
+    ) -> Returned:
+        self._graph, device = ([], []), qkv[0].device
+        tensors = {name: value for name, value in features.items() if isinstance(value, Tensor)}
+        leaves = [tensor for tensor in (*qkv, *tensors.values()) if tensor.requires_grad]
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+        with watching(self._marks, device) if watch else nullcontext():
+            result = _poisoned(qkv[0], lambda: self._function(*qkv, **features))
+        is_tuple = isinstance(result, tuple | list)
+        parts = list(result) if is_tuple else [result]
+        tied = {name: tensor for name, tensor in tensors.items() if tensor.grad_fn}
+        traced = [
+            part for part in (*parts, *tied.values()) if isinstance(part, Tensor) and part.requires_grad
+        ]
+        self._graph = (traced, leaves)
+        return Returned([*map(_plain, parts)], is_tuple, list(tied), self._marks)
+
+    def backward(self, upstream: Sequence[Tensor | None]) -> Returned:
+        traced, leaves = self._graph
+        outputs = [output for output, given in zip(traced, upstream, strict=True) if given is not None]
+        given = [gradient for gradient in upstream if gradient is not None]
+        gradients = _poisoned(
+            leaves[0], lambda: torch.autograd.grad(outputs, leaves, given, allow_unused=True)
+        )
+        return Returned([*map(_plain, gradients)])
+
+
+class _Unpickler(pickle.Unpickler):
+    memory: Borrower
+
+    def persistent_load(self, lent: Any) -> Tensor:
+        return self.memory.tensor(*lent)
+
+
+def _poisoned(q: Tensor, work: Callable[[], Any]) -> Any:
+    """As in the oracle's own process, the kernel's `torch.empty` holds NaN, and the device is waited for."""
+    if q.is_cuda:
+        torch.full((q.numel() * q.element_size(),), 0xFF, dtype=torch.uint8, device=q.device)
+    torch._C._set_deterministic_algorithms(not q.is_cuda, warn_only=True)
+    try:
+        result = work()
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    if q.is_cuda:
+        torch.cuda.synchronize()
+    return result
+
+
+def _is_broken() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _plain(value: object) -> Values | Other | None:
+    if isinstance(value, Tensor):
+        return Values.of(value)
+    return None if value is None else Other(type(value).__name__)
+
+
+def _literal(value: object) -> str | None:
+    try:
+        return repr(value) if ast.literal_eval(repr(value)) == value else None
+    except (ValueError, SyntaxError):
+        return None
