@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from _measure import HARNESS, judge, seconds
 
 from fmha_harness import FmhaArgs
@@ -42,7 +43,7 @@ def warm(count: int, folder: Path) -> tuple[float, float, float]:
 
 
 def worker_peak() -> float:
-    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    children = [child.pid for child in psutil.Process().children(recursive=True)]
     lines = (line for pid in children for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return max(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 

@@ -173,8 +173,9 @@ class WarmKernel(Kernel):
             self._warm().ask(Exported, self.host.timeout, ask="export", flags=flags, folder=where)
 
     def close(self) -> None:
-        for process in filter(None, (self._session, self._nursery)):
-            process.close()
+        for process in (self._session, self._nursery):
+            if process:
+                process.close()
         self._session = self._nursery = None
 
     @cached_property

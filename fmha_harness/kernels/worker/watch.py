@@ -114,8 +114,8 @@ def _operators(marks: set[str], device: torch.device) -> Iterator[None]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each call
     profile = None
     with suppress(Exception):
-        if not torch.autograd._profiler_enabled():
-            on_device = {} if device.type == "cpu" else {"use_device": device.type}
+        if not torch._C._autograd._profiler_enabled():
+            on_device: dict[str, Any] = {} if device.type == "cpu" else {"use_device": device.type}
             profile = torch.autograd.profiler.profile(use_kineto=True, **on_device).__enter__()
     try:
         yield
@@ -135,7 +135,7 @@ def _names(events: list[Any]) -> Iterator[str]:
             if event.start_ns() < busy_until and not _TORCHS_ATTENTION.fullmatch(name):
                 continue
             busy_until = max(busy_until, event.start_ns() + event.duration_ns())
-        elif "::" not in name and event.device_type() == torch.autograd.DeviceType.CPU:
+        elif "::" not in name and event.device_type().name == "CPU":
             continue  # the driver's calls and the compiler's notes
         if not _PLUMBING.match(name):
             yield name

@@ -77,7 +77,7 @@ class _Proxy:
         leaves = [tensor for tensor in arguments if tensor.requires_grad]
         if leaves and (traced or returned.tied):
             outputs = [parts[at] for at in traced] + [features[name].clone() for name in returned.tied]
-            outputs = _Bridge.apply(partial(self._backward, arguments), outputs, *leaves)
+            outputs = _Bridge.apply(partial(self._backward, arguments), outputs, *leaves)  # type: ignore[no-untyped-call]
             for at, output in zip(traced, outputs, strict=False):
                 parts[at] = output
             for name, output in zip(returned.tied, outputs[len(traced) :], strict=True):
