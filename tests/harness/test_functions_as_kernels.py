@@ -41,7 +41,7 @@ def test_a_kernel_that_takes_only_one_key_has_shown_nothing(project):
         return values.expand(-1, -1, q.shape[2], -1).clone()
 
     declare = kernel(precisions="fp32", head_dims=[16], refuses=lambda case: case.seq_len > 1 and "too long")
-    result = check_kernel(declare(copies_v))
+    result = check_kernel(declare(copies_v), jobs=2)
     assert (result.ok, result.failures, result.counts["passed"] > 0) == (False, [], True)
     assert "little was verified" in result.verdict
 
