@@ -58,13 +58,17 @@ class Feature:
     def is_claimed(self, claims: Claims) -> bool:
         return self.key in claims.features
 
-    def applies(self, case: Fields, claims: Claims) -> bool:
-        """Whether it is in force: the case asks for it, or the kernel always has it."""
+    def is_always_on(self, claims: Claims) -> bool:
+        """Whether the kernel has it even in a case that does not ask for it."""
         declared = any(claims.declares(keyword.name) for keyword in self.keywords)
-        return declared or self.is_on(case) or (self.on_if_required and self.key in claims.required)
+        return declared or (self.on_if_required and self.key in claims.required)
+
+    def own_parameters(self, claims: Claims) -> list[str]:
+        """Parameters of the kernel's that the contract lacks, and that this feature passes."""
+        return []
 
     def arguments(self, case: Fields, claims: Claims) -> Arguments:
-        """Those that need no drawing. The methods from here on are called only where the feature applies."""
+        """Those that need no drawing. The methods from here on are called only where it is in force."""
         return {}
 
     def needs(self, case: Fields) -> list[str]:

@@ -34,3 +34,8 @@ def sequence_groups(case: Fields) -> tuple[Group, ...]:
     if len(set(pairs)) == 1:
         return (Group(case.batch, *pairs[0]),)
     return tuple(Group(1, *pair) for pair in pairs)
+
+
+def has_more_queries(case: Fields) -> bool:
+    """Than keys, in any sequence."""
+    return any(group.queries > group.keys for group in sequence_groups(case))

@@ -143,6 +143,10 @@ class Mistake:
     `head_size`, `scale`, `heads`, `batch`, or settings to try on a longer case."""
 
 
+def changed(name: str, change: Callable[[Tensor], Tensor | None]) -> Callable[[Arguments], Arguments]:
+    return lambda given: {name: change(given[name])}
+
+
 def broadcast_mistakes(parameter: Parameter) -> Iterator[Mistake]:
     """A stride of 0 where the tensor has another."""
     name = parameter.name
@@ -173,7 +177,15 @@ def shape(queries: int, keys: int, batch: int = 1, **more: Any) -> Setting:
     return setting | ({} if queries == keys else {"seq_len_q": queries, "layout": "separate_q_k_v"}) | more
 
 
-def true_or_false(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("True or False")
-    return value
+def one_of(*known: Any) -> Callable[[Any], Any]:
+    """A keyword's check."""
+
+    def check(value: Any) -> Any:
+        if not any(type(value) is type(other) and value == other for other in known):
+            raise ValueError(" or ".join(map(repr, known)))
+        return value
+
+    return check
+
+
+true_or_false = one_of(True, False)

@@ -221,6 +221,31 @@ class Window(Lengths):
         return tuple(None if item is None else _whole(item, 0) for item in items)
 
 
+class Assignments(Valued):
+    """Pairs of a name and a value's label, written as `name=label,name=label`."""
+
+    def check(self, value: Any) -> tuple[tuple[str, str], ...]:
+        pairs = tuple(map(_sequence, _sequence(value.items() if isinstance(value, Mapping) else value)))
+        if not pairs or not all(
+            len(p) == 2 and re.fullmatch(r"\w+=\w+", f"{p[0]}={p[1]}", re.ASCII) for p in pairs
+        ):
+            raise ValueError("must hold names and their values, as in num_splits=8")
+        return tuple((str(name), str(label)) for name, label in pairs)
+
+    def read(self, text: str) -> tuple[tuple[str, str], ...]:
+        return self.check(pair.split("=") for pair in text.split(","))
+
+    def write(self, value: tuple[tuple[str, str], ...]) -> str:
+        return ",".join(map("=".join, value))
+
+    def token(self, value: tuple[tuple[str, str], ...]) -> str:
+        return ".".join([self._prefix, *map(".".join, value)])
+
+    def read_token(self, token: str) -> tuple[tuple[str, str], ...]:
+        words = _after(f"{self._prefix}.", token).split(".")
+        return self.check(zip(words[::2], words[1::2], strict=True))
+
+
 class PassThrough(Spelling):
     """Flags that we don't know, handed to the kernel as they are."""
 

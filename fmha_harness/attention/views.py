@@ -100,6 +100,10 @@ class Cache(NamedTuple):
     layout: str = "bshd"
     skipped: int = 0
     """Pages ahead of these, which are never touched."""
+    heads_first: bool | None = None
+    """Whether a page lies in memory as [heads, size, dim]. None leaves the strides to the probe."""
+    fused_axis: int | None = None
+    """Where a tensor that holds both K and V has its axis of 2."""
 
 
 class Call(Protocol):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims, Sizes
-from fmha_harness.attention.features import KEYWORDS, PARAMETERS
+from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
 from fmha_harness.attention.precision.policies import LEVELS
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
 from fmha_harness.contract.signature import claimed_parameters, named_parameters
@@ -121,7 +121,7 @@ def kernel(
         objects={name: of_features[name] for name in declared},
     )
     spellings = [name for parameter in PARAMETERS.values() for name in (parameter.name, *parameter.spellings)]
-    unclaimed = _names("parameter to unclaim", unclaims, spellings)
+    unclaimed = _names("parameter to unclaim", unclaims, spellings) + tuple(_own_parameters(claims))
     if refuses is not None and not callable(refuses):
         raise HarnessError(f"@kernel's refuses must be a function of the case; got {refuses!r}")
     if not claims.precisions:
@@ -138,7 +138,12 @@ def declaration_of(function: Callable[..., Any]) -> Declaration:
     """The decorator's declaration, or the default one, completed from the signature."""
     declared: Declaration = getattr(function, _ATTRIBUTE, Declaration(Claims()))
     claimed = claimed_parameters(function, declared.unclaimed)
-    others = [parameter for parameter in named_parameters(function) if parameter not in claimed.values()]
+    own = {p.name: p for p in named_parameters(function) if p.name in _own_parameters(declared.claims)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+    for name in set() if takes_any else _own_parameters(declared.claims) - own.keys():
+        fix = suggest(name, [parameter.name for parameter in named_parameters(function)])
+        raise HarnessError(f"@kernel's vary names {name!r}, but it has no such parameter; {fix}")
+    others = [p for p in named_parameters(function) if p not in claimed.values() and p.name not in own]
     for parameter in others:
         if parameter.default is parameter.empty:
             raise HarnessError(f"its parameter {parameter.name!r} {_fix(parameter.name, declared)}")
@@ -151,7 +156,9 @@ def declaration_of(function: Callable[..., Any]) -> Declaration:
     claims = replace(
         declared.claims,
         features=features,
-        required=tuple(name for name, parameter in claimed.items() if parameter.default is parameter.empty),
+        required=tuple(
+            name for name, parameter in (claimed | own).items() if parameter.default is parameter.empty
+        ),
         unknown=tuple(parameter.name for parameter in others),
         layouts=layouts,
     )
@@ -167,6 +174,10 @@ def near_misses(function: Callable[..., Any]) -> list[str]:
     return [
         f"the parameter {name!r} is not tested; did you mean {near[0]!r}?" for name, near in matches if near
     ]
+
+
+def _own_parameters(claims: Claims) -> set[str]:
+    return {name for feature in FEATURES for name in feature.own_parameters(claims)}
 
 
 def _fix(name: str, declared: Declaration) -> str:

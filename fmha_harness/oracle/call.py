@@ -103,8 +103,8 @@ class Call:
                 stored(after, self._cache), stored(slack, self._cache, elsewhere=0)
             )
 
-    def place(self, name: str, values: Tensor, skipped: int = 0) -> Guarded:
-        guarded = self._allocate(name, values.shape, values.dtype, skipped)
+    def place(self, name: str, values: Tensor) -> Guarded:
+        guarded = self._allocate(name, values.shape, values.dtype)
         guarded.fill(values)
         return guarded
 
@@ -159,6 +159,8 @@ class Call:
         return self._out.view if result is None else result, lse
 
     def finish(self) -> None:
+        for guarded in self._guarded.values():  # first of all, since two may share a buffer
+            guarded.poison()
         for guarded in self._guarded.values():
             guarded.check_surroundings()
 
@@ -167,7 +169,13 @@ class Call:
         for name, which in (("k", 1), ("v", 2)):
             tensors = [batch.fed[which] for batch in self.batches]
             values = stored(tensors, cache) if cache else pack(tensors, self.problem.layout)
-            self.arguments[name] = self.place(name, values, cache.skipped if cache else 0).view
+            guarded = (
+                self._allocate_pool(name, values, cache)
+                if cache
+                else self._allocate(name, values.shape, values.dtype)
+            )
+            guarded.fill(values)
+            self.arguments[name] = guarded.view
         for name, layout, side in (
             ("cu_seqlens_q", self.q_layout, 0),
             ("cu_seqlens_kv", self.problem.layout, 1),
@@ -212,6 +220,29 @@ class Call:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.problem.oracle_device, copy=True)
+
+    def _allocate_pool(self, name: str, values: Tensor, cache: Cache) -> Guarded:
+        if cache.heads_first is None:
+            return self._allocate(name, values.shape, values.dtype, cache.skipped)
+        if name == "v" and cache.fused_axis is not None:
+            self._guarded[name] = self._guarded["k"].twin(name)
+            return self._guarded[name]
+        pages, size, heads, dim = values.shape
+        page = size * heads * dim
+        within = (dim, size * dim, 1) if cache.heads_first else (heads * dim, dim, 1)
+        step, twin_at = {None: (page, 0), 0: (page, (pages + cache.skipped) * page), 1: (2 * page, page)}[
+            cache.fused_axis
+        ]
+        self._guarded[name] = Guarded(
+            name,
+            values.shape,
+            values.dtype,
+            self.problem.device,
+            (step, *within),
+            skipped=cache.skipped,
+            twin_at=twin_at,
+        )
+        return self._guarded[name]
 
     def _allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype, skipped: int = 0) -> Guarded:
         strides = contiguous_strides(shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import random
 from collections.abc import Sequence
@@ -57,11 +58,19 @@ class Guarded:
         strides: Sequence[int],
         *,
         skipped: int = 0,
+        twin_at: int = 0,
     ) -> None:
-        """`view` starts poisoned. It has `skipped` more slices at its start, which are never touched."""
-        self.name = name
+        """`view` starts poisoned. It has `skipped` more slices at its start, which are never touched.
+
+        `twin_at` leaves room for a second tensor of this form, so many elements further on.
+        """
+        self.name, self._skipped, self._twin_at = name, skipped, twin_at
         whole = (shape[0] + skipped, *shape[1:])
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(whole, strides, strict=True) if size)
+        extent = (
+            twin_at
+            + 1
+            + sum((size - 1) * stride for size, stride in zip(whole, strides, strict=True) if size)
+        )
         row = (strides[-2] if len(strides) > 1 else 1) * dtype.itemsize
         band = _round_up(min(128 * row, _LARGEST_BAND))
         self._buffer = torch.empty(
@@ -78,6 +87,15 @@ class Guarded:
             part.fill_(POISON)
         if sparse:
             self.poison()
+
+    def twin(self, name: str) -> Guarded:
+        other = copy.copy(self)
+        other.name, other._values = name, None
+        other.view = self.view.as_strided(
+            self.view.shape, self.view.stride(), int(self.view.storage_offset()) + self._twin_at
+        )
+        other._live = bits(other.view)[self._skipped :]
+        return other
 
     def poison(self) -> None:
         self._live.fill_(-1)

@@ -86,9 +86,7 @@ def spell_out(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
         d=case.head_dim,
         dv=case.head_dim_v or case.head_dim,
         scale=arguments["scale"],
-        layout=_layout(
-            case, claims, ragged=len(groups) > 1 and not any(f.overrides("cache") for f in applying)
-        ),
+        layout=_layout(case, claims, len(groups) > 1, any(f.overrides("cache") for f in applying)),
         page_size=page_size(case, claims),
         precision=precision_run(case, claims),
         format=wide_format(case, claims),
@@ -103,8 +101,8 @@ def _runs(groups: tuple[Group, ...]) -> tuple[Group, ...]:
     return tuple(Group(sum(group.sequences for group in run), *lengths) for lengths, run in runs)
 
 
-def _layout(case: FmhaArgs, claims: Claims, *, ragged: bool) -> str:
+def _layout(case: FmhaArgs, claims: Claims, ragged: bool, cached: bool) -> str:
     if is_paged(case, claims):
         return "paged"
-    unpaged = [layout for layout in claims.layouts if layout != "paged"]
+    unpaged = [layout for layout in claims.layouts if layout != "paged" and not (cached and layout == "thd")]
     return "thd" if ragged and "thd" in unpaged else unpaged[0]

@@ -20,7 +20,15 @@ _LAYOUTS = {"bhsd": "[batch, heads, seq, dim]", "bshd": "[batch, seq, heads, dim
 def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool = False) -> str | None:
     if problem.case.epsilon == 0:
         return None
-    if not raised and (names := _lacking(subject, problem, passes)):
+    undefined = _under(problem, [_EMPTY_ROWS], problem.claims)
+    is_moot = not all(group.keys for group in problem.groups) and refusal(problem.case, undefined.claims)
+    if (
+        names := (_EMPTY_ROWS,)
+        if raised and is_moot
+        else ()
+        if raised
+        else _lacking(subject, problem, passes)
+    ):
         meanings = [
             ALLOWANCES[n].meaning if n in ALLOWANCES else "a row that sees no key may hold anything"
             for n in names
@@ -66,9 +74,7 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes) -> tuple[str, .
     ]
 
     def suffice(names: Sequence[str], tried: Problem = problem) -> bool:
-        under = _under(tried, names, claims)
-        # A case may be refused because nothing of it is left to compare. That settles its failure too.
-        return refusal(under.case, under.claims) is not None or passes(under)
+        return passes(_under(tried, names, claims))
 
     if not suffice(offered):
         return ()

@@ -21,6 +21,7 @@ VALUES = {
     spelling.Lengths: st.lists(st.integers(0, 2), min_size=1, max_size=2),
     spelling.Window: st.tuples(st.none() | SIZES, st.none() | SIZES),
     spelling.Commands: st.sampled_from([["-s 3 -causal-mask"], ["-bf16", "-s 1"]]),
+    spelling.Assignments: st.sampled_from([{"num_splits": 8}, {"a": True, "b_2": "no0"}]),
     spelling.PassThrough: st.sampled_from([["-new"], ["-new", "a b; $(x)"], ["-a", "-1", "-a"]]),
 }
 

@@ -16,8 +16,11 @@ from fmha_harness.attention.parts import Arguments, Field, Fields
 def _discover() -> Iterator[Feature]:
     for info in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{info.name}")
-        for value in vars(module).values():
-            if isinstance(value, type) and issubclass(value, Feature) and value.__module__ == module.__name__:
+        own = [
+            value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__
+        ]
+        for value in own:
+            if isinstance(value, type) and issubclass(value, Feature) and not value.__name__.startswith("_"):
                 yield _checked(value())
 
 
@@ -49,7 +52,6 @@ PARAMETERS = {parameter.name: parameter for feature in FEATURES for parameter in
 KEYWORDS = {keyword.name: keyword for feature in FEATURES for keyword in feature.keywords}
 _TURNS = {feature: turn for turn, feature in enumerate(FEATURES)}
 _ALWAYS = {OWNERS["seq_len"], OWNERS["precision"]}
-_ON_IF_REQUIRED = frozenset(feature.key for feature in FEATURES if feature.on_if_required)
 
 
 @lru_cache(maxsize=64)
@@ -64,9 +66,13 @@ def switched_on(case: Fields) -> tuple[Feature, ...]:
 
 def in_force(case: Fields, claims: Claims) -> tuple[Feature, ...]:
     """Those that the case asks for, and those that the kernel always has."""
-    if claims.declared or claims.layouts == ("paged",) or not _ON_IF_REQUIRED.isdisjoint(claims.required):
-        return tuple(feature for feature in FEATURES if feature.applies(case, claims))
-    return switched_on(case)
+    asked, always = switched_on(case), always_on(claims)
+    return tuple(sorted({*asked, *always}, key=_TURNS.__getitem__)) if always else asked
+
+
+@lru_cache(maxsize=16)
+def always_on(claims: Claims) -> tuple[Feature, ...]:
+    return tuple(feature for feature in FEATURES if feature.is_always_on(claims))
 
 
 def plain_arguments(case: Fields, claims: Claims = NO_CLAIMS) -> Arguments:

@@ -12,9 +12,11 @@ from fmha_harness.attention.parts import (
     Arguments,
     Field,
     Fields,
+    Keyword,
     Parameter,
     Setting,
     first_reason,
+    one_of,
     size_of,
 )
 from fmha_harness.attention.spelling import (
@@ -52,11 +54,20 @@ class Paging(Feature):
             "int32 `[batch, pages]`: each sequence's pages in the pool",
             spellings=("page_table", "block_tables"),
         ),
-        Parameter(
-            "kv_lens",
-            "int32 `[batch]`: each sequence's length in its cache. Without "
-            "`block_table`, `k` and `v` are padded",
-            spellings=("cache_seqlens", "seq_lens", "context_lens", "seqused_k"),
+    )
+    keywords = (
+        Keyword(
+            "cache",
+            None,
+            'How a page lies in memory: `"nhd"` as `[size, heads, dim]`, '
+            'or `"hnd"`. `k` and `v` keep their shape',
+            one_of(None, "nhd", "hnd"),
+        ),
+        Keyword(
+            "fused_cache",
+            None,
+            "`k` and `v` are the halves of one tensor, along its axis 0, or its axis 1 after the pages",
+            one_of(None, 0, 1),
         ),
     )
     sizes = (size_of("tokens_per_block", aligned=True),)
@@ -71,8 +82,8 @@ class Paging(Feature):
     def is_claimed(self, claims: Claims) -> bool:
         return "paged" in claims.layouts
 
-    def applies(self, case: Fields, claims: Claims) -> bool:
-        return is_paged(case, claims)
+    def is_always_on(self, claims: Claims) -> bool:
+        return claims.layouts == ("paged",)
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         size = page_size(case, claims)
@@ -80,6 +91,10 @@ class Paging(Feature):
             (not self.is_claimed(claims), "it does not declare the paged layout"),
             (claims.page_sizes and size not in claims.page_sizes, f"it declares no page size {size}"),
             (case.backward, "a paged cache has no gradients"),
+            (
+                claims.declares("fused_cache") is not None and case.head_dim_v not in (None, case.head_dim),
+                "a fused cache needs dv = d",
+            ),
         )
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
@@ -107,7 +122,11 @@ class Paging(Feature):
         call.give_integers("block_table", table + skipped)
         call.give_integers("kv_lens", lengths)
         live = call.indices(width * size) < lengths[:, None]
-        return Cache(used + _SPARE_PAGES, size, slots[live], width * size, skipped=skipped)
+        order, fused = problem.claims.declares("cache"), problem.claims.declares("fused_cache")
+        heads_first = order == "hnd" if order or fused is not None else None
+        return Cache(
+            used + _SPARE_PAGES, size, slots[live], width * size, "bshd", skipped, heads_first, fused
+        )
 
 
 def _needs_pages(case: Fields) -> str | None:

@@ -56,7 +56,7 @@ class _Reader:
         self._inputs = replace(inputs, batches=[batch.levelled(masks=True) for batch in inputs.batches])
         self._rows = [sample_rows(problem, group, self._inputs.seed) for group in problem.groups]
         self.visible = [
-            problem.tile(problem.arguments, group, rows).visible()
+            problem.tile(problem.arguments, group, rows).visible().expand(len(rows), group.keys)
             for group, rows in zip(problem.groups, self._rows, strict=True)
         ]
 

@@ -1,0 +1,77 @@
+"""Block-sparse attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.parts import (
+    Arguments,
+    Field,
+    Fields,
+    Mistake,
+    Parameter,
+    Setting,
+    Tensor,
+    broadcast_mistakes,
+    changed,
+    each,
+    size_of,
+)
+from fmha_harness.attention.spelling import (
+    Integer,
+)
+from fmha_harness.attention.tile import Tile
+from fmha_harness.attention.views import Draw, Problem
+
+_USUAL = 64
+
+
+class BlockMask(Feature):
+    name, stage, hides, on_if_required = "block mask", 37, True, True
+    fields = (Field(83, "block_size", Integer("-x-block-size", "blocks")),)
+    parameters = (
+        Parameter(
+            "block_mask",
+            "Boolean `[batch, heads, ceil(s_q / size), ceil(s_kv / size)]`: the visible blocks",
+            beside=("block_size",),
+            axes="bh.k",
+            key_unit="block_size",
+            padding=True,
+            neutral=True,
+        ),
+        Parameter("block_size", "That size", beside=("block_mask",)),
+    )
+    sizes = (size_of("block_size", aligned=True),)
+
+    def arguments(self, case: Fields, claims: Claims) -> Arguments:
+        return {"block_size": case.block_size or _USUAL}
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        return each("block_size", *dict.fromkeys((16, 32, 64, 128, *claims.tiles, *(48, 256) * wide)))
+
+    def has_effect(self, case: Fields) -> bool:
+        return self.is_on(case) and case.block_size < case.seq_len
+
+    def draw(self, draw: Draw) -> Arguments:
+        size, (batch, queries, keys) = draw.arguments["block_size"], draw.group
+        blocks = draw.coin((batch, draw.problem.heads, -(-queries // size), -(-keys // size)), 2)
+        blocks[0, 0, :1, -1:] = True  # so that something is seen,
+        blocks[0, 0, :1, : int(keys > size)] = False  # though not in the first tile
+        return {"block_mask": blocks}
+
+    def visible(self, tile: Tile) -> Tensor:
+        return tile["block_mask"][:, :, :, tile.rows // tile["block_size"]][
+            ..., tile.key // tile["block_size"]
+        ]
+
+    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+        yield Mistake(
+            "block_mask_ignored", "the block mask is not applied", {"block_mask": None}, varied=("length",)
+        )
+        text = "`block_mask` is read the wrong way round: true means visible"
+        yield Mistake(
+            "block_mask_inverted", text, changed("block_mask", lambda mask: ~mask), varied=("length",)
+        )
+        yield from broadcast_mistakes(self.parameters[0])

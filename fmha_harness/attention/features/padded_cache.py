@@ -1,0 +1,80 @@
+"""K and V with the same room for each sequence, of which `kv_lens` says how much is in use."""
+
+from __future__ import annotations
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.parts import (
+    Field,
+    Fields,
+    Parameter,
+    Setting,
+    each,
+    first_reason,
+    size_of,
+)
+from fmha_harness.attention.precision.recipes import PER_TENSOR
+from fmha_harness.attention.spelling import (
+    Integer,
+)
+from fmha_harness.attention.views import Cache, Call
+
+_USUAL_SLACK = 19
+
+
+def padded_cache(call: Call) -> Cache:
+    """The slots past each length are poison."""
+    lengths, slack = (
+        call.indices(0).new_tensor([keys for _, keys in call.lengths]),
+        call.problem.case.cache_slack,
+    )
+    capacity = max(int(lengths.max()) + (_USUAL_SLACK if slack is None else slack), 1)
+    call.give_integers("kv_lens", lengths)
+    slots = call.indices(len(lengths) * capacity).view(-1, capacity)[
+        call.indices(capacity) < lengths[:, None]
+    ]
+    return Cache(len(lengths), capacity, slots, capacity, call.problem.layout)
+
+
+def cache_refusal(case: Fields, claims: Claims) -> str | None:
+    return first_reason(
+        (not {"bhsd", "bshd"}.intersection(claims.layouts), "a padded cache needs the layout bhsd or bshd"),
+        (case.backward, "a padded cache has no gradients"),
+        (case.quantizer not in (None, *PER_TENSOR), f"{case.quantizer} has no scales for a padded cache"),
+    )
+
+
+class PaddedCache(Feature):
+    """A kernel that also names `block_table` may read `kv_lens` only with it, so it does not claim this."""
+
+    name, stage = "padded cache", 52
+    fields = (Field(84, "cache_slack", Integer("-x-cache-slack", "slack", least=0)),)
+    parameters = (
+        Parameter(
+            "kv_lens",
+            "int32 `[batch]`: each sequence's `s_kv` in a cache. Without "
+            "`block_table`, `k` and `v` are padded, "
+            "and slots past a length must not matter",
+            spellings=("cache_seqlens", "seq_lens", "context_lens", "seqused_k"),
+        ),
+    )
+    sizes = (size_of("cache_slack", least=0),)
+
+    def is_claimed(self, claims: Claims) -> bool:
+        is_dense = not {"bhsd", "bshd"}.isdisjoint(claims.layouts)
+        return is_dense and "kv_lens" in claims.features and "block_table" not in claims.features
+
+    def is_always_on(self, claims: Claims) -> bool:
+        return self.is_claimed(claims) and "kv_lens" in claims.required
+
+    def needs(self, case: Fields) -> list[str]:
+        return ["kv_lens"]
+
+    def refusal(self, case: Fields, claims: Claims) -> str | None:
+        return cache_refusal(case, claims) if self.is_claimed(claims) else "its cache is not a padded one"
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        return each("cache_slack", 0, 1, 37, 300)
+
+    def cache(self, call: Call) -> Cache:
+        return padded_cache(call)

@@ -1,0 +1,34 @@
+"""A call that is captured once, as in a CUDA graph, and replayed when its tensors hold other contents."""
+
+from __future__ import annotations
+
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.parts import (
+    Keyword,
+    true_or_false,
+)
+from fmha_harness.attention.precision.formats import is_quantized
+from fmha_harness.attention.views import Trial
+
+
+class Replay(Feature):
+    name, stage = "replay", 62
+    keywords = (
+        Keyword(
+            "replayable",
+            False,
+            "A captured call stays right when the contents of its tensors "
+            "change, lengths and page tables included",
+            true_or_false,
+        ),
+    )
+
+    def verify(self, trial: Trial) -> None:
+        """The sequences change places, and those in a cache get shorter. No tensor changes its shape."""
+        problem = trial.problem
+        if problem.case.dropout_p or is_quantized(problem.case):
+            return  # a seed and the scales are Python numbers, which a capture holds fixed
+        groups = problem.groups[::-1] if len(trial.calls) == 1 else problem.groups
+        if "kv_lens" in trial.calls[0].arguments:
+            groups = tuple(g._replace(keys=min(g.keys, max(g.queries, g.keys * 2 // 3, 1))) for g in groups)
+        trial.replay(groups)
