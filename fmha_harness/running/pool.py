@@ -14,6 +14,9 @@ from fmha_harness.running.runner import Runner
 
 AnyCase = TypeVar("AnyCase", bound=Case)
 
+_POLL_SECONDS = 0.1
+"""A Ctrl-C that reaches another thread does not wake the main one from an endless wait."""
+
 
 class _Job(NamedTuple):
     runner: Runner
@@ -41,7 +44,7 @@ class Pool:
         while running := [job.runner for future, job in self._busy.items() if not future.done()]:
             for runner in running:
                 runner.host.reaper.close()
-            wait(self._busy, timeout=0.05)
+            wait(self._busy, _POLL_SECONDS)
         self._threads.shutdown()
         for runner in self._others:
             runner.close()
@@ -62,7 +65,9 @@ class Pool:
             while waiting and self._idle and not stopped():
                 case, runner = waiting.popleft(), self._idle.pop()
                 self._busy[self._threads.submit(_run, runner, case, rules)] = _Job(runner, case)
-            future = wait(self._busy, return_when=FIRST_COMPLETED).done.pop()
+            if not (ended := wait(self._busy, _POLL_SECONDS, FIRST_COMPLETED).done):
+                continue
+            future = ended.pop()
             runner, done = self._busy.pop(future)
             if result := future.result():
                 yield cast(AnyCase, done), result, runner

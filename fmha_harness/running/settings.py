@@ -145,5 +145,5 @@ def case_fields(
     """The fields that `CaseOptions` set."""
     given = {"recipe": recipe and find_recipe(recipe).name, "backward": backward, "torch_device": device}
     fields: dict[str, object] = {name: value for name, value in given.items() if value}
-    FmhaArgs()._replace(**fields)  # type: ignore[arg-type]  # refuses a bad value before the first case does
+    FmhaArgs()._replace(**fields)  # refuses a bad value before the first case does
     return fields

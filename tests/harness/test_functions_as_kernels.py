@@ -103,6 +103,7 @@ def test_it(s, d):
     assert not {"\x1b", "\x00", "\x07"} & set(result.stdout.str())
 
 
+@pytest.mark.slow
 def test_init_gives_a_python_kernel_a_test_that_runs(project, tmp_path, monkeypatch):
     project.path = tmp_path  # somebody's own repository, with no project of ours
     project.write("my kernels/it's.py", KERNEL)
