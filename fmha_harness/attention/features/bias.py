@@ -1,0 +1,87 @@
+"""A tensor that is added to the scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.parts import (
+    Arguments,
+    Field,
+    Mistake,
+    Parameter,
+    Setting,
+    Tensor,
+    broadcast_mistakes,
+    each,
+)
+from fmha_harness.attention.spelling import (
+    Choice,
+)
+from fmha_harness.attention.tile import Tile
+from fmha_harness.attention.views import Draw, Problem
+
+_FORMS = {"full": "bhqk", "heads": ".hqk", "keys": "b..k", "hiding": "bhqk"}
+"""The axes along which each varies. Along the others it is expanded."""
+_LARGEST_DISTINCT = 1 << 24
+
+
+class Bias(Feature):
+    name, stage, on_if_required = "bias", 23, True
+    fields = (Field(76, "bias", Choice("bias_", **{form: f"-x-bias-{form}" for form in _FORMS})),)
+    parameters = (
+        Parameter(
+            "bias",
+            "Then `+ bias`: `[batch, heads, s_q, s_kv]` in q's type. It may have strides of 0, and hold -inf",
+            spellings=("attn_bias",),
+            axes="bhqk",
+            padding=math.nan,
+            may_be_expanded=True,
+            neutral=0,
+            gradient="dBias",
+        ),
+    )
+
+    def values(self, claims: Claims, wide: bool) -> list[Setting]:
+        return each("bias", *_FORMS)
+
+    def draw(self, draw: Draw) -> Arguments:
+        form, (batch, queries, keys) = draw.problem.case.bias or "full", draw.group
+        whole = (batch, draw.problem.heads, queries, keys)
+        axes = _FORMS[form] if math.prod(whole) <= _LARGEST_DISTINCT else "b..k"
+        size = tuple(
+            length if axis != "." else min(length, 1) for length, axis in zip(whole, axes, strict=True)
+        )
+        bias = draw.normal(size, 2.0)
+        if form == "hiding":  # single keys, whole rows, and the first tile of some rows
+            rows = (*size[:3], 1)
+            first_tile = (draw.indices(keys) < 64) & (keys > 64) & ~draw.coin(rows, 4)
+            bias.masked_fill_(~draw.coin(size, 3) | ~draw.coin(rows, 8) | first_tile, -math.inf)
+        return {"bias": bias.expand(whole)}
+
+    def score(self, scores: Tensor, tile: Tile) -> Tensor:
+        return scores + tile["bias"].where(self.visible(tile), 0)
+
+    def visible(self, tile: Tile) -> Tensor:
+        return tile["bias"] != -math.inf
+
+    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+        yield Mistake("bias_ignored", "the bias is not added", {"bias": None})
+        factors = {
+            ("bias_scaled", "the bias is added before the scale"): problem.scale,
+            ("bias_in_base_2", "the bias is added to scores in base 2, without a factor log2(e)"): math.log(
+                2
+            ),
+            ("bias_subtracted", "the bias is subtracted"): -1,
+        }
+        for (name, text), factor in factors.items():
+            yield Mistake(name, text, partial(_times, factor), varied=("scale",))
+        yield from broadcast_mistakes(self.parameters[0])
+
+
+def _times(factor: float, given: Arguments) -> Arguments:
+    bias = given["bias"].double()
+    return {"bias": (bias * factor).where(bias != -math.inf, bias)}
