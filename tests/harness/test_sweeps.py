@@ -102,10 +102,19 @@ def test_smoke_touches_every_field_that_the_bundled_binary_has():
     untouched = {
         f for f, default in FmhaArgs()._asdict().items() if all(getattr(c, f) == default for c in cases)
     }
-    lacked = "sage_block_q sage_block_k sage_block_v skip_softmax_threshold skip_softmax_stat chunk_size"
-    no_feature = "torch_device recipe quantizer kv_precision backward dropout_p "
-    no_feature += "num_grouped_heads force_non_warp_specialization skip_checks mask_pattern probe extra_flags"
-    assert untouched <= {*lacked.split(), *no_feature.split()}
+    spellings = FmhaArgs.table.spellings
+    ours = {
+        field
+        for field in untouched
+        if all(
+            flag.startswith("-x-") for flag in spellings[field].valued_flags() | spellings[field].bare_flags()
+        )
+    }
+    lacked = (
+        "sage_block_q sage_block_k sage_block_v skip_softmax_threshold skip_softmax_stat num_grouped_heads"
+    )
+    assert untouched - ours == {*lacked.split(), "force_non_warp_specialization", "skip_checks"}
+    assert ours.isdisjoint({"q_lens", "kv_lens", "window", "alibi_non_causal", "seed", "force_cpu"})
 
 
 @pytest.mark.slow
