@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
+import json
+import re
 from bisect import bisect_left
+from functools import reduce
+from operator import getitem
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import tomli
 
 from fmha_harness.errors import SetupError
@@ -15,6 +19,7 @@ LARGEST = 1 << 20
 _LONGEST_STATEMENT = 200
 """In lines. Bounds the search for a line; a longer statement only makes the answer less exact."""
 
+_Value = TypeVar("_Value")
 Place = tuple[str | int, ...]
 """The keys and indices that lead to a value."""
 
@@ -24,9 +29,20 @@ class TomlFile:
         self.path = path
         self._lines = _decode(path, kind).replace("\r\n", "\n").replace("\r", "\n").split("\n")
         try:
-            self.data = tomli.loads("\n".join(self._lines))
+            self.data: Any = tomli.loads("\n".join(self._lines))
         except (ValueError, RecursionError) as error:
             raise SetupError(f"{path} is not valid TOML: {error}; mend that line") from None
+
+    def typed(self, place: Place, kind: type[_Value], fix: str) -> _Value:
+        """The value at a place, as a typed record. An error has the line of the field that is wrong."""
+        try:
+            return msgspec.convert(reduce(getitem, place, self.data), kind)
+        except LookupError:
+            cause = "it is missing"
+        except msgspec.ValidationError as error:
+            cause, _, within = str(error).partition(" - at `$")
+            place = (*place, *re.findall(r"^\.(\w+)", within))
+        raise self.error(place, f"{'.'.join(map(str, place))[:200] or 'the file'}: {cause[:200]}; {fix}")
 
     def require_version(self, place: Place, value: object, newest: int) -> None:
         if str(value).strip() in map(str, range(1, newest + 1)):
@@ -46,9 +62,7 @@ class TomlFile:
     def _holds(self, count: int, place: Place) -> bool:
         for end in range(count, count + _LONGEST_STATEMENT):
             try:
-                value: Any = tomli.loads("\n".join(self._lines[:end]))
-                for key in place:
-                    value = value[key]
+                reduce(getitem, place, tomli.loads("\n".join(self._lines[:end])))
             except tomli.TOMLDecodeError:
                 continue  # the cut is inside a statement of several lines
             except (LookupError, TypeError):
@@ -65,9 +79,8 @@ def _decode(path: Path, kind: str) -> str:
         raise SetupError(f"the {kind} {path} can't be read ({error.strerror}); check its name") from None
     if len(data) > LARGEST:
         raise SetupError(f"{path} is above 1 MiB, the limit for a {kind}; check its name, or shorten it")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))  # by the BOM: PowerShell's `>` writes UTF-16
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None

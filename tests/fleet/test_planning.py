@@ -132,6 +132,7 @@ def test_a_plan_reaches_the_decisions_of_pytest_for_sweeps_and_test_functions(pr
 
 
 def test_by_default_every_sweep_is_planned_and_a_report_named_in_addopts_is_left_alone(project, monkeypatch):
+    (project.path / "tests/sweeps/test_recipes.py").unlink()  # its kernel would import torch
     monkeypatch.setenv("PYTEST_ADDOPTS", "-n2 -x -m debug --fmha-report=kept.jsonl --junitxml=junit.xml")
     run = project.cli("plan", "--gpu", "A100")
     assert {
@@ -142,7 +143,7 @@ def test_by_default_every_sweep_is_planned_and_a_report_named_in_addopts_is_left
     assert not [*project.path.glob("kept.jsonl"), *project.path.glob("junit.xml")]
 
 
-def test_markdown_keeps_a_rules_name_as_text_and_a_skip_mark_is_counted(project):
+def test_markdown_keeps_a_rules_name_as_text_and_a_skip_mark_is_counted(project, quick_cli):
     project.write(
         "test_it.py",
         """
@@ -151,15 +152,15 @@ def test_markdown_keeps_a_rules_name_as_text_and_a_skip_mark_is_counted(project)
         test_marked = Sweep(grid(batch=[1, 2, 3]), marks="skip")
         """,
     )
-    lines = squeezed(project.cli("plan", "test_it.py", "--gpu=8.0", "--format=markdown").stdout)
+    lines = squeezed(quick_cli("plan", "test_it.py", "--gpu=8.0", "--format=markdown").stdout)
     assert {r"| a\|b \<i\> \_c\_ d_e | 2 |", "| pytest.skip | 3 |", "| total | 5 | 0 |"} <= set(lines)
 
 
-def test_explain_takes_an_id_or_flags_and_shows_every_rule(project):
+def test_explain_takes_an_id_or_flags_and_shows_every_rule(project, quick_cli):
     project.write("test_it.py", SMALL)
 
     def explain(case, gpu):
-        return squeezed(project.cli("plan", "test_it.py", f"--explain={case}", "--gpu", gpu).stdout)
+        return squeezed(quick_cli("plan", "test_it.py", f"--explain={case}", "--gpu", gpu).stdout)
 
     assert {
         "test_it.py::test_small[bf16-s600-d128-b1-h1] on sm75",
@@ -209,10 +210,10 @@ def test_check_says_how_coverage_changed_under_the_gates_of_the_file(project, mo
     ]
 
 
-def test_a_plan_file_of_version_1_opens_however_it_was_saved(project):
+def test_a_plan_file_of_version_1_opens_however_it_was_saved(project, quick_cli):
     project.write("test_old.py", OLD)
     (project.path / "old.toml").write_bytes(b"\xef\xbb\xbf" + VERSION_1.replace("\n", "\r\n").encode())
-    run = project.cli("plan", "--check", "old.toml")
+    run = quick_cli("plan", "--check", "old.toml")
     assert (run.returncode, run.stdout) == (0, "old.toml is up to date.\n")
 
 
@@ -220,7 +221,18 @@ def test_a_plan_file_of_version_1_opens_however_it_was_saved(project):
     ("content", "args", "message"),
     [
         (VERSION_1.replace("version = 1", "version = 2"), ["--check=x"], "x:3: version 2 is from a newer"),
-        (VERSION_1.replace("run = 1", 'run = "one"'), ["--check=x"], "x:14: cases.sm80.fp16 d=32,64.run is"),
+        (
+            VERSION_1.replace("run = 1", 'run = "one"'),
+            ["--check=x"],
+            "x:14: cases.sm80.fp16 d=32,64: Expected",
+        ),
+        (
+            VERSION_1.replace("run = 2", "run = []"),
+            ["--check=x"],
+            "x:17: sweeps.sm80.test_old.py::test_old.run:",
+        ),
+        (VERSION_1.replace('["ENABLE_SM90"]', "[90]"), ["--check=x"], "x:5: gates: Expected `str`"),
+        (VERSION_1.replace("[sweeps.sm70]", ""), ["--check=x"], "sweeps.sm70: it is missing"),
         (VERSION_1, ["--check=x", "--gpu=sm90"], "has no plan for sm90"),
         ("mine = 1", ["--check=x"], "is not a plan file"),
         ("mine = 1", ["--write=x", "-m", "debug"], "exists and is not a plan file"),

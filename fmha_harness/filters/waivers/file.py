@@ -33,8 +33,8 @@ def read_waivers(path: Path) -> list[Waiver]:
         if key.lower() == "version":  # first: a newer file may hold keys that we would call misspelt
             file.require_version((key,), value, VERSION)
     listed = _table(file, _Entry((), file.data), ["version", "waiver"]).get("waiver", _Entry((), []))
-    if not isinstance(listed.value, list):
-        raise file.error(listed.place, "each waiver starts with [[waiver]], in double brackets")
+    if listed.place:
+        file.typed(listed.place, list, "each waiver starts with [[waiver]], in double brackets")
     waivers: dict[str, Waiver] = {}
     for index, value in enumerate(listed.value):
         waiver = _read_waiver(file, _Entry((*listed.place, index), value))
@@ -94,17 +94,17 @@ def _read_date(file: TomlFile, entry: _Entry) -> date:
 
 
 def _text(file: TomlFile, entry: _Entry) -> str:
-    if not isinstance(entry.value, str) or not entry.value.strip():
-        raise file.error(entry.place, f"{entry.place[-1]} must be some text, in quotes")
-    return " ".join(unicodedata.normalize("NFC", entry.value).split())
+    fix = "write some text, in quotes"
+    if not (words := unicodedata.normalize("NFC", file.typed(entry.place, str, fix)).split()):
+        raise file.error(entry.place, f"{entry.place[-1]} is empty; {fix}")
+    return " ".join(words)
 
 
 def _table(file: TomlFile, entry: _Entry, known: Sequence[str]) -> dict[str, _Entry]:
     """A table's entries by their names in lower case."""
-    if not isinstance(entry.value, dict):
-        raise file.error(entry.place, 'this must be a table, such as { gpu = "sm80", head_dim = 256 }')
+    fix = 'write a table, such as { gpu = "sm80", head_dim = 256 }'
     fields: dict[str, _Entry] = {}
-    for key, value in entry.value.items():
+    for key, value in file.typed(entry.place, dict[str, Any], fix).items():
         name, place = key.strip().lower().replace("-", "_"), (*entry.place, key)
         if name not in known:
             meant = _SYNONYMS[name] if _SYNONYMS.get(name) in known else name

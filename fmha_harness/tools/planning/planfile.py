@@ -9,22 +9,38 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.replacing import replace_file
-from fmha_harness.tomlfile import LARGEST, Place, TomlFile
+from fmha_harness.tomlfile import LARGEST, TomlFile
 from fmha_harness.tools.planning.plan import LAUNCHED, STOPPED, GpuPlan, Kind, Plan, Ruling, Rulings, launched
 from fmha_harness.tools.planning.scope import Scope, read_gates, read_gpus
 
 VERSION = 1
 _FORMAT = "fmha-harness plan"
+_FIX = "write the file again with `fmha-harness plan --write`"
 _Value = TypeVar("_Value")
 
 
-class Launches(NamedTuple):
+class Launches(msgspec.Struct, frozen=True):
     run: int
     digest: str
+
+
+class _Record(msgspec.Struct):
+    """A plan file, down to the tables of each GPU. Keys of later releases are ignored."""
+
+    gpus: Annotated[list[str], msgspec.Meta(min_length=1)]
+    gates: list[str]
+    paths: list[str]
+    cases: dict[str, dict[str, Any]]
+    sweeps: dict[str, dict[str, Any]]
+    marks: str = ""
+    kernel: str = ""
+    waivers: str = ""
 
 
 @dataclass
@@ -75,8 +91,8 @@ def _lines(plan: Plan) -> Iterator[str]:
         for (precision, counts), head_dims in alike.items():
             yield f'"{precision} d={",".join(head_dims)}" = {{ {counts} }}'
         yield f"\n[sweeps.{_key(label)}]"
-        for sweep, (run, digest) in sorted(coverage.sweeps.items()):
-            yield f'{_key(sweep)} = {{ run = {run}, digest = "{digest}" }}'
+        for sweep, each in sorted(coverage.sweeps.items()):
+            yield f'{_key(sweep)} = {{ run = {each.run}, digest = "{each.digest}" }}'
 
 
 def _inline(rulings: Rulings) -> str:
@@ -93,54 +109,43 @@ def _key(text: str) -> str:
 
 
 class PlanFile:
-    """Ignores keys that it does not know, so that a later release may add some without a new version."""
-
     def __init__(self, path: Path, root: Path) -> None:
         self._file = file = TomlFile(path, "plan file")
         if file.data.get("format") != _FORMAT:
             raise SetupError(f"{path} is not a plan file; make one with `fmha-harness plan --write`")
         file.require_version(("version",), file.data.get("version"), VERSION)
-        labels, waivers = self._texts("gpus"), self._get(("waivers",), str, "")
-        if not labels:
-            raise self._damaged(("gpus",), "no GPU is listed")
+        record = file.typed((), _Record, _FIX)
         self.scope = Scope(
             root=root,
             cwd=root,
-            gpus=self._parsed("gpus", lambda: read_gpus(labels)),
-            gates=self._parsed("gates", lambda: read_gates(",".join(self._texts("gates")))),
-            paths=self._texts("paths"),
-            marks=self._get(("marks",), str, ""),
-            kernel=self._get(("kernel",), str, "") or None,
-            waivers=root / waivers if waivers else None,
+            gpus=self._parsed("gpus", lambda: read_gpus(record.gpus)),
+            gates=self._parsed("gates", lambda: read_gates(",".join(record.gates))),
+            paths=record.paths,
+            marks=record.marks,
+            kernel=record.kernel or None,
+            waivers=root / record.waivers if record.waivers else None,
         )
         self.gpus = {
             next(iter(read_gpus([label]))): Coverage(dict(self._kinds(label)), dict(self._sweeps(label)))
-            for label in labels
+            for label in record.gpus
         }
 
     def _kinds(self, gpu: str) -> Iterator[tuple[Kind, Rulings]]:
-        for key in self._get(("cases", gpu), dict):
+        for key in self._file.typed(("cases", gpu), dict[str, Any], _FIX):
             place = ("cases", gpu, key)
             if not (found := re.fullmatch(r"(\w+) d=([0-9]{1,10}(?:,[0-9]{1,10})*)", key)):
-                raise self._damaged(place, f"{key[:80]!r} is not a precision with head sizes")
+                raise self._file.error(place, f"{key[:80]!r} is not a precision with head sizes; {_FIX}")
             rulings: Rulings = Counter()
-            for effect, value in self._get(place, dict).items():
+            for effect, counts in self._file.typed(place, dict[str, int | dict[str, int]], _FIX).items():
                 if effect not in (known := (*LAUNCHED, *STOPPED)):
-                    raise self._damaged(place, f"{effect[:80]!r} is not known ({suggest(effect, known)})")
-                for rule in value if isinstance(value, dict) else [""]:
-                    rulings[Ruling(effect, rule)] = self._get((*place, effect, *filter(None, [rule])), int)
+                    raise self._file.error(place, f"{effect[:80]!r} is not known; {suggest(effect, known)}")
+                for rule, count in counts.items() if isinstance(counts, dict) else [("", counts)]:
+                    rulings[Ruling(effect, rule)] = count
             yield from ((Kind(found[1], int(head_dim)), rulings) for head_dim in found[2].split(","))
 
     def _sweeps(self, gpu: str) -> Iterator[tuple[str, Launches]]:
-        for sweep in self._get(("sweeps", gpu), dict):
-            place = ("sweeps", gpu, sweep)
-            yield sweep, Launches(self._get((*place, "run"), int), self._get((*place, "digest"), str))
-
-    def _texts(self, name: str) -> list[str]:
-        values = self._get((name,), list)
-        if not all(isinstance(value, str) for value in values):
-            raise self._damaged((name,), f"{name} must be a list of names")
-        return values
+        for sweep in self._file.typed(("sweeps", gpu), dict[str, Any], _FIX):
+            yield sweep, self._file.typed(("sweeps", gpu, sweep), Launches, _FIX)
 
     def _parsed(self, name: str, parse: Callable[[], _Value]) -> _Value:
         try:
@@ -149,14 +154,3 @@ class PlanFile:
             raise
         except HarnessError as error:
             raise self._file.error((name,), str(error)) from None
-
-    def _get(self, place: Place, kind: type[_Value], default: _Value | None = None) -> _Value:
-        value: Any = self._file.data
-        for key in place:
-            value = value.get(key, default) if isinstance(value, dict) else None
-        if not isinstance(value, kind):
-            raise self._damaged(place, f"{'.'.join(map(str, place))[:200]} is missing or of the wrong type")
-        return value
-
-    def _damaged(self, place: Place, cause: str) -> SetupError:
-        return self._file.error(place, f"{cause}; write the file again with `fmha-harness plan --write`")
