@@ -29,14 +29,14 @@ class TomlFile:
         self.path = path
         self._lines = _decode(path, kind).replace("\r\n", "\n").replace("\r", "\n").split("\n")
         try:
-            self.data: Any = tomli.loads("\n".join(self._lines))
+            self.data = tomli.loads("\n".join(self._lines))
         except (ValueError, RecursionError) as error:
             raise SetupError(f"{path} is not valid TOML: {error}; mend that line") from None
 
     def typed(self, place: Place, kind: type[_Value], fix: str) -> _Value:
         """The value at a place, as a typed record. An error has the line of the field that is wrong."""
         try:
-            return msgspec.convert(reduce(getitem, place, self.data), kind)
+            return msgspec.convert(_at(place, self.data), kind)
         except LookupError:
             cause = "it is missing"
         except msgspec.ValidationError as error:
@@ -62,13 +62,17 @@ class TomlFile:
     def _holds(self, count: int, place: Place) -> bool:
         for end in range(count, count + _LONGEST_STATEMENT):
             try:
-                reduce(getitem, place, tomli.loads("\n".join(self._lines[:end])))
+                _at(place, tomli.loads("\n".join(self._lines[:end])))
             except tomli.TOMLDecodeError:
                 continue  # the cut is inside a statement of several lines
             except (LookupError, TypeError):
                 return False
             break
         return True
+
+
+def _at(place: Place, data: Any) -> Any:
+    return reduce(getitem, place, data)
 
 
 def _decode(path: Path, kind: str) -> str:

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from fmha_harness.cli import main
+# pytester forgets what a test imports, and numpy, which two of these use, can't be imported twice.
+from fmha_harness.cli import main, merge, plan, report, rules  # noqa: F401
 
 
 @pytest.fixture

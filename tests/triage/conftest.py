@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fmha_harness.cli import main
+# pytester forgets what a test imports, and numpy, which these use, can't be imported twice.
+from fmha_harness.cli import compare, main, report, rules, shrink  # noqa: F401
 
 _STAND_IN = """
 value() {{ wanted=$1; shift; while [ $# -gt 1 ]; do [ "$1" = "$wanted" ] && found=$2; shift; done; }}

@@ -1,8 +1,9 @@
 """Reports made to order, for the tests of what reads them and for the benchmark of the page."""
 
+import json
+
 from fmha_harness import Outcome
 from fmha_harness.results.result import Result
-from fmha_harness.results.writer import ReportWriter
 
 
 def result(case, outcome="passed", **fields):
@@ -23,6 +24,5 @@ def write_report(path, results):
         for r in results
     )
     lines = [("run", {}), *told, ("summary", {"complete": True})]
-    with ReportWriter(path) as writer:
-        writer.begin(lines)
+    path.write_text("".join(json.dumps({"schema": 1, "type": kind, **rest}) + "\n" for kind, rest in lines))
     return path
