@@ -10,6 +10,7 @@ import shlex
 from pathlib import Path
 
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
+from fmha_harness.cli._saved_call import is_saved_call, shrink_saved
 from fmha_harness.cli._scope import sweep_rules, tell
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError, suggest
@@ -36,10 +37,15 @@ _TRIES = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s REPORT [options]\n       %(prog)s KERNEL FLAGS [options]"
+    parser.usage = "%(prog)s REPORT [options]\n       %(prog)s KERNEL FLAGS|FILE [options]"
     add = parser.add_argument
     add("source", metavar="REPORT|KERNEL", help="a report, or a kernel if flags follow")
-    add("flags", metavar="FLAGS", nargs=argparse.REMAINDER, help="the failing case; -h is heads")
+    add(
+        "flags",
+        metavar="FLAGS",
+        nargs=argparse.REMAINDER,
+        help="the failing case, where -h is heads; or a call that shadow saved",
+    )
     _add_options(parser)
     parser.set_defaults(show_help=parser.print_help)
 
@@ -77,6 +83,12 @@ def execute(args: argparse.Namespace) -> int:
         args.show_help()
         return 0
     flags = _take_options(args)
+    if is_saved_call(flags):
+        if others := [name for name in ("export", "rule", *_SHARED) if getattr(args, name)]:
+            raise HarnessError(f"--{others[0].replace('_', '-')} does not apply to a saved call; drop it")
+        return shrink_saved(args.source, flags, budget=args.budget, seconds=args.max_seconds)
+    if is_saved_call([args.source]):
+        raise HarnessError("a saved call holds no kernel; name that first: fmha-harness shrink KERNEL FILE")
     if args.export:
         bug_report.require_free(args.export)
     root, here = current_root(), Path.cwd()
@@ -124,7 +136,8 @@ def _take_options(args: argparse.Namespace) -> list[str]:
         flags = late.parse_known_args(args.flags, args)[1]
     except argparse.ArgumentError as error:
         raise HarnessError(f"{error}\nSee `fmha-harness shrink --help`.") from None
-    if flags and (not flags[0].startswith("-") or any(flag.startswith("--") for flag in flags)):
+    is_case = is_saved_call(flags) or all(flag.startswith("-") for flag in flags[:1])
+    if not is_case or any(flag.startswith("--") for flag in flags):
         stray = next((flag for flag in flags if flag.startswith("--")), flags[0])
         raise HarnessError(
             f"{stray[:80]!r} is neither an option nor a flag\nSee `fmha-harness shrink --help`."

@@ -1,0 +1,1 @@
+"""The oracle for tensors that a user brings, of which nothing can be assumed."""
