@@ -19,13 +19,24 @@ def torch_swallows_nan_queries(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardw
     return None
 
 
+def _has_fp16_rows_without_keys(case: FmhaArgs, kernel: Kernel) -> bool:
+    is_affected = case.precision.startswith("fp16") and kernel.version("torch") >= (2, 13)
+    return is_affected and any(group.queries and not group.keys for group in sequence_groups(case))
+
+
+@rule(kernels="torch-sdpa*")
+def torch_without_keys_gets_every_probe(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> FmhaArgs | None:
+    """Only some probes make Q large enough for the next rule's fault, and a quick case draws its probes."""
+    if isinstance(case, FmhaArgs) and case.probe == "quick" and _has_fp16_rows_without_keys(case, kernel):
+        return case._replace(probe=None)
+    return None
+
+
 @rule(kernels="torch-sdpa*")
 def torch_sums_q_without_keys(case: FmhaArgs | FmhcaArgs, kernel: Kernel) -> XFail | None:
     """With no keys, torch 2.13 returns NaN in place of zeros if the sum of Q overflows fp16."""
     case = case.as_fmha()
-    if not case.precision.startswith("fp16") or case.probe or kernel.version("torch") < (2, 13):
-        return None
-    if any(group.queries and not group.keys for group in sequence_groups(case)):
+    if case.probe is None and _has_fp16_rows_without_keys(case, kernel):
         return XFail("no keys and a large Q give NaN in fp16 (seen in 2.13)", match=r"0 of 0 keys\).* is nan")
     return None
 

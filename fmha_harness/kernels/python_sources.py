@@ -13,6 +13,8 @@ from fmha_harness.kernels.installed import is_installed
 from fmha_harness.kernels.names import adapter_target
 from fmha_harness.kernels.worker.ownership import is_kernels
 
+_HARNESS = Path(__file__).resolve().parents[1]
+"""Every fingerprint holds all of it."""
 _CODE = (".py", ".so", ".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".ptx", ".cubin")
 _MOST_PACKAGE_FILES = 500
 _LARGEST_INSTALLED = 64 << 20
@@ -29,8 +31,10 @@ def python_sources(name: str, loaded: Iterable[Path], base: Path) -> set[Path]:
         if (file := pending.pop().resolve()) in found:
             continue
         found.add(file)
-        if file.suffix == ".py" and not is_installed(file):
-            for path, package in _mentioned(file):
+        if file.suffix == ".py" and not (is_installed(file) or file.is_relative_to(_HARNESS)):
+            for path, package in {*_mentioned(file)}:
+                if package == _HARNESS.name:
+                    continue
                 pending += [folder / path for folder in (file.parent, base) if os.path.isfile(folder / path)]
                 packages.add(package)
     found.update(file.resolve() for package in packages for file in _package_files(package))

@@ -60,6 +60,7 @@ class WarmKernel(Kernel):
         self._warnings: list[str] = []
         self._loaded: set[Path] = set()
         self._hunts, self._mismatches = Hunts(), 0
+        self._may_borrow_unawares = isolate or ":" in name  # an adapter says what it calls
         self._is_shrinking, self._watches = False, True
         self.declarations = [Rule(self._declared_limits, name=CLAIMS_RULE)]
         try:
@@ -138,7 +139,7 @@ class WarmKernel(Kernel):
 
     def adopt(self, answer: Answer, loaded: set[Path]) -> Reading:
         """The reading of an answer from a process that has used these files."""
-        if answer.borrowed and (self._options or not adapter_target(self.name)):
+        if answer.borrowed and self._may_borrow_unawares:
             warning = (
                 f"{self.name} calls torch's own attention, so its passes may say nothing of its own code"
             )
