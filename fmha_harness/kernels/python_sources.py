@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from itertools import islice
 from pathlib import Path
 
 from fmha_harness.kernels.installed import is_installed
-from fmha_harness.kernels.names import adapter_target
+from fmha_harness.kernels.names import absolute, adapter_target
 from fmha_harness.kernels.worker.ownership import is_kernels
 
 _HARNESS = Path(__file__).resolve().parents[1]
 """Every fingerprint holds all of it."""
-_CODE = (".py", ".so", ".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".ptx", ".cubin")
+_C_LIKE = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp")
+_CODE = (".py", ".so", ".ptx", ".cubin", *_C_LIKE)
+_INCLUDE = re.compile(rb'#\s*include\s*["<]([^">\n]+)')
 _MOST_PACKAGE_FILES = 500
 _LARGEST_INSTALLED = 64 << 20
 """Of a larger package or file, pip's record stands for what is not read."""
@@ -27,10 +30,14 @@ def python_sources(name: str, loaded: Iterable[Path], base: Path) -> set[Path]:
         set() if ".py:" in name else {(adapter_target(name) or name).partition(":")[0].partition(".")[0]}
     )
     pending, found = list(loaded), set[Path]()
+    pending += [absolute(name.rpartition(":")[0], base)] if ".py:" in name else []
     while pending:
         if (file := pending.pop().resolve()) in found:
             continue
         found.add(file)
+        if file.suffix in _C_LIKE:
+            headers = (file.parent / os.fsdecode(header) for header in _INCLUDE.findall(file.read_bytes()))
+            pending += filter(os.path.isfile, headers)
         if file.suffix == ".py" and not (is_installed(file) or file.is_relative_to(_HARNESS)):
             for path, package in {*_mentioned(file)}:
                 if package == _HARNESS.name:

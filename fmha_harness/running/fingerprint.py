@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -36,6 +36,7 @@ _SET_BY_US = {b"FMHA_THREADS", b"OMP_NUM_THREADS", b"CUDA_VISIBLE_DEVICES"}
 class Fingerprint:
     def __init__(self, sources: Iterable[Path]) -> None:
         own = list(sources)
+        own += sorted({program for file in own for program in _started_programs(file)} - set(own))
         linked = sorted({library for file in own for library in _linked_libraries(file)})
         built = [file for file in linked if not str(file).startswith(_SYSTEM_FOLDERS)]
         self._stamps = {file: _stamp(file) for file in (*own, *built)}
@@ -116,6 +117,16 @@ def _library_identity(file: Path) -> str:
         if status.st_size > _LARGEST_READ_LIBRARY
         else _content(file)
     )
+
+
+def _started_programs(file: Path) -> Iterator[Path]:
+    """Those that a script names: a launcher stays the same while the binary behind it is rebuilt."""
+    with suppress(OSError), file.open("rb") as stream:
+        if os.access(file, os.X_OK) and stream.read(2) == b"#!":
+            for word in map(os.fsdecode, set(re.findall(rb"[\w./+-]+", stream.read(1 << 16)))):
+                paths = (Path(word).absolute(), file.parent / word.lstrip("/"))  # as after $(dirname $0)
+                programs = (path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK))
+                yield from (path for path in programs if not str(path).startswith(("/bin/", "/usr/bin/")))
 
 
 def _linked_libraries(file: Path) -> list[Path]:

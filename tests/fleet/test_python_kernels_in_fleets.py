@@ -72,9 +72,10 @@ def test_a_launch_that_uses_a_file_which_could_not_be_foreseen_is_not_resumable(
     assert [bool(case["launch_key"]) for case in project.cases()] == [True, False, False]
 
 
-def test_a_change_in_the_harness_undoes_a_binarys_pass(project):
+def test_a_change_in_the_harness_or_behind_a_script_undoes_a_binarys_pass(project):
     shutil.copytree(Path(fmha_harness.__file__).parent, project.path / "fmha_harness")  # found first
-    project.executable("bin/fmha.exe", "echo 'Checks........: SUCCESS'")
+    project.executable("bin/fmha.exe", 'exec "$(dirname "$0")/real" "$@"')
+    project.executable("bin/real", "echo 'Checks........: SUCCESS'")
     project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs()])")
 
     def is_resumed():
@@ -82,9 +83,10 @@ def test_a_change_in_the_harness_undoes_a_binarys_pass(project):
         return project.cases()[0]["resumed"]
 
     assert [is_resumed(), is_resumed()] == [False, True]
-    with (project.path / "fmha_harness/cases/geometry.py").open("a") as file:
-        file.write("\n")
-    assert not is_resumed()
+    for changed in ("fmha_harness/cases/geometry.py", "bin/real"):
+        with (project.path / changed).open("a") as file:
+            file.write("\n")
+        assert not is_resumed()
 
 
 def test_a_wrapper_gets_the_process_in_which_the_kernel_runs(project):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import CodeType, FrameType
@@ -37,7 +38,8 @@ Tracer = Callable[[FrameType, str, Any], Any]
 @contextmanager
 def watching(marks: set[str], device: torch.device) -> Iterator[None]:
     """Adds a mark for each thing that is reached. A tracer or a profiler that is taken is done without."""
-    with _operators(marks, device), _branches(marks):
+    steps = _Steps(marks)
+    with _operators(marks, device, steps.pauses), _branches(marks, steps):
         yield
 
 
@@ -46,11 +48,10 @@ def torchs_attention(marks: set[str]) -> str | None:
 
 
 @contextmanager
-def _branches(marks: set[str]) -> Iterator[None]:
+def _branches(marks: set[str], steps: _Steps) -> Iterator[None]:
     if sys.gettrace() is not None:  # a debugger's, or coverage's
         yield
         return
-    steps = _Steps(marks)
     sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no opcodes unless this comes first
     sys.settrace(steps.enter)
     try:
@@ -67,22 +68,24 @@ class _Steps:
 
     def __init__(self, marks: set[str]) -> None:
         self.reached: dict[CodeType, set[int]] = {}
+        self.pauses: list[range] = []
+        """The nanoseconds that went to work which is done only once."""
         self._marks = marks
         self._left = _MOST_STEPS
-        self._paused = False
+        self._paused_at = 0
 
     def enter(self, frame: FrameType, event: str, _: Any) -> Tracer | None:
-        if self._paused:
+        if self._paused_at:
             return None
         function = (frame.f_globals.get("__name__"), frame.f_code.co_name)
         tracer: Tracer | None = None
         if function in _ONCE_ONLY:
-            self._paused, tracer = True, self._resume
+            self._paused_at, tracer = time.time_ns(), self._resume
         elif function == _TRITON_LAUNCH:
             tracer = self._specialization
         elif function == _FLEX:
             self._marks.add(_FLEX[1])
-        elif self._left > 0 and is_kernels(frame.f_globals):
+        elif self._left > 0 and function[0] and is_kernels(frame.f_globals):  # generated code has no module
             frame.f_trace_opcodes = True
             tracer = self._follow(self.reached.setdefault(frame.f_code, set()))
         frame.f_trace_lines = False
@@ -100,7 +103,9 @@ class _Steps:
         return step
 
     def _resume(self, frame: FrameType, event: str, _: Any) -> Tracer:
-        self._paused = event != "return"
+        if event == "return":
+            self.pauses.append(range(self._paused_at, time.time_ns()))
+            self._paused_at = 0
         return self._resume
 
     def _specialization(self, frame: FrameType, event: str, compiled: Any) -> Tracer:
@@ -110,7 +115,7 @@ class _Steps:
 
 
 @contextmanager
-def _operators(marks: set[str], device: torch.device) -> Iterator[None]:
+def _operators(marks: set[str], device: torch.device, pauses: list[range]) -> Iterator[None]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each call
     profile = None
     with suppress(Exception):
@@ -123,7 +128,10 @@ def _operators(marks: set[str], device: torch.device) -> Iterator[None]:
         if profile:
             with suppress(Exception):
                 profile.__exit__(None, None, None)
-                marks.update(_names(profile.kineto_results.events()))
+                events = profile.kineto_results.events()
+                marks.update(
+                    _names([e for e in events if not any(e.start_ns() in pause for pause in pauses)])
+                )
 
 
 def _names(events: list[Any]) -> Iterator[str]:
