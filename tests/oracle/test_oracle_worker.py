@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import fmha_harness.kernels.worker.execute  # noqa: F401 - or pytester unloads it, and torch, after a test
 from fmha_harness import FmhaArgs
+from fmha_harness.cli import main
 
 ROOT = Path(__file__).parents[2]
 GOOD = """
@@ -212,15 +214,19 @@ def test_a_kernel_that_cannot_be_loaded_is_one_set_up_error(project, name, sourc
         ("-h 2 -v 0", 0, "Checks........: SUCCESS\nElapsed ......: "),
         ("-skip-checks", 0, "DISABLED"),
         ("-s 0", 1, "no element was tested"),
-        ("-causal-mask", -signal.SIGABRT, "Unsupported config: it has no parameter named causal"),
         ("-nonsense", 255, "Unrecognized option: -nonsense. Aborting!"),
         ("-causal", 255, "Did you mean -causal-mask?"),
     ],
 )
-def test_run_behaves_as_the_binary(project, flags, code, text):
-    run = project.cli("run", "good.py:attention", "-b", "1", "-s", "8", *flags.split())
-    assert run.returncode == code
-    assert text in run.stdout + run.stderr
+def test_run_behaves_as_the_binary(capfd, flags, code, text):
+    assert main(["run", "good.py:attention", "-b", "1", "-s", "8", *flags.split()]) == code
+    assert text in "".join(capfd.readouterr())
+
+
+def test_run_aborts_as_the_binary_on_a_case_that_the_kernel_lacks(project):
+    run = project.cli("run", "good.py:attention", "-b", "1", "-s", "8", "-causal-mask")
+    assert run.returncode == -signal.SIGABRT
+    assert "Unsupported config: it has no parameter named causal" in run.stderr
 
 
 def test_a_kernel_can_be_named_through_an_entry_point(project):

@@ -11,7 +11,7 @@ _LEFT_OUT = FRAMEWORKS | {_HARNESS, "ml_dtypes", "onnx", "sympy", "typing_extens
 
 
 def is_python(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names
+    return module.partition(".")[0] in sys.stdlib_module_names or module.startswith("namedtuple_")
 
 
 def is_kernels(namespace: Mapping[str, Any]) -> bool:
