@@ -127,7 +127,8 @@ class WarmKernel(Kernel):
             return self._launch_fresh(flags)
         session = self._warm()
         reading = self._launch(session, flags)
-        if self._is_shrinking or not reading.outcome.fails:
+        was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
+        if self._is_shrinking or was_stopped or not reading.outcome.fails:
             return reading
         reading = self._hunts.explain(reading, session.history[:-1], flags, self._launch_fresh)
         # A failure that needs earlier calls is not explained by experiments on its own values.

@@ -170,7 +170,7 @@ def test_check_ends_with_what_was_verified_and_left_out(project):
             return (case.seq_len > 7 or case.num_kv_heads) and "too much for me"
 
         @kernel(precisions="bf16", head_dims=[32], refuses=odd)
-        def attention(q, k, v, is_causal=False):
+        def attention(q, k, v, casual=False):
             return good(q, k, v, 32**-0.5)
         """,
     )
@@ -184,7 +184,7 @@ def test_check_ends_with_what_was_verified_and_left_out(project):
         "\nOK: ",
     ):
         assert line in check.stdout
-    assert "'is_causal' is not tested; did you mean 'causal'?" in check.stdout
+    assert "'casual' is not tested; did you mean 'causal'?" in check.stdout
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_check_ends_with_what_was_verified_and_left_out(project):
     [
         ("bad.py:f", "import no_such_module", "bad.py:1: ModuleNotFoundError"),
         ("bad.py:f", "import os; os.abort()", "killed by SIGABRT"),
-        ("bad.py:f", "def f(q, k, v, is_causal): pass", "did you mean 'causal'"),
+        ("bad.py:f", "def f(q, k, v, casual): pass", "did you mean 'causal'"),
         ("good.py:atention", "", "did you mean 'attention'"),
         ("good.py", "", "name the function too"),
         ("torch-spda", "", "did you mean 'torch-sdpa'"),
