@@ -5,13 +5,12 @@ import pkgutil
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import fmha_harness.adapters
-
 ENTRY_POINT_GROUP = "fmha_harness.kernels"
+_ADAPTERS = [str(Path(__file__).parents[1] / "adapters")]
 
 
 def adapter_names() -> list[str]:
-    own = [info.name.replace("_", "-") for info in pkgutil.iter_modules(fmha_harness.adapters.__path__)]
+    own = [info.name.replace("_", "-") for info in pkgutil.iter_modules(_ADAPTERS)]
     return [name for name in own if not name.startswith("-")] + sorted(
         entry_points(group=ENTRY_POINT_GROUP).names
     )
@@ -24,11 +23,11 @@ def adapter_target(name: str) -> str | None:
     """
     for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         return point.value
-    for info in pkgutil.iter_modules(fmha_harness.adapters.__path__):
+    for info in pkgutil.iter_modules(_ADAPTERS):
         stem = info.name.replace("_", "-")
         if name == stem or name.startswith(f"{stem}-"):
             function = name[len(stem) + 1 :].replace("-", "_") or "attention"
-            return f"{fmha_harness.adapters.__name__}.{info.name}:{function}"
+            return f"fmha_harness.adapters.{info.name}:{function}"
     return None
 
 

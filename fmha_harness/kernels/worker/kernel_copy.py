@@ -9,12 +9,10 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-import fmha_harness
-
-_OURS = Path(fmha_harness.__file__).parent
+_OURS = Path(__file__).parents[2]
 _STAND_IN = f'''"""Stands in for fmha-harness, of which a kernel uses only the decorator and some types."""
 
-__all__ = {fmha_harness.__all__!r}
+__all__ = {sys.modules[_OURS.name].__all__!r}
 
 
 def kernel(function=None, **declared):
