@@ -19,6 +19,7 @@ TESTS = Path(__file__).parent
 OWN_FOLDERS = {
     TESTS / name
     for name in (
+        "adapt",
         "adapters",
         "bundled",
         "fleet",

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fmha_harness.attention.parts import Setting
 from fmha_harness.attention.precision.formats import Format
 
 _TF32_ROUNDOFF = 2.0**-10
@@ -21,8 +20,6 @@ class Allowance(NamedTuple):
     """From the input type and the scale: what it adds to the oracle's `Arithmetic`."""
     implied_by: str | None = None
     """The level that covers it."""
-    controls: tuple[Setting, ...] = ()
-    """Each makes a case on which this arithmetic is exact."""
 
 
 def _split_scale(format: Format, scale: float) -> dict[str, float]:
@@ -31,8 +28,8 @@ def _split_scale(format: Format, scale: float) -> dict[str, float]:
 
 
 def _tf32(format: Format, scale: float) -> dict[str, float]:
-    if format.bits < 32:  # 16-bit inputs lose nothing, and their weights may be rounded as it is
-        return {}
+    if format.bits < 32:  # such inputs lose nothing, but the weights do
+        return {"truncation": _TF32_ROUNDOFF / 2}
     return {"operands": 2 * _TF32_ROUNDOFF, "scores": _TF32_ROUNDOFF, "truncation": _TF32_ROUNDOFF}
 
 
@@ -51,11 +48,6 @@ ALLOWANCES = {
     "split_scale": Allowance(
         "the scale's root is put on both q and k, and each is rounded to the input type",
         _split_scale,
-        controls=(
-            {"scale_bmm1": 0.25},
-            {"head_dim": 16, "head_dim_v": None},
-            {"head_dim": 256, "head_dim_v": None},
-        ),
     ),
     "narrow_scores": Allowance("the scores are rounded to the input type", _narrow("scores"), "O2"),
 }

@@ -39,7 +39,7 @@ class Arithmetic:
     """Of the partial outputs that are merged."""
     tanh: float = 0.0
     truncation: float = 0.0
-    """Of the weights and of V, always towards zero."""
+    """The mean of what cutting the weights and V takes off a product. The most is twice that."""
 
     @property
     def narrow(self) -> bool:
@@ -57,9 +57,8 @@ def arithmetic_of(case: FmhaArgs, claims: Claims, scale: float) -> Arithmetic:
     for name in dict.fromkeys(claims.allows):
         terms = ALLOWANCES[name].terms(arithmetic.output, scale).items()
         arithmetic = replace(arithmetic, **{term: getattr(arithmetic, term) + more for term, more in terms})
-    if cut := arithmetic.truncation:
-        return replace(arithmetic, weights=replace(arithmetic.weights, roundoff=cut), decoding=cut)
-    return arithmetic
+    weights = replace(arithmetic.weights, roundoff=arithmetic.weights.roundoff + 2 * arithmetic.truncation)
+    return replace(arithmetic, weights=weights) if arithmetic.truncation else arithmetic
 
 
 def _by_default(case: FmhaArgs, claims: Claims) -> Arithmetic:

@@ -154,7 +154,7 @@ def score_errors(
     error = ScoreError(own, common, reach, 2 * _lse_size(block) + 4, HEADROOM * arithmetic.tanh)
     for feature, before, after in block.steps:
         feature.widen(error, before, block.tile)
-        if arithmetic.scores and not arithmetic.truncation:
+        if arithmetic.scores and arithmetic.output.bits == 16:
             error.own.add_(after.abs(), alpha=3 * arithmetic.scores)
     u_softmax = arithmetic.softmax.roundoff
     return (

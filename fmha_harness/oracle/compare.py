@@ -152,10 +152,16 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
     if not rows:
         return
     distinct_rows = min(rows, heads * 2 ** min(problem.d - 1, 30))
-    allowed = float(wanted.drift[live].mean()) + spread(1) * (
-        (arithmetic.output.roundoff + arithmetic.partials) / math.sqrt(heads * problem.dv)
-        + arithmetic.weights.roundoff * math.sqrt(float(wanted.concentration[live].mean()) / distinct_rows)
-        + 4 * max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
+    u_weights = arithmetic.weights.roundoff + 2 * (arithmetic.tanh + arithmetic.scores + arithmetic.operands)
+    allowed = (
+        arithmetic.truncation
+        + float(wanted.drift[live].mean())
+        + spread(1)
+        * (
+            (arithmetic.output.roundoff + arithmetic.partials) / math.sqrt(heads * problem.dv)
+            + u_weights * math.sqrt(float(wanted.concentration[live].mean()) / distinct_rows)
+            + 4 * max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
+        )
     )
     if arithmetic.decoding:  # V has few distinct values, and a coarse grid has a second-order bias
         allowed += 2 * arithmetic.decoding + arithmetic.weights.roundoff**2

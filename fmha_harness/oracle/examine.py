@@ -83,12 +83,12 @@ def examine(subject: Subject, problem: Problem) -> Examination:
     return replace(found, allows=allows, needed=needed_allowances(subject, problem, passes))
 
 
-def _passes(subject: Subject, problem: Problem, first: str = "") -> bool:
+def _passes(subject: Subject, problem: Problem, first: str = "") -> bool | None:
     """The probe named `first` goes ahead, as the likeliest to fail."""
     try:
         found = _examine(subject, problem, sorted(probes_for(problem), key=lambda probe: probe.name != first))
     except (KernelRaised, RuntimeError):  # the kernel may have left the device broken
-        return False
+        return None
     return found.fault is None
 
 

@@ -38,6 +38,10 @@ class Subject:
         claimed = claimed_parameters(function, declaration.unclaimed)
         self.needed: set[str] = set()
         """The allowances that some case has needed."""
+        self.lacking: list[str] = []
+        """The declarations that would excuse its failures so far, as far as any would."""
+        self.telling_failures: list[Problem] | None = None
+        """Of the small cases that tell those apart. None until they have been tried."""
         self.needs_out = "out" in self.claims.required
         self.spellings = {name: parameter.name for name, parameter in claimed.items()}
         """The kernel's own name for each parameter that it is given."""
