@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 from fmha_harness import _released
 
 if TYPE_CHECKING:
+    from fmha_harness.api.assertion import assert_attention
     from fmha_harness.api.check import check_kernel
     from fmha_harness.api.harness import apply_rule, fmha_harness
+    from fmha_harness.api.shadowing import shadow
     from fmha_harness.api.tier import Tier
     from fmha_harness.api.verdict import CheckResult
     from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
@@ -59,6 +61,8 @@ _MODULES = (
     "kernels.kernel",
     "running.sweep",
     "api.harness",
+    "api.assertion",
+    "api.shadowing",
     "api.tier",
     "api.verdict",
     "api.check",
@@ -82,6 +86,7 @@ __all__ = [
     "Warn",
     "XFail",
     "apply_rule",
+    "assert_attention",
     "check_kernel",
     "combinations_base",
     "combinations_bf16",
@@ -105,6 +110,7 @@ __all__ = [
     "reduced_combinations_bf16",
     "reduced_combinations_fp16",
     "rule",
+    "shadow",
     "unless",
     "when",
 ]
