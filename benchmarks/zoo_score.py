@@ -1,21 +1,23 @@
 """The oracle beside three other suites' methods, on the zoo, and its false alarms over many seeds."""
 
 import argparse
+import statistics
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import torch
 from _measure import ROOT, judge
 
 from fmha_harness.adapters import emulated
+from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.precision.recipes import RECIPES
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.layouts import unpack
-from fmha_harness.oracle.masks import visibility
 from fmha_harness.oracle.probes import Probe, Values, all_probes
 from fmha_harness.oracle.subject import KernelRaised, Subject
 from fmha_harness.oracle.trial import Trial
@@ -24,6 +26,7 @@ from fmha_harness.results.text import markdown_table
 
 sys.path.insert(0, str(ROOT / "tests/oracle"))
 import zoo
+import zoo_serving
 from in_process import failures, tier
 
 
@@ -52,21 +55,12 @@ def twice_the_baseline(problem, found, wanted, baseline):
 
 def plain_low_precision(problem, inputs, batch):
     """Attention with every step in the input type."""
-    group, (queries, keys) = problem.heads // problem.kv_heads, (batch.q.shape[2], batch.k.shape[2])
-    k, v = (tensor.repeat_interleave(group, 1).float() for tensor in (batch.k, batch.v))
-    scores = ((batch.q * problem.scale).float() @ k.mT).to(batch.q.dtype)
-    if problem.softcap:
-        scores = (scores / problem.softcap).tanh() * problem.softcap
-    if inputs.slopes is not None:
-        distance = (torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)).abs()
-        scores = scores - (inputs.slopes[:, None, None] * distance).to(scores.dtype)
-    visible = visibility(problem.masking, torch.arange(queries), queries, keys)
-    scores = scores.where(visible if batch.mask is None else visible & batch.mask, -torch.inf)
-    if inputs.sinks is not None:
-        scores = torch.cat(
-            [scores, inputs.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1
-        )
-    return (scores.softmax(-1).nan_to_num(0)[..., :keys].float() @ v).to(batch.q.dtype).double()
+    tile, dtype = batch.tile(problem, torch.arange(batch.group.queries)), batch.q.dtype
+    k, v = (tensor[:, :, None].float() for tensor in (batch.k, batch.v))
+    scores = ((batch.q * problem.scale).float().unflatten(1, (problem.kv_heads, -1)) @ k.mT).to(dtype)
+    scores = tile.scored(scores).to(dtype).where(tile.visible(), -torch.inf)
+    scores = torch.cat([scores, tile.extra_logit().to(dtype).expand(*scores.shape[:4], 1)], -1)
+    return (scores.softmax(-1).nan_to_num(0)[..., :-1].float() @ v).to(dtype).flatten(1, 2).double()
 
 
 METHODS = {
@@ -79,13 +73,12 @@ METHODS = {
 def outputs_without_guards(subject, problem, inputs):
     """One call on contiguous tensors, with zeros where the oracle has poison."""
     outputs, trial = [], Trial(subject, problem, inputs)
-    batches = iter(inputs.batches)
     for call in trial.calls:
-        for guarded in call._guarded:
+        for guarded in call._guarded.values():
             if guarded.view.is_floating_point():
                 guarded._buffer.view(guarded.view.dtype).nan_to_num_(0)
-        own = [next(batches).q for _ in call._batches]
-        outputs += unpack(call.split(trial.launch(call))[0].double(), own, call._q_layout)
+        own = [batch.q for batch in call.batches]
+        outputs += unpack(call.split(trial.launch(call))[0].double(), own, call.q_layout)
     return outputs
 
 
@@ -101,8 +94,8 @@ def by_case(subjects, seed):
 def flagged_by_others(kernels):
     subjects, flagged = {name: Subject(make()) for name, make in kernels.items()}, defaultdict(set)
     for case, names in by_case(subjects, 0):
-        problem = subjects[names[0]].problem(case)
-        for probe in {probe for probe, _ in METHODS.values()} if case.probe is None else ():
+        problem = subjects[names[0]].problem(case._replace(probe=None))
+        for probe in {probe for probe, _ in METHODS.values()} if case.probe in (None, "quick") else ():
             inputs = draw_inputs(problem, probe)
             expected = expect(problem, inputs)
             for name in names:
@@ -116,7 +109,10 @@ def flagged_by_others(kernels):
                 for method in unsure:
                     if found is None or not all(
                         METHODS[method][1](
-                            problem, out, want.out, partial(plain_low_precision, problem, inputs, batch)
+                            problem,
+                            out[:, :, want.rows],
+                            want.out,
+                            partial(plain_low_precision, problem, inputs, batch),
                         )
                         for out, want, batch in zip(found, expected, inputs.batches, strict=True)
                         if out.numel()
@@ -136,6 +132,46 @@ def score():
     print(*markdown_table(["kind", "planted", *methods], rows), sep="\n")
     print("false alarms:", {method: sorted(flagged[method] & set(zoo.CORRECT)) for method in METHODS})
     return judge("share of faults caught", len(flagged["this oracle"]) / len(zoo.FAULTS), at_least=1)
+
+
+def first_failures(kernels, **declared):
+    """For each kernel, how many cases of the smoke tier it took to fail. None if it passed them all."""
+    found = {}
+    for name, make in kernels.items():
+        function = make()
+        if declared:
+            function.fmha_declaration = replace(
+                function.fmha_declaration, claims=replace(function.fmha_declaration.claims, **declared)
+            )
+        cases = tier("smoke", Subject(function).claims)
+        found[name] = next((cases.index(case) + 1 for case, _ in failures(function, cases)), None)
+    print("missed:", [name for name, count in found.items() if not count])
+    print("median cases to the first failure:", statistics.median(filter(None, found.values())))
+    return found
+
+
+def serving():
+    found = first_failures(zoo_serving.FAULTS)
+    return judge("share of serving faults caught", sum(map(bool, found.values())) / len(found), at_least=1)
+
+
+def under_all_allowances():
+    found = first_failures(zoo.FAULTS, allows=tuple(ALLOWANCES))
+    others = [count for name, count in found.items() if name not in zoo.ALLOWED_ARITHMETIC]
+    return judge("share of the other faults caught", sum(map(bool, others)) / len(others), at_least=1)
+
+
+def serving_false_alarms(seeds):
+    alarms = runs = 0
+    for seed in seeds:
+        for name in zoo_serving.BETWEEN_THEM_ALL:
+            function = zoo_serving.CORRECT[name]()
+            runs += len(cases := tier("smoke", Subject(function).claims, seed))
+            for case, answer in failures(function, cases):
+                alarms += 1
+                print(name, case.id, answer.reading.message)
+        print(f"to seed {seed}: {runs} cases, {alarms} false alarms", flush=True)
+    return not alarms
 
 
 def false_alarms(seeds, shard):
@@ -177,13 +213,22 @@ def false_alarms_in_8_bits(seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["score", "alarms", "recipes"], help="default: all three")
+    parser.add_argument(
+        "part",
+        nargs="?",
+        choices=["score", "serving", "allowances", "alarms", "serving-alarms", "recipes"],
+        help="default: all",
+    )
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--shard", type=read_shard, default="1/1", help="of the alarms' cases, as I/N")
     args = parser.parse_args()
-    chosen = range(args.seeds)
+    chosen = range(args.first_seed, args.first_seed + args.seeds)
     parts = {
         "score": score,
+        "serving": serving,
+        "allowances": under_all_allowances,
+        "serving-alarms": partial(serving_false_alarms, chosen),
         "alarms": partial(false_alarms, chosen, args.shard),
         "recipes": partial(false_alarms_in_8_bits, chosen),
     }

@@ -66,6 +66,9 @@ KINDS = {
 }
 FAULTS = {name: make for faults in KINDS.values() for name, make in faults.items()}
 
+ALLOWED_ARITHMETIC = ("scores_in_16_bits", "tf32")
+"""Faults by default, which an allowance makes right."""
+
 HUGE_FAULTS = _each(
     dense, "batch_offset_in_32_bits grid_limit key_index_in_16_bits large_window_exhausts_memory"
 )

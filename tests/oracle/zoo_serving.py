@@ -249,7 +249,7 @@ CORRECT = {
     "paged_append": partial(serving, f"{PAGED} k_new v_new {ROTARY}", cache="hnd", fused_cache=1),
     "rotary": partial(serving, ROTARY),
     "longest": partial(serving, f"{PAGED} cu_seqlens_q max_seqlen_q max_seqlen_kv"),
-    "mla": partial(serving, PAGED, **MLA),
+    "mla": partial(serving, PAGED, validates=True, **MLA),
     "splits": partial(serving, "num_splits window", vary={"num_splits": (1, 2, 8)}),
     "invariant": partial(serving, PAGED, batch_invariant=True),
     "replay": partial(serving, f"{PAGED} cu_seqlens_q", replayable=True),
@@ -259,11 +259,23 @@ CORRECT = {
         serving,
         f"{PAGED} cu_seqlens_q k_new v_new {ROTARY} bias score_mod "
         "mask_mod tree_mask topk_indices block_mask "
-        "block_size window return_lse",
+        "block_size window return_lse max_seqlen_q max_seqlen_kv",
         replayable=True,
         fused_cache=0,
     ),
+    "every_declaration": partial(
+        serving,
+        "kv_lens k_new v_new num_splits",
+        "nan_in_empty_rows",
+        score_mod=capped_and_sloped,
+        mask_mod=striped,
+        vary={"num_splits": (1, 2, 8)},
+        batch_invariant=True,
+        empty_rows="undefined",
+    ),
 }
+BETWEEN_THEM_ALL = ("everything", "every_declaration", "mla")
+"""These three have every parameter and declaration."""
 SWITCHES = {
     "score_mod": "mod_gets_the_position mod_gets_head_0 score_mod_before_scale",
     "mask_mod": "mod_gets_the_position mod_gets_head_0 mask_mod_skipped_for_one_query",
