@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ENVS := build/env
-ADAPTER_EXTRAS := onnxruntime,jax,triton
+ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 
 .PHONY: setup run test test-slow test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
 
@@ -36,6 +36,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: setup ## Measure the speed and memory targets; use an idle machine
 	@status=0; for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; \

@@ -152,7 +152,7 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
     if not rows:
         return
     distinct_rows = min(rows, heads * 2 ** min(problem.d - 1, 30))
-    u_weights = arithmetic.weights.roundoff + 2 * (arithmetic.tanh + arithmetic.scores + arithmetic.operands)
+    u_weights = arithmetic.weights.roundoff + (arithmetic.tanh + arithmetic.scores + arithmetic.operands) / 2
     allowed = (
         arithmetic.truncation
         + float(wanted.drift[live].mean())

@@ -96,7 +96,7 @@ def _telling(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
     kept = {name: getattr(case, name) for name in _KEPT.split()} | {
         "save_softmax": "return_lse" in claims.features
     }
-    short = [shape(17, 70), shape(1, 70, 4), shape(128, 128)]
+    short = [shape(17, 70, 4), shape(1, 70, 4), shape(128, 128)]
     exact_root: list[Setting] = [
         {"scale_bmm1": 0.25},
         *({"head_dim": d, "head_dim_v": None} for d in (16, 256)),

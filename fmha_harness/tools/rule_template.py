@@ -2,9 +2,9 @@
 
 import keyword
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-import fmha_harness
 from fmha_harness.errors import HarnessError
 from fmha_harness.filters.discovery import load_rules
 
@@ -40,10 +40,10 @@ from rules import {name}
 def test_{name}(gpu, case, skipped):
     assert isinstance({name}(case, find_device(gpu)), Skip) == skipped
 """
-_TAKEN = {*fmha_harness.__all__, "pytest", "find_device", "isinstance", "gpu", "case", "skipped"}
+_TAKEN = {"pytest", "find_device", "isinstance", "gpu", "case", "skipped"}
 
 
-def write_rule(root: Path, name: str) -> list[Path]:
+def write_rule(root: Path, name: str, public: Collection[str] = ()) -> list[Path]:
     """Returns the rule's file and the test's. It writes neither if a file or a name would be lost."""
     usable = re.fullmatch(r"(?!test|conftest)[a-z][a-z0-9_]{0,79}", name) and not keyword.iskeyword(name)
     if not usable:
@@ -51,7 +51,7 @@ def write_rule(root: Path, name: str) -> list[Path]:
             f"{name[:80]!r} can't name a rule; use up to 80 lower-case letters, digits and underscores, "
             "as in no_odd_heads, and don't start with `test`"
         )
-    if name in _TAKEN or name in (rule.name for rule in load_rules(root / "rules")):
+    if name in _TAKEN or name in public or name in (rule.name for rule in load_rules(root / "rules")):
         raise HarnessError(f"the name {name} is taken; choose another")
     files = {root / "rules" / f"{name}.py": _RULE, root / "tests" / f"test_rule_{name}.py": _TEST}
     for path in files:

@@ -15,6 +15,7 @@ SHAPES = [
     {"q_lens": (18, 2, 18), "kv_lens": (70, 300, 141), "seq_len_q": 18, "seq_len": 300},
     {"kv_lens": (70, 411, 9), "seq_len_q": 2, "seq_len": 411},
     {"kv_lens": (5, 75, 30), "seq_len_q": 1, "seq_len": 75},
+    {"seq_len_q": 9, "seq_len": 40, "min_seq_len": 40},
 ]
 PLAIN = {"batch": 3, "num_head": 4, "num_kv_heads": 2, "probe": "noise"}
 

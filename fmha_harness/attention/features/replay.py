@@ -28,7 +28,7 @@ class Replay(Feature):
         problem = trial.problem
         if problem.case.dropout_p or is_quantized(problem.case):
             return  # a seed and the scales are Python numbers, which a capture holds fixed
-        groups = problem.groups[::-1] if len(trial.calls) == 1 else problem.groups
+        groups = (*problem.groups[1:], problem.groups[0]) if len(trial.calls) == 1 else problem.groups
         if "kv_lens" in trial.calls[0].arguments:
             groups = tuple(g._replace(keys=min(g.keys, max(g.queries, g.keys * 2 // 3, 1))) for g in groups)
         trial.replay(groups)
