@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
+from fmha_harness.cli._saved_call import is_saved_call, run_saved
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.binary import require_executable
 from fmha_harness.kernels.case_flags import case_flags
@@ -36,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "flags",
         metavar="CASE",
         nargs=argparse.REMAINDER,
-        help="fmha's flags, where -h is heads; or a case's id, and any flags to add to it",
+        help="fmha's flags, where -h is heads; a case's id, and flags to add; or a call that shadow saved",
     )
     parser.epilog = (
         "Example: fmha-harness run my.py:attention -bf16 -b 2 -h 4 -s 130 -d 64 -causal-mask. "
@@ -51,6 +52,10 @@ def execute(args: argparse.Namespace) -> int:
         args.isolate, args.flags = True, [flag for flag in args.flags if flag != "--isolate"]
     if args.isolate:
         require_isolable(args.kernel, Path.cwd())
+    if is_saved_call(args.flags):
+        if args.isolate:
+            raise CaseError("a saved call runs in this very process; drop --isolate")
+        return run_saved(args.kernel, args.flags)
     case = _case_of(args.flags[0]) if args.flags and _ID.match(args.flags[0]) else None
     if not is_for_oracle(args.kernel, Path.cwd()):
         _become_binary(absolute(args.kernel, Path.cwd()), case, args.flags)
