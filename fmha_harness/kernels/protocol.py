@@ -17,6 +17,7 @@ class Request(Struct, frozen=True):
     ask: Literal["run", "refusal", "diagnose", "export"]
     flags: list[str]
     watch: bool = False
+    hint: bool = True
     folder: bytes = b""
     """Paths are bytes, since they need not be UTF-8."""
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
@@ -17,7 +17,7 @@ from fmha_harness.contract.limits import refusal
 from fmha_harness.devices.device import CPU, Device
 from fmha_harness.errors import SetupError
 from fmha_harness.filters.rule import Rule
-from fmha_harness.filters.verdicts import Skip
+from fmha_harness.filters.verdicts import Skip, XFail
 from fmha_harness.kernels.binary import bundled_build, timed_out
 from fmha_harness.kernels.case_flags import case_flags
 from fmha_harness.kernels.dialect import Reading
@@ -60,6 +60,7 @@ class WarmKernel(Kernel):
         self._warnings: list[str] = []
         self._loaded: set[Path] = set()
         self._hunts, self._mismatches = Hunts(), 0
+        self._xfails: Sequence[XFail] = ()
         self._may_borrow_unawares = isolate or ":" in name  # an adapter says what it calls
         self._is_shrinking, self._watches = False, True
         self.declarations = [Rule(self._declared_limits, name=CLAIMS_RULE)]
@@ -128,9 +129,11 @@ class WarmKernel(Kernel):
         session = self._warm()
         reading = self._launch(session, flags)
         was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
-        if self._is_shrinking or was_stopped or not reading.outcome.fails:
+        if self._is_shrinking or was_stopped or not reading.outcome.fails or self._is_expected(reading):
             return reading
-        reading = self._hunts.explain(reading, session.history[:-1], flags, self._launch_fresh)
+        reading = self._hunts.explain(
+            reading, session.history[:-1], flags, partial(self._launch_fresh, hint=False)
+        )
         # A failure that needs earlier calls is not explained by experiments on its own values.
         if reading.outcome is Outcome.MISMATCH and not reading.after:
             self._mismatches += 1
@@ -169,6 +172,15 @@ class WarmKernel(Kernel):
         finally:
             self._is_shrinking = False
 
+    @contextmanager
+    def expecting(self, xfails: Sequence[XFail]) -> Iterator[None]:
+        """A failure that a rule knows of is not worth the launches that would explain it."""
+        self._xfails = xfails
+        try:
+            yield
+        finally:
+            self._xfails = ()
+
     def export(self, case: Case, folder: Path) -> None:
         with suppress(ProcessLost):  # the files are written before the call that crashes or hangs
             flags, where = case_flags(case), os.fsencode(folder)
@@ -186,10 +198,13 @@ class WarmKernel(Kernel):
             return {absolute(self.name, self._base)}
         return python_sources(self.name, self._loaded, self._base)
 
-    def _launch(self, session: Session, flags: list[str]) -> Reading:
+    def _launch(self, session: Session, flags: list[str], *, hint: bool = True) -> Reading:
         session.history.append(flags)
+        hint = hint and not self._xfails
         try:
-            answer = session.ask(Answer, self.host.timeout, ask="run", flags=flags, watch=self._watches)
+            answer = session.ask(
+                Answer, self.host.timeout, ask="run", flags=flags, watch=self._watches, hint=hint
+            )
         except ProcessLost as lost:
             return ended_early(lost.completed, self.host.timeout)
         printed = join_output(Completed(0, *session.take_output()))
@@ -198,9 +213,14 @@ class WarmKernel(Kernel):
         reading = self.adopt(answer, session.loaded)
         return replace(reading, output="\n".join(filter(None, (printed, reading.output))))
 
-    def _launch_fresh(self, flags: list[str]) -> Reading:
+    def _launch_fresh(self, flags: list[str], *, hint: bool = True) -> Reading:
         with closing(self._start()) as session:
-            return self._launch(session, flags)
+            return self._launch(session, flags, hint=hint)
+
+    def _is_expected(self, reading: Reading) -> bool:
+        return any(
+            xfail.accepts(reading.outcome, f"{reading.message}\n{reading.output}") for xfail in self._xfails
+        )
 
     def _declared_limits(self, case: Case) -> Skip | None:
         """Skips what the kernel does not claim."""

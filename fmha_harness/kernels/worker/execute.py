@@ -27,8 +27,9 @@ from fmha_harness.wording import printable
 __all__ = ["Answer", "execute", "read_case", "refusal"]
 
 
-def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False) -> Answer:
-    """`watch` names the path that the kernel takes."""
+def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint: bool = True) -> Answer:
+    """`watch` names the path that the kernel takes. A `hint` for a failure costs several more launches."""
+    subject.wants_hint = hint
     witness = Witness(subject.function, watch=watch)
     answer = _attempt(subject, flags, witness)
     reading = replace(answer.reading, path=witness.path)
@@ -52,11 +53,13 @@ def _attempt(subject: Subject, flags: Sequence[str], witness: Witness) -> Answer
             return _unrecognized(case.extra_flags[0])
         if reason := refusal(subject, case):
             return unsupported(reason)
+        hint = subject.wants_hint
         for earlier in case.after or ():
             # Only its calls matter, unless it was never made, or has left the process of no use.
-            answer = execute(subject, earlier.split())
+            answer = execute(subject, earlier.split(), hint=False)
             if answer.spent or answer.code == 255:
                 return answer
+        subject.wants_hint = hint
         verbosity = [value for flag, value in pairwise(flags) if flag == "-v"]
         return _run(subject, case, witness, verbose=verbosity[-1:] != ["0"])
     except CaseError as error:

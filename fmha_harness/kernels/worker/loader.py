@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import importlib
 import importlib.util
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fmha_harness.kernels.worker.isolation.link import Link
     from fmha_harness.oracle.subject import Subject
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _EXTRAS = {
     "torch": "torch",
     "onnx": "onnxruntime",
@@ -90,6 +92,9 @@ def preload(*, oracle: bool) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if "torch" in sys.modules or not gc.isenabled():
         return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # or glibc unmaps each tensor that is freed
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 128 << 20)
     gc.disable()
     try:
         importlib.import_module("torch")

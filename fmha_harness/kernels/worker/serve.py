@@ -70,7 +70,7 @@ def _answer(subject: Subject, request: Request, name: str, base: Path) -> Body:
     from fmha_harness.kernels.worker.execute import execute, refusal
 
     if request.ask == "run":
-        return execute(subject, request.flags, watch=request.watch)
+        return execute(subject, request.flags, watch=request.watch, hint=request.hint)
     if request.ask == "refusal":
         return Refusal(refusal(subject, read_case(request.flags)))
     if request.ask == "diagnose":
