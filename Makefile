@@ -3,7 +3,7 @@ BIN := .venv/bin
 ENVS := build/env
 ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 
-.PHONY: setup run test test-slow test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
+.PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -37,6 +37,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed ## Rewrite the manual's tables from the code
+	$(BIN)/python docs/tables.py
 
 bench: setup ## Measure the speed and memory targets; use an idle machine
 	@status=0; for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; \

@@ -66,19 +66,21 @@ def probes_for(problem: Problem) -> list[Probe]:
     return [probes[named], *[probes["noise"]] * (backward and not probes[named].gradients)]
 
 
-def examine(subject: Subject, problem: Problem) -> Examination:
+def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examination:
+    """Looking for a hint takes further launches, which an expected failure is not worth."""
     passes, allows = partial(_passes, subject), list(problem.claims.allows)
     try:
         found = _examine(subject, problem, probes_for(problem))
     except KernelRaised as raised:
-        if not isinstance(raised.__cause__, MemoryError | NotImplementedError | torch.cuda.OutOfMemoryError):
+        if hints and not isinstance(
+            raised.__cause__, MemoryError | NotImplementedError | torch.cuda.OutOfMemoryError
+        ):
             raised.hint = hint_for(subject, problem, passes, raised=True)
         raise
     if found.fault:
+        likeliest_first = partial(passes, first=found.evidence.probes[-1])
         return replace(
-            found,
-            allows=allows,
-            hint=hint_for(subject, problem, partial(passes, first=found.evidence.probes[-1])),
+            found, allows=allows, hint=hint_for(subject, problem, likeliest_first) if hints else None
         )
     return replace(found, allows=allows, needed=needed_allowances(subject, problem, passes))
 
