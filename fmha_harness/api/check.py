@@ -187,12 +187,14 @@ class _Check:
             self._progress.say(f"{failure.outcome}: {failure.id}: {failure.message[:160]}")
 
     def _shrink(self, shrinker: Shrinker, case: FmhaArgs, failure: Result) -> None:
-        """Its launches are not cases of the run, so neither the counts nor the report has them."""
+        """Its launches are not cases of the run, so the counts don't have them."""
         self._may_shrink = False
         if failure.outcome in (Outcome.TIMEOUT, Outcome.XPASSED):  # each try would wait out the timeout
             return
         smallest = shrinker.shrink(case, failure, budget=DEFAULT_BUDGET, seconds=_SHRINK_SECONDS)
         self._smallest = smallest.result
+        shrunk = {"of": failure.id, "finished": smallest.finished, "case": smallest.result.to_json()}
+        self._recorder.note("shrunk", shrunk)
         if smallest.result.id != failure.id:
             self._progress.say(f"{smallest.describe(self._settings.cwd)}\n")
 

@@ -116,9 +116,10 @@ def test_workers_run_at_once_on_every_gpu_and_each_case_once(project, fake_gpus)
 
 def test_the_closing_lines_repeat_the_shrunk_case(project):
     project.executable("mine", f'case "$*" in *-causal-mask*) {FAILS};; esac; {PASSES}')
-    run = project.cli("check", "./mine", "-j2", "-x")
+    run = project.cli("check", "./mine", "-j2", "-x", "--report=report.jsonl")
+    [shrunk] = [line["case"]["id"] for line in project.lines() if line["type"] == "shrunk"]
     *_, case, command, last = run.stdout.splitlines()
-    assert (run.returncode, case.startswith("Smallest failure: "), last.startswith("FAILED: ")) == (
+    assert (run.returncode, case.startswith(f"Smallest failure: {shrunk}"), last.startswith("FAILED: ")) == (
         1,
         True,
         True,
