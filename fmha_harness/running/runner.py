@@ -6,6 +6,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from fmha_harness.kernels.reaper import Reaper
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
 from fmha_harness.kernels.saved import save_function
 from fmha_harness.kernels.stock.table import read_table
+from fmha_harness.kernels.warm import WarmKernel
 from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.results.outcome import Outcome
@@ -211,7 +213,9 @@ class Runner:
         if kernel.dry_run:
             return result
 
-        launch = self._launcher.launch(kernel, case, alone=alone)
+        xfails = [xfail for _, xfail in decision.xfails]
+        with kernel.expecting(xfails) if isinstance(kernel, WarmKernel) else nullcontext():
+            launch = self._launcher.launch(kernel, case, alone=alone)
         if skip := decision.excuse(launch.reading.outcome):
             message, steps = f"{skip.rule}: {skip.reason}", [*result.rules, skip._asdict()]
             return replace(
