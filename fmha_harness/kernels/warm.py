@@ -200,7 +200,7 @@ class WarmKernel(Kernel):
 
     def _launch(self, session: Session, flags: list[str], *, hint: bool = True) -> Reading:
         session.history.append(flags)
-        hint = hint and not self._xfails
+        hint = hint and not (self._xfails or self._is_shrinking)
         try:
             answer = session.ask(
                 Answer, self.host.timeout, ask="run", flags=flags, watch=self._watches, hint=hint

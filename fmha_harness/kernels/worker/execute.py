@@ -29,9 +29,8 @@ __all__ = ["Answer", "execute", "read_case", "refusal"]
 
 def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint: bool = True) -> Answer:
     """`watch` names the path that the kernel takes. A `hint` for a failure costs several more launches."""
-    subject.wants_hint = hint
     witness = Witness(subject.function, watch=watch)
-    answer = _attempt(subject, flags, witness)
+    answer = _attempt(subject, flags, witness, hint=hint)
     reading = replace(answer.reading, path=witness.path)
     return structs.replace(answer, reading=reading, borrowed=torchs_attention(witness.marks))
 
@@ -46,22 +45,20 @@ def refusal(subject: Subject, case: FmhaArgs) -> str | None:
     return printable(str(reason)) if reason else None
 
 
-def _attempt(subject: Subject, flags: Sequence[str], witness: Witness) -> Answer:
+def _attempt(subject: Subject, flags: Sequence[str], witness: Witness, *, hint: bool) -> Answer:
     try:
         case = read_case(flags)
         if case.extra_flags:
             return _unrecognized(case.extra_flags[0])
         if reason := refusal(subject, case):
             return unsupported(reason)
-        hint = subject.wants_hint
         for earlier in case.after or ():
             # Only its calls matter, unless it was never made, or has left the process of no use.
             answer = execute(subject, earlier.split(), hint=False)
             if answer.spent or answer.code == 255:
                 return answer
-        subject.wants_hint = hint
         verbosity = [value for flag, value in pairwise(flags) if flag == "-v"]
-        return _run(subject, case, witness, verbose=verbosity[-1:] != ["0"])
+        return _run(subject, case, witness, verbose=verbosity[-1:] != ["0"], hint=hint)
     except CaseError as error:
         text = f"Invalid option: {error}{'.' * (not str(error).endswith('?'))} Aborting!"
         return without_result(Outcome.UNSUPPORTED, 255, text)
@@ -79,10 +76,10 @@ def _unrecognized(flag: str) -> Answer:
     return without_result(Outcome.UNSUPPORTED, 255, f"Unrecognized option: {flag}. Aborting!\n{hint}")
 
 
-def _run(subject: Subject, case: FmhaArgs, witness: Witness, *, verbose: bool) -> Answer:
+def _run(subject: Subject, case: FmhaArgs, witness: Witness, *, verbose: bool, hint: bool) -> Answer:
     problem = subject.problem(case)
     with intercepted(subject, witness):
-        result = None if case.skip_checks else examine(subject, problem)
+        result = None if case.skip_checks else examine(subject, problem, hints=hint)
     asked = case.skip_checks or case.runs or case.warm_up_runs is not None or not verbose
     is_telling = not (result and result.fault) and not getattr(subject, "is_isolated", False)
     times = time_runs(subject, problem) if asked and is_telling else []
