@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band, band_mask
-from fmha_harness.cases.geometry import masking, sequence_groups
+from fmha_harness.cases.geometry import masking, rotated_channels, sequence_groups
 
 _DECLARED: dict[str, Any] = {
     "devices": "cpu",
@@ -36,11 +36,14 @@ def attention(
     softcap: float | None = None,
     causal: bool = False,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     if causal and queries > keys:  # ONNX's diagonal starts at the length of the past, which can't be negative
         below = band_mask(queries, keys, (None, 0), q.device)
         mask, causal = below if mask is None else mask & below, False
+    if bias is not None:  # it has one input for both
+        mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
     past = keys - queries if causal else 0
     inputs = {"q": q, "k": k[:, :, past:], "v": v[:, :, past:], "mask": mask}
     if past:
@@ -57,6 +60,10 @@ def _gqa_refusal(case: FmhaArgs) -> str | None:
         return "GroupQueryAttention takes at least one query, and a new key with each"
     if case.sinks and case.precision != "fp32":
         return "GroupQueryAttention takes its sinks in the type of its inputs, not in fp32"
+    if case.rotary and (case.precision != "fp32" or rotated_channels(case) % 16 or case.head_dim % 16):
+        return "GroupQueryAttention rotates a multiple of 16 channels, by tables in the type of its inputs"
+    if case.rotary and not case.append and any(group.queries < group.keys for group in sequence_groups(case)):
+        return "GroupQueryAttention rotates only the new keys"
     return None
 
 
@@ -70,32 +77,54 @@ def gqa(
     causal: bool = False,
     window: Window | None = None,
     sinks: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
 ) -> Tensor:
-    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    past, (left, _) = keys - queries, band(causal, window)
-    if batch > 1 and past and queries > 1:  # the operator continues a prompt only in a batch of one
-        members = zip(q.split(1), k.split(1), v.split(1), strict=True)
-        return torch.cat([gqa(*member, scale, softcap, causal, window, sinks) for member in members])
-    inputs = {
-        "q": q.flatten(2),
-        "k": k[:, past:].flatten(2),
-        "v": v[:, past:].flatten(2),
-        "past_k": k[:, :past].transpose(1, 2) if past else None,
-        "past_v": v[:, :past].transpose(1, 2) if past else None,
-        "last_keys": torch.full((batch,), keys - 1, dtype=torch.int32),
-        "keys": torch.tensor(keys, dtype=torch.int32),
-        **dict.fromkeys(("cos", "sin", "positions", "bias")),
-        "sinks": sinks,
-    }
-    return _run(
-        "GroupQueryAttention",
-        inputs,
-        num_heads=heads,
-        kv_num_heads=kv_heads,
-        scale=float(scale),
-        softcap=float(softcap or 0),
-        local_window_size=-1 if left is None else left + 1,  # it counts the query's own key
-    ).view(q.shape)
+    (batch, queries, heads, _), (left, _) = q.shape, band(causal, window)
+    lengths = torch.full((batch,), k.shape[1]) if kv_lens is None else kv_lens.long()
+    appends = k_new is not None and v_new is not None
+    pasts = lengths if appends else lengths - queries
+    if k_new is None or v_new is None:  # the operator always appends, so it is given the last keys again
+        last = (torch.arange(batch)[:, None], pasts[:, None] + torch.arange(queries))
+        k_new, v_new = k[last], v[last]
+    outputs = []
+    # It continues a prompt only in a batch of one.
+    for part in [slice(at, at + 1) for at in range(batch)] if queries > 1 and pasts.any() else [slice(None)]:
+        past_k, past_v = (
+            cache[part].transpose(1, 2).clone(memory_format=torch.contiguous_format) for cache in (k, v)
+        )
+        inputs = {
+            "q": q[part].flatten(2),
+            "k": k_new[part].flatten(2),
+            "v": v_new[part].flatten(2),
+            "past_k": past_k,
+            "past_v": past_v,
+            "last_keys": (pasts[part] + queries - 1).int(),
+            "keys": (pasts[part].max() + queries).int(),
+            "cos": rotary_cos,
+            "sin": rotary_sin,
+            **dict.fromkeys(("positions", "bias")),
+            "sinks": sinks,
+        }
+        out = _run(
+            "GroupQueryAttention",
+            inputs,
+            num_heads=heads,
+            kv_num_heads=k.shape[2],
+            scale=float(scale),
+            softcap=float(softcap or 0),
+            local_window_size=-1 if left is None else left + 1,  # it counts the query's own key
+            do_rotary=int(rotary_cos is not None),
+            rotary_interleaved=int(rotary_interleaved),
+        )
+        outputs.append(out)
+        if appends:
+            k[part], v[part] = past_k.transpose(1, 2), past_v.transpose(1, 2)
+    return torch.cat(outputs).view(q.shape)
 
 
 def _run(operator: str, inputs: dict[str, Tensor | None], **attributes: float) -> Tensor:
@@ -104,7 +133,16 @@ def _run(operator: str, inputs: dict[str, Tensor | None], **attributes: float) -
     names = tuple(name if name in arrays else "" for name in inputs)
     types = tuple(helper.np_dtype_to_tensor_dtype(array.dtype) for array in arrays.values())
     session = _session(operator, names, types, **attributes)
-    return torch.from_numpy(session.run(["out"], arrays)[0])
+    binding = session.io_binding()
+    for name, array in arrays.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("out")
+    for name in "kv" if _DOMAINS[operator] else "":  # one buffer for past and present, as in serving
+        binding.bind_ortvalue_output(
+            f"present_{name}", onnxruntime.OrtValue.ortvalue_from_numpy(arrays[f"past_{name}"])
+        )
+    session.run_with_iobinding(binding)
+    return torch.from_numpy(binding.get_outputs()[0].numpy().copy())
 
 
 @lru_cache(maxsize=16, typed=True)

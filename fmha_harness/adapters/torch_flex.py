@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.fx.experimental._config as shapes
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
@@ -15,6 +15,8 @@ from fmha_harness.adapters._band import Window, band
 _NO_LIMIT = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
 _compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
 _MASK_ROOM = 1 << 20
+
+Mod = Callable[..., Tensor]
 
 
 def _unfused(q: Tensor, *args: Any, **options: Any) -> Any:
@@ -60,12 +62,24 @@ def _adapter(flex: Callable[..., Any], **declared: Any) -> Callable[..., Any]:
         chunk_size: int | None = None,
         mask: Tensor | None = None,
         return_lse: bool = False,
+        bias: Tensor | None = None,
+        score_mod: Mod | None = None,
+        mask_mod: Mod | None = None,
+        block_mask: Tensor | None = None,
+        block_size: int = 128,
     ) -> Any:
         queries, keys, sides = q.shape[2], k.shape[2], band(causal, window)
+        masks = [] if mask_mod is None else [mask_mod]
+        if mask is not None:
+            masks.append(_lookup(mask))
+        if block_mask is not None:
+            masks.append(_by_blocks(_lookup(block_mask), block_size))
         blocks = None
-        if mask is not None or chunk_size or sides != (None, None):
-            blocks = _block_mask(queries, keys, sides, chunk_size, mask, q.device)
-        modify = _score_mod(softcap, alibi_slopes, keys - queries, q.device)
+        if masks or chunk_size or sides != (None, None):
+            visible = and_masks(_band_and_chunk(queries, keys, sides, chunk_size, q.device), *masks)
+            batch, heads = q.shape[:2] if masks else (None, None)
+            blocks = create_block_mask(visible, batch, heads, queries, keys, q.device, block_size)
+        modify = _score_mod(softcap, alibi_slopes, bias, score_mod, keys - queries, q.device)
         options = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
         with torch._dynamo.config.patch(_NO_LIMIT):
             out, extras = flex(q, k, v, modify, blocks, return_aux=AuxRequest(lse=return_lse), **options)
@@ -74,9 +88,16 @@ def _adapter(flex: Callable[..., Any], **declared: Any) -> Callable[..., Any]:
     return attention
 
 
-def _score_mod(softcap: float | None, slopes: Tensor | None, offset: int, device: torch.device) -> Any:
-    if not softcap and slopes is None:
-        return None
+def _score_mod(
+    softcap: float | None,
+    slopes: Tensor | None,
+    bias: Tensor | None,
+    last: Mod | None,
+    offset: int,
+    device: torch.device,
+) -> Mod | None:
+    if not softcap and slopes is None and bias is None:
+        return last
     # Numbers are captured as tensors, so that a new value is not a new kernel.
     cap = torch.tensor(float(softcap), device=device) if softcap else None
     first = torch.tensor(offset, device=device)
@@ -86,31 +107,34 @@ def _score_mod(softcap: float | None, slopes: Tensor | None, offset: int, device
 
     def modify(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         score = score if cap is None else cap * torch.tanh(score / cap)
-        return score if slopes is None else score - slopes[head] * (first + row - key).abs()
+        score = score if slopes is None else score - slopes[head] * (first + row - key).abs()
+        score = score if bias is None else score + bias[batch, head, row, key]
+        return score if last is None else last(score, batch, head, row, key)
 
     return modify
 
 
-def _block_mask(
-    queries: int, keys: int, sides: Window, chunk_size: int | None, mask: Tensor | None, device: torch.device
-) -> BlockMask:
+def _band_and_chunk(
+    queries: int, keys: int, sides: Window, chunk_size: int | None, device: torch.device
+) -> Mod:
     everything = queries + keys
     first = torch.tensor(keys - queries, device=device)
     left, right = (torch.tensor(everything if side is None else side, device=device) for side in sides)
     chunk = torch.tensor(chunk_size or 0, device=device)
-    lookup = None if mask is None else _lookup(mask)
 
     def visible(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         position = first + row
         seen = (key >= position - left) & (key <= position + right)
-        seen = seen & ((chunk == 0) | (key // chunk.clamp(min=1) == position // chunk.clamp(min=1)))
-        return seen if lookup is None else seen & lookup(batch, head, row, key)
+        return seen & ((chunk == 0) | (key // chunk.clamp(min=1) == position // chunk.clamp(min=1)))
 
-    batch, heads = (None, None) if mask is None else mask.shape[:2]
-    return create_block_mask(visible, batch, heads, queries, keys, device)
+    return visible
 
 
-def _lookup(mask: Tensor) -> Callable[..., Tensor]:
+def _by_blocks(lookup: Mod, size: int) -> Mod:
+    return lambda batch, head, row, key: lookup(batch, head, row // size, key // size)
+
+
+def _lookup(mask: Tensor) -> Mod:
     """Reads a flat copy of a fixed size: torch 2.13 miscompiles the sizes of a captured tensor on a CPU."""
     room = _MASK_ROOM
     while room < mask.numel():
@@ -141,4 +165,5 @@ def _compiled_refusal(case: FmhaArgs) -> str | None:
 
 
 attention = _adapter(_unfused, refuses=_refusal)
-compiled = _adapter(_fused, compiles=True, refuses=_compiled_refusal)
+# A captured bias has the sizes that torch 2.13 miscompiles, and each block size would be one more variant.
+compiled = _adapter(_fused, compiles=True, refuses=_compiled_refusal, unclaims=("bias", "block_mask"))

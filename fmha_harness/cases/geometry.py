@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from fmha_harness.attention.features import mask, plain_arguments
+from fmha_harness.attention.features.rotary import rotated_channels
 from fmha_harness.attention.lengths import Group, query_length, sequence_groups
 from fmha_harness.cases.args import Case, FmhaArgs
 
-__all__ = ["Group", "Masking", "flops", "masking", "query_length", "sequence_groups"]
+__all__ = ["Group", "Masking", "flops", "masking", "query_length", "rotated_channels", "sequence_groups"]
 
 
 class Masking(NamedTuple):
