@@ -17,27 +17,9 @@ pytestmark = pytest.mark.skipif(
 
 
 def run_share(project, adapter, step):
-    """Every so manyth case of the adapter's smoke tier, where the whole would take too long."""
-    project.write(
-        "test_share.py",
-        f"""
-        from pathlib import Path
-
-        import pytest
-
-        from fmha_harness import fmha_harness, idfn
-        from fmha_harness.search.build import build_tier
-        from fmha_harness.kernels.worker.loader import load
-
-        subject = load("{adapter}", Path.cwd())
-        tier = build_tier("smoke", subject.claims, lambda case: not subject.refusal(case))
-
-        @pytest.mark.parametrize("case", [c for c in tier if not subject.refusal(c)][::{step}], ids=idfn)
-        def test_case(case):
-            fmha_harness("unused", case)
-        """,
-    )
-    assert project.pytest("test_share.py", f"--fmha-kernel={adapter}").ret == 0
+    """One of so many shards of the adapter's smoke tier, where the whole would take too long."""
+    result = project.cli("check", adapter, "--shard", f"1/{step}", "--report", "report.jsonl")
+    assert result.returncode == 0, result.stdout + result.stderr
     return Counter(case["outcome"] for case in project.cases())
 
 
