@@ -8,7 +8,7 @@ from functools import cache
 from _measure import ROOT, judge
 
 sys.path.insert(0, str(ROOT / "tests/oracle"))
-from in_process import failures, tier
+from in_process import failures, tier_of
 from zoo_bases import BASES, Shape
 from zoo_generated import generate
 
@@ -17,13 +17,6 @@ from fmha_harness.contract.limits import needed_parameters
 from fmha_harness.oracle.subject import Subject
 
 TARGETS = {"smoke": 0.80, "standard": 0.95}
-
-
-def tier_of(base, name, seed):
-    subject = Subject(BASES[base].kernel())
-    return [
-        case for case in tier(name, subject.claims, seed, **BASES[base].fixed) if not subject.refusal(case)
-    ]
 
 
 def shapes_of(subject, case):
@@ -50,7 +43,7 @@ def shapes_of(subject, case):
 def survey(base, name, seed):
     """Each case of a tier, cheapest first, with its features and the shapes of its calls."""
     subject = Subject(BASES[base].kernel())
-    cases = sorted(tier_of(base, name, seed), key=flops)
+    cases = sorted(tier_of(BASES[base].kernel(), name, seed, **BASES[base].fixed), key=flops)
     print(f"{name}, {base}: {len(cases)} cases, {sum(map(flops, cases)) / 1e9:.0f} GFLOP", flush=True)
     return [(case, needed_parameters(case), shapes_of(subject, case)) for case in cases]
 

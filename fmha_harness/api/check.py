@@ -15,7 +15,7 @@ from fmha_harness.api.tier import Tier
 from fmha_harness.api.verdict import CheckResult, judge
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
-from fmha_harness.filters.rule import RuleLike
+from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.saved import save_function
 from fmha_harness.project import current_root, lacks_usual_rules
 from fmha_harness.results import text
@@ -23,7 +23,7 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.results.shards import Job, Shard, assign, split_digest
 from fmha_harness.running.estimates import cost
-from fmha_harness.running.options import Option, read_count, read_options, require_known
+from fmha_harness.running.options import Option, read_count, read_options, read_seconds, require_known
 from fmha_harness.running.pool import Pool
 from fmha_harness.running.recorder import Recorder
 from fmha_harness.running.runner import KernelName, Runner
@@ -49,6 +49,9 @@ class CheckOptions:
             cli=("-j", "--jobs"),
         ),
     ] = 1
+    time: Annotated[
+        float | None, Option("after the tier, go on searching until S seconds have passed", "S", read_seconds)
+    ] = None
     exitfirst: Annotated[bool, Option("stop at the first failure", cli=("-x", "--exitfirst"))] = False
     shrink: Annotated[
         bool, Option("do not look for a smaller form of the first failure", name="no_shrink")
@@ -93,6 +96,10 @@ class _Check:
         self._settings = Settings(
             root=root, kernel=kernel, workers=self._options.jobs, **defaults | read(Settings)
         )
+        if self._options.time and (self._settings.dry_run or self._settings.shard):
+            raise HarnessError(
+                "--time goes on from the results of the whole tier; drop it, or --dry-run and --shard"
+            )
         self._progress = progress
         self._started = time.monotonic()
         self._failures: list[Result] = []
@@ -120,7 +127,7 @@ class _Check:
         self._progress.say(f"kernel: {kernel.describe()}\ndevice: {runner.describe_device()}")
         if lacks_usual_rules(self._settings.root):
             self._progress.say("rules:  only those in ./rules; `fmha-harness init .` adds the usual ones")
-        return self._tier.search(runner, kernel, self._fixed)
+        return self._tier.search(runner, kernel, self._fixed, self._options.time)
 
     def _search(self, search: Search, pool: Pool, runner: Runner) -> bool:
         """Returns whether it came to its end."""
@@ -153,15 +160,14 @@ class _Check:
 
     def _round(self, cases: list[FmhaArgs], search: Search, pool: Pool) -> None:
         self._progress.expect(len(cases))
-        rules: RuleLike = getattr(search, "rules", ())
         results: dict[FmhaArgs, Result] = {}
         try:
-            for case, result, runner in pool.run(cases, rules, self._stopped):
+            for case, result, runner in pool.run(cases, search.rules, self._stopped):
                 # A rule may have changed the id, and the shard's list has the tier's.
                 results[case] = result = replace(result, test=case.id) if self._settings.shard else result
                 self._record(case, result)
                 if self._may_shrink and result.outcome.fails and result.executed:
-                    self._shrink(Shrinker(runner, runner.kernel(), rules), case, result)
+                    self._shrink(Shrinker(runner, runner.kernel(), search.rules), case, result)
         finally:
             for case in filter(results.__contains__, cases):  # in an order that -j does not change
                 search.note(case, results[case])

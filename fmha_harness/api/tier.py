@@ -3,6 +3,7 @@
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,12 +30,28 @@ class Tier:
         str, Option(f"how many cases: {', '.join(TIERS)} (default: smoke)", "TIER", _read_tier)
     ] = "smoke"
     seed: Annotated[int, Option("picks the combinations and the inputs", "N", read_count)] = 0
+    model: Annotated[
+        str | None, Option("the shapes and features of one model: its name, or a config.json", "NAME")
+    ] = None
+    tp: Annotated[int, Option("share that model's heads among N GPUs", "N", partial(read_count, least=1))] = 1
 
     def __post_init__(self) -> None:
         read_options(Tier, vars(self), Path())  # refuses a bad value at the line that gives it
 
-    def search(self, runner: Runner, kernel: Kernel, fixed: Mapping[str, Any]) -> Search:
-        return start_search(runner, kernel, tier=self.tier, seed=self.seed, fixed=dict(fixed))
+    def search(
+        self, runner: Runner, kernel: Kernel, fixed: Mapping[str, Any], seconds: float | None = None
+    ) -> Search:
+        model = None if self.model is None else str(self.model)  # it may be a Path
+        return start_search(
+            runner,
+            kernel,
+            tier=self.tier,
+            seed=self.seed,
+            fixed=dict(fixed),
+            seconds=seconds,
+            model=model,
+            tp=self.tp,
+        )
 
     def fitted_to(self, runner: Runner, kernel: Kernel) -> list[FmhaArgs]:
         """The search's first round. Later ones depend on results, which collection does not have."""

@@ -1,15 +1,81 @@
-"""The values that hurt. An axis is a list of settings of a case's fields; its first is the plain one."""
+"""The axes along which the search moves, and the values that each is offered."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from random import Random
+from typing import Any, NamedTuple
 
-from fmha_harness.contract.claims import Claims
+from fmha_harness.attention.claims import Claims, Sizes
 
 Setting = dict[str, Any]
-Axes = dict[str, list[Setting]]
+"""Some fields of a case."""
+Sketch = dict[str, Any]
+"""A case in the search's terms: a value for each of `SIZES`, a `spread`, a `seed`, and under each feature's
+name the number of its setting. `heads` is a pair of query and KV heads, and `dims` a pair of d and dv."""
 
-_MOST_DECLARED = {False: 8, True: 24}
+SIZES = ("queries", "keys", "batch", "heads", "dims")
+
+
+class Reach(NamedTuple):
+    """The largest sizes on offer, unless the kernel declares larger ones."""
+
+    queries: int
+    keys: int
+    batch: int
+    heads: int
+
+
+_ALL_UP_TO = 16
+_GROUPS = (2, 2, 2, 3, 3, 4, 4, 4, 5, 6, 7, 8, 8, 9, 10, 12, 14, 16, 16, 20, 24, 32, 40, 48, 64, 71, 96, 128)
+_KV_HEADS = (1, 1, 2, 3, 4, 5, 8, 16)
+_PLAIN_HEADS = (
+    *range(1, 17),
+    1,
+    1,
+    2,
+    2,
+    3,
+    4,
+    4,
+    8,
+    20,
+    24,
+    25,
+    28,
+    32,
+    33,
+    40,
+    48,
+    56,
+    64,
+    71,
+    96,
+    128,
+    160,
+)
+_HEAD_DIMS = (
+    *range(16, 129, 8),
+    20,
+    36,
+    100,
+    32,
+    64,
+    64,
+    64,
+    128,
+    128,
+    128,
+    136,
+    160,
+    192,
+    224,
+    256,
+    256,
+    320,
+    512,
+)
+_UNEQUAL_DIMS = ((32, 16), (24, 48), (64, 32), (64, 128), (96, 64), (192, 128), (192, 128), (576, 512))
 
 
 def lengths(queries: int, keys: int, batch: int = 1) -> Setting:
@@ -27,97 +93,59 @@ def dims(d: int, dv: int | None = None) -> Setting:
 
 
 def heads(query_heads: int, kv_heads: int | None = None) -> Setting:
-    return {"num_head": query_heads, "num_kv_heads": kv_heads}
+    return {"num_head": query_heads, "num_kv_heads": None if kv_heads == query_heads else kv_heads}
 
 
-def each(field: str, *values: object) -> list[Setting]:
-    return [{field: value} for value in values]
-
-
-HARD_LENGTHS = (lengths(3, 4099), lengths(70, 33, 2))
-"""Each feature also meets these alone."""
-
-
-def _precisions(claims: Claims) -> list[Setting]:
-    """Each precision, each format of the cache, and each quantizer once."""
-    settings = each("precision", *claims.precisions)
-    half = [precision for precision in claims.precisions if "16" in precision]
-    if half:
-        caches = enumerate(claims.kv_precisions)
-        settings += [{"precision": half[i % len(half)], "kv_precision": cache} for i, cache in caches]
-    for quantizer in claims.quantizers:
-        precision = "hif8" if quantizer.startswith("hif8") else "e4m3"
-        if quantizer != "current" and precision in claims.precisions:
-            settings.append({"precision": precision, "quantizer": quantizer})
-    return settings
-
-
-def _lengths(wide: bool, tiles: tuple[int, ...]) -> list[Setting]:
-    # Queries, keys and batch.
-    shapes = [(96, 96, 2), (1, 1, 3), (7, 7, 3), (63, 63, 1), (64, 64, 2), (65, 65, 1), (129, 129, 1)]
-    shapes += [
-        (1, 257, 2),
-        (3, 2100, 1),
-        (17, 1100, 1),
-        (33, 127, 2),
-        (128, 256, 1),
-        (130, 17, 1),
-        (70, 1, 2),
-    ]
-    batches = [((0, 0), (1, 1), (129, 129), (0, 5), (5, 0)), ((4, 300), (4, 0), (4, 33))]
-    if wide:
-        shapes += [(s, s, 1) for s in (2, 15, 17, 31, 33, 48, 127, 128, 192, 255, 257, 384)]
-        shapes += [(2, 64, 5), (8, 513, 1), (1, 8193, 1), (16, 2048, 1), (257, 130, 1), (5, 0, 2), (9, 9, 33)]
-        batches += [((1, 1), (129, 129), (1, 1000)), ((76, 1), (34, 1), (0, 0), (146, 1)), ((3, 0), (2, 0))]
-    for tile in tiles:
-        shapes += [(s, s, 1) for s in (tile - 1, tile + 1, tile * 3 // 2) if s]
-    return [lengths(*shape) for shape in dict.fromkeys(shapes)] + [ragged(*batch) for batch in batches]
-
-
-def _head_dims(wide: bool, declared: tuple[tuple[int, int], ...]) -> list[Setting]:
-    if declared:
-        last, most = len(declared) - 1, min(len(declared), _MOST_DECLARED[wide])
-        return [dims(*declared[last * i // max(most - 1, 1)]) for i in range(most)]
-    sizes = [dims(64), dims(16), dims(40), dims(72), dims(128), dims(256), dims(192, 128)]
-    more = [dims(d) for d in (8, 20, 32, 80, 96, 160)] + [dims(64, 96), dims(576, 512)]
-    return sizes + more * wide
-
-
-def _locality(wide: bool, tiles: tuple[int, ...]) -> list[Setting]:
-    windows: list[tuple[int | None, int | None]] = [(0, 0), (2, None), (None, 5), (17, 40), (63, 0), (64, 0)]
-    windows += [(129, 0), (700, 100)]
-    chunks = [16, 48]
-    if wide:
-        windows += [(1, 1), (31, 0), (65, 65), (127, 0), (128, 0), (255, 0), (511, 0), (4095, 0)]
-        chunks += [1, 128]
-    windows += [(size, 0) for tile in tiles for size in (tile - 1, tile)]
-    return [{}, *each("window", *dict.fromkeys(windows)), *each("chunk_size", *chunks)]
-
-
-def axes(claims: Claims, *, wide: bool) -> Axes:
-    """`wide` adds more values to each."""
-    pages = claims.page_sizes or (16, 1, 64, *(48, 256) * wide)
-    paged = [{"layout": "paged_kv", "tokens_per_block": size} for size in pages]
+def ladders(claims: Claims, reach: Reach, draw: Random) -> dict[str, list[Any]]:
+    """Each size's values, from the cheapest. A value that stands twice is drawn twice as often."""
+    steps = {*_octaves(reach.keys, draw, extra=4)}
+    steps.update(size for tile in claims.tiles for size in (tile - 1, tile, tile + 1, tile * 3 // 2) if size)
+    steps.update(
+        _declared(claims.query_lens, reach.queries, draw), _declared(claims.key_lens, reach.keys, draw)
+    )
+    batches = {*_octaves(reach.batch, draw, extra=1), *_declared(claims.batches, reach.batch, draw)}
     return {
-        "precision": _precisions(claims),
-        "lengths": _lengths(wide, claims.tiles),
-        "head size": _head_dims(wide, claims.head_dims),
-        "heads": [
-            heads(2),
-            heads(1),
-            heads(4, 2),
-            heads(6, 2),
-            heads(3, 1),
-            *[heads(6, 3), heads(8, 1)] * wide,
-        ],
-        "causal": each("causal", False, True),
-        "locality": _locality(wide, claims.tiles),
-        # Twice without, so that other features are mostly seen on their own keys.
-        "mask": each("mask_pattern", None, None, "random", "empty_rows", "blocks", *["prefix"] * wide),
-        "scale": each("scale_bmm1", None, 1.0, 0.03, *(0.3, 2.5) * wide),
-        "softcap": each("softcap", None, None, 1.0, 30.0),
-        "alibi": each("alibi_non_causal", False, False, True),
-        "sinks": each("sinks", False, False, True),
-        "lse": each("save_softmax", False, True),
-        "paging": paged if claims.layouts == ("paged",) else [{}, *paged],
+        "queries": _within(claims.query_lens, sorted(steps), reach.queries),
+        "keys": _within(claims.key_lens, sorted(steps), reach.keys),
+        "batch": _within(claims.batches, sorted([1, 1, 1, 2, 2, 3, 4, *batches]), reach.batch),
+        "heads": sorted(_head_pairs(claims, reach, draw), key=lambda pair: pair[0] + 3 * pair[1]),
+        "dims": sorted(claims.head_dims or [*((d, d) for d in _HEAD_DIMS), *_UNEQUAL_DIMS], key=sum),
     }
+
+
+def _octaves(most: int, draw: Random, *, extra: int) -> Iterator[int]:
+    """In each octave: both sides of the power of two, whole tiles and their neighbours, and any size."""
+    yield from range(1, _ALL_UP_TO)
+    power = _ALL_UP_TO
+    while power <= most:
+        yield from (power - 1, power, power + 1, power * 3 // 2)
+        for _ in range(extra):
+            yield draw.randrange(power, 2 * power, power // 8)
+            yield draw.randrange(power, 2 * power, max(power // 16, 16)) + draw.choice((-1, 1, 8, 16, 32, 64))
+            yield from (draw.randrange(power, 2 * power) for _ in range(2))
+        power *= 2
+
+
+def _declared(spans: Sizes, most: int, draw: Random) -> Iterator[int]:
+    """The ends of each range and some of its members, of which the usual values may have none."""
+    for span in spans:
+        if near := range(span.start or span.step, min(span.stop, max(most, 4 * span.start) + 1), span.step):
+            yield from (near[0], near[-1])
+            yield from (near[int(len(near) ** draw.random()) - 1] for _ in range(24))
+
+
+def _within(spans: Sizes, values: list[int], most: int) -> list[int]:
+    taken = [value for value in values if not spans or any(value in span for span in spans)] or values
+    return [value for value in taken if value <= max(most + 1, 4 * taken[0])]
+
+
+def _head_pairs(claims: Claims, reach: Reach, draw: Random) -> list[tuple[int, int]]:
+    counts, kv_counts, groups = (
+        set(_declared(spans, reach.heads, draw))
+        for spans in (claims.heads, claims.kv_heads, claims.group_sizes)
+    )
+    pairs = [(count, count) for count in (*_PLAIN_HEADS, *_PLAIN_HEADS, *kv_counts)]
+    pairs += [(kv * group, kv) for kv in (*_KV_HEADS, *kv_counts) for group in (*_GROUPS, *groups)]
+    most = max(reach.heads, 2 * min(kv_counts, default=1) * min(groups, default=1))
+    pairs = [pair for pair in pairs if pair[0] <= most]
+    return pairs + [(count, kv) for count in counts for kv in range(1, count + 1) if count % kv == 0]

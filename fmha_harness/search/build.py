@@ -2,98 +2,194 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from itertools import compress, cycle, islice, product, zip_longest
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
+from random import Random
 
-from fmha_harness.attention.precision.recipes import with_recipe
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.features import FEATURES
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.geometry import flops
-from fmha_harness.contract.claims import Claims
+from fmha_harness.contract.limits import refusal
+from fmha_harness.errors import CaseError
 from fmha_harness.search import specials
-from fmha_harness.search.axes import HARD_LENGTHS, Axes, Setting, axes
-from fmha_harness.search.covering import cover
-
-Admits = Callable[[FmhaArgs], bool]
-
-
-class Tier(NamedTuple):
-    arrays: list[tuple[bool, int]]
-    """For each covering array: whether it uses the wide axes, and its strength."""
-    specials: list[Setting]
-    dropout: list[Setting]
+from fmha_harness.search.axes import Reach, Setting, Sketch
+from fmha_harness.search.cost import cost, whole_cost
+from fmha_harness.search.drawing import Drawer, Drawn
+from fmha_harness.search.sequences import pairs
+from fmha_harness.search.space import Refusal, Space, varied_features
 
 
-TIERS = {
-    "smoke": Tier([(False, 2)], specials.SMOKE, specials.DROPOUT),
-    "standard": Tier([(False, 2), (True, 2)], specials.SMOKE + specials.STANDARD, specials.DROPOUT),
-    "full": Tier(
-        [(False, 2), (True, 2), (False, 3)],
-        specials.SMOKE + specials.STANDARD + specials.FULL,
-        specials.DROPOUT + specials.HUGE_DROPOUT,
-    ),
-}
-_MOST_TRIES = 3000
-_DROPOUT_EVERY, _DROPOUT_KEYS, _DROPOUT_RATES = 8, 300, (0.1, 0.5, 0.25)
-"""One in so many rows of an array is run again with dropout, if its mask takes few calls to read."""
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A tier is one or more of these. Each has values of its own, and aims at what the earlier ones left."""
+
+    cases: int
+    allowance: tuple[float, float]
+    """The least and the most that a case's size may cost. Most cases are near the least."""
+    reach: Reach
+    thorough: int = 1
+    """The cases of each regime that get every probe."""
+    pairs: int = 1
+    variants: int = 32
+    """What a kernel that compiles may be asked to build."""
+    specials: Sequence[Setting] = ()
+
+
+SMOKE = Stage(cases=380, allowance=(5, 250), reach=Reach(2048, 32768, 256, 160), specials=specials.SMOKE)
+STANDARD = Stage(
+    cases=1200,
+    allowance=(16, 1500),
+    reach=Reach(4096, 131072, 1024, 256),
+    thorough=6,
+    pairs=4,
+    variants=64,
+    specials=specials.STANDARD,
+)
+FULL = replace(
+    STANDARD, cases=3000, allowance=(24, 4000), thorough=24, pairs=8, variants=160, specials=specials.FULL
+)
+TIERS = {"smoke": (SMOKE,), "standard": (SMOKE, STANDARD), "full": (SMOKE, STANDARD, FULL)}
+
+_TAIL = 0.85
+"""The exponent of the allowances' power law."""
+_LARGE_SHARE = 0.2
+_BASE_BREADTH, _FEATURE_BREADTH, _MOST_BREADTH = 0.55, 0.11, 1.8
+"""A kernel with more features gets more cases, and larger ones."""
+_THOROUGH_COST = 2.0
+_GPU_SPEED = 16
+"""A GPU affords larger cases in the same time. This is well below the ratio of memory bandwidths."""
+
+
+class Builder:
+    def __init__(
+        self,
+        claims: Claims,
+        ask: Refusal,
+        *,
+        seed: int,
+        fixed: Setting,
+        model: Setting | None = None,
+        share: float = 1.0,
+        oracle: bool = True,
+        gpu: bool = False,
+    ) -> None:
+        """`fixed` and `model` hold for every case. `share` scales their number. A binary has no `oracle`."""
+        self._claims, self._ask, self._seed, self._model = claims, ask, seed, model
+        self._fixed, self._share, self._oracle, self._gpu = (model or {}) | fixed, share, oracle, gpu
+        self._quick = {"probe": "quick"} if oracle else {}
+        self.drawers: list[Drawer] = []
+        self.sketches: dict[FmhaArgs, Sketch] = {}
+        """Of the drawn cases of the last stage."""
+        self._earlier: list[Sketch] = []
+
+    def build(self, stage: Stage) -> list[FmhaArgs]:
+        """Plain cases first, so that a gross fault has a plain failure. The rest follow by promise."""
+        draw = Random(f"{self._seed} {len(self.drawers)} {self._model or None}")
+        space = Space(
+            self._claims, self._ask, self._fixed, stage.reach, draw, varied_features(bool(self._model))
+        )
+        variants = stage.variants if self._claims.compiles else None
+        drawer = Drawer(space, draw, seed=None if self._oracle else self._seed, variants=variants)
+        self.drawers.append(drawer)
+        self.sketches = {}
+        if space.plain is None:
+            return list(space.refused.values())
+        for sketch in self._earlier:
+            drawer.discount(sketch)
+        opening = list(self._opening(drawer, space.plain)) if len(self.drawers) == 1 else []
+        drawn = sorted(
+            self._drawn(drawer, stage, draw), key=lambda one: -one.exposed / whole_cost(one.sketch)
+        )
+        self.sketches = {space.case(one.sketch, **self._quick): one.sketch for one in drawn}
+        self._earlier += self.sketches.values()
+        thorough = [
+            space.case(drawer.best([regime] * 3, _THOROUGH_COST, all_rows=True))
+            for regime in list(space.anchors) * stage.thorough * self._oracle
+        ]
+        sequences = list(pairs(drawer, draw, stage.pairs)) if self._oracle else []
+        particular = [] if self._model else list(self._specials(space, space.plain, stage))
+        others = [case for turn in zip_longest(thorough, sequences, particular) for case in turn if case]
+        return list(dict.fromkeys([*opening, *_woven(list(self.sketches), others), *space.refused.values()]))
+
+    def _opening(self, drawer: Drawer, plain: Sketch) -> Iterator[FmhaArgs]:
+        """With every probe: the plainest case, each precision, and each feature alone."""
+        space = drawer.space
+        plain = plain | {"seed": self._seed}
+        yield space.case(plain)
+        small = space.repair(plain | {"batch": 1, "dims": space.values["dims"][0]}, plain)
+        for name in space.settings:
+            feature = space.features[name]
+            settings = [small | {name: value} for value in space.values[name] if value != plain[name]]
+            taken = [sketch for sketch in settings if not space.refusal(sketch)]
+            if name != "precision":
+                taken = [sketch for sketch in taken if feature.has_effect(space.case(sketch))] or taken
+                taken = taken[len(taken) // 2 :][:1]
+            yield from map(space.case, taken)
+
+    def _drawn(self, drawer: Drawer, stage: Stage, draw: Random) -> Iterator[Drawn]:
+        space, backward = drawer.space, bool(self._fixed.get("backward"))
+        breadth = min(_BASE_BREADTH + _FEATURE_BREADTH * len(drawer.optional), _MOST_BREADTH)
+        count = stage.cases * self._share * breadth / (1.3 if backward or self._claims.compiles else 1)
+        # A kernel with only large heads, or many, would have nothing left for its lengths.
+        least = {"queries": 1, "keys": 1024, "batch": 1, "heads": space.values["heads"][0]}
+        weight = cost(least | {"dims": space.values["dims"][0]}) ** 0.4
+        scale = breadth * max(weight, 1) * (_GPU_SPEED if self._gpu else 1)
+        low, high = stage.allowance
+        steps = int(count)
+        allowances = [scale * min(low * (steps / (step + 0.5)) ** _TAIL, high) for step in range(steps)]
+        large, all_rows = int(steps * _LARGE_SHARE), not self._oracle
+        yield from (drawer.draw_large(allowance, all_rows=all_rows) for allowance in allowances[:large])
+        for allowance, regime in zip(allowances[large:], drawer.regimes(), strict=False):
+            yield drawer.draw(regime, allowance, all_rows=all_rows)
+        while owed := drawer.owes():
+            yield from (drawer.draw(regime, scale * low) for regime in owed)
+
+    def _specials(self, space: Space, plain: Sketch, stage: Stage) -> Iterator[FmhaArgs]:
+        """Each gives up the sizes that the kernel refuses, if that helps."""
+        settings = list(stage.specials)
+        drops = "dropout_p" in self._claims.features
+        if len(self.drawers) == 1:
+            settings += chain.from_iterable(feature.specials(self._claims) for feature in FEATURES)
+            settings += specials.DROPOUT * drops + specials.BACKWARD * bool(self._fixed.get("backward"))
+        settings += specials.HUGE_DROPOUT * (drops and stage is FULL)
+        plain = plain | {"seed": self._seed}
+        own = space.case(plain)._asdict()
+        for setting in settings:
+            setting = {"seq_len_q": None} | setting
+            if not self._oracle and setting.get("probe") in ("quick", "noise"):
+                setting = setting | {"probe": None}
+            forms = [setting | {name: own[name] for name in fields} for fields in _YIELDED]
+            taken = (form for form in forms if not space.refusal(plain, **form))
+            with suppress(CaseError):  # it excludes something that the kernel always has
+                yield space.case(plain, **next(taken, setting))
+
+
+_HEADS, _DIMS = ("num_head", "num_kv_heads"), ("head_dim", "head_dim_v")
+_YIELDED = ((), _DIMS, _HEADS, _HEADS + _DIMS, ("seq_len_q",), ("seq_len_q", *_HEADS, *_DIMS))
+
+
+def _woven(many: list[FmhaArgs], few: list[FmhaArgs]) -> Iterator[FmhaArgs]:
+    """One of the few after every three of the many, which are cheaper by about that much."""
+    rest = iter(many)
+    for case in few:
+        yield from (*islice(rest, 3), case)
+    yield from rest
 
 
 def build_tier(
-    name: str, claims: Claims, admits: Admits, *, seed: int = 0, fixed: Setting | None = None
+    name: str,
+    claims: Claims,
+    admits: Callable[[FmhaArgs], bool],
+    *,
+    seed: int = 0,
+    fixed: Setting | None = None,
 ) -> list[FmhaArgs]:
-    """Each value alone, then the combinations, cheapest first. `fixed` holds for every case.
+    """A tier without a runner. It ends with a few cases that `admits` refuses."""
 
-    A value that the kernel refuses even alone appears only alone, so the report shows why it is left out.
-    """
-    tier = TIERS[name]
-    common = {"seed": seed or None, **(fixed or {})}
-    plain = _plainest(axes(claims, wide=False), common, admits)
-    if common.get("recipe"):
-        plain["precision"] = {}
+    def ask(case: FmhaArgs) -> str | None:
+        return None if admits(case) else refusal(case, claims) or "it is refused"
 
-    def varied(**changes: Setting) -> FmhaArgs:
-        return _case(common, (plain | changes).values())
-
-    alone: list[FmhaArgs] = []
-    drops = "dropout_p" in claims.features
-    particular = tier.specials + tier.dropout * drops + specials.BACKWARD * bool(common.get("backward"))
-    combined = [varied(lengths={}, special=special) for special in particular]
-    for wide, strength in tier.arrays:
-        offered = axes(claims, wide=wide)
-        if common.get("recipe"):
-            offered["precision"] = [{}]
-        cases = {axis: [varied(**{axis: setting}) for setting in offered[axis]] for axis in offered}
-        alone += [case for turn in zip_longest(*cases.values()) for case in turn if case]
-        taken = {axis: list(compress(offered[axis], map(admits, cases[axis]))) for axis in offered}
-        rows = [_case(common, row) for row in cover(taken, strength, seed, compiles=claims.compiles)]
-        combined += rows + _with_dropout(rows) * drops
-        # In the array one feature can hide another, as a window hides a causal mask's fault on long keys.
-        for axis, shape in product(taken.keys() - {"lengths", "head size"}, HARD_LENGTHS):
-            others = [setting for setting in taken[axis] if setting != plain[axis]]
-            chosen = others if wide or axis == "precision" else others[:: max(len(others) - 1, 1)]
-            combined += filter(admits, (varied(lengths=shape, **{axis: setting}) for setting in chosen))
-    return list(dict.fromkeys(alone + sorted(combined, key=lambda case: (flops(case), case.id))))
-
-
-def _case(common: Setting, settings: Iterable[Setting]) -> FmhaArgs:
-    fields: Setting = {}
-    for setting in (*settings, common):
-        fields |= setting
-    return with_recipe(FmhaArgs(**fields))
-
-
-def _with_dropout(rows: list[FmhaArgs]) -> list[FmhaArgs]:
-    """As copies, not as an axis: dropout often takes another code path, and would leave the first untried."""
-    short = [case for case in rows if case.seq_len <= _DROPOUT_KEYS][::_DROPOUT_EVERY]
-    return [case._replace(dropout_p=rate) for case, rate in zip(short, cycle(_DROPOUT_RATES))]
-
-
-def _plainest(all_axes: Axes, common: Setting, admits: Admits) -> dict[str, Setting]:
-    """The first value of each axis, or the nearest to that which the kernel takes: some are causal only."""
-    first = {axis: settings[0] for axis, settings in all_axes.items()}
-    varied = ("lengths", "heads", "precision", "head size", "causal")
-    for choice in islice(product(*(all_axes[axis][:8] for axis in varied)), _MOST_TRIES):
-        plain = first | dict(zip(varied, choice, strict=True))
-        if admits(_case(common, plain.values())):
-            return plain
-    return first
+    builder = Builder(claims, ask, seed=seed, fixed=fixed or {})
+    return list(dict.fromkeys(case for stage in TIERS[name] for case in builder.build(stage)))

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from statistics import median
 
+from fmha_harness.attention.claims import Claims
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
 from fmha_harness.contract.limits import needed_parameters
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
+from fmha_harness.search.regimes import regimes_of
 from fmha_harness.wording import counted
 
 
 class Coverage:
-    def __init__(self) -> None:
-        self._passed = 0
+    def __init__(self, claims: Claims) -> None:
+        self._claims, self._passed = claims, 0
         self._verified: defaultdict[str, set[object]] = defaultdict(set)
         self._margin = 0.0
         self._recipe_errors: list[float] = []
@@ -32,8 +34,10 @@ class Coverage:
             "GQA": case.num_kv_heads,
             "ragged batches": case.kv_lens,
             "gradients": case.backward,
+            "sequences of calls": case.after,
         }
         verified["features"].update(needed_parameters(case), (name for name in others if others[name]))
+        verified["regimes"].update(regime.name for regime in regimes_of(case, self._claims))
         verified["head sizes"].add(case.head_dim)
         verified["queries"].update(case.q_lens or [query_length(case)])
         verified["keys"].update(case.kv_lens or [case.seq_len])

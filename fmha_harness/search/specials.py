@@ -1,28 +1,18 @@
 """Cases that are too particular, or too large, to be crossed with everything."""
 
-from fmha_harness.search.axes import Setting, dims, each, heads, lengths, ragged
+from fmha_harness.search.axes import Setting, dims, heads, lengths, ragged
 
 _CAUSAL = {"causal": True}
 _PAGED = {"layout": "paged_kv"}
 _ONCE = {"probe": "noise"}
+_QUICK = {"probe": "quick"}
 
 SMOKE: list[Setting] = [
     lengths(5, 0, 2),
-    lengths(520, 520) | heads(1) | _CAUSAL,
-    lengths(300, 300) | heads(1),
-    lengths(2, 16400) | heads(1),
-    lengths(1100, 3) | heads(1) | dims(16),
-    # Sizes at which kernels change tiles or paths, beyond those that the array crosses with everything.
-    *(
-        lengths(s, s) | heads(1) | dims(d) | _CAUSAL
-        for s, d in ((2, 64), (33, 80), (127, 96), (192, 32), (257, 32))
-    ),
-    *(
-        lengths(40, 700) | heads(1) | dims(16) | {"window": (left, 0)}
-        for left in (1, 32, 127, 128, 255, 256, 511)
-    ),
-    lengths(2, 130, 9) | heads(12, 2) | _CAUSAL,
-    lengths(40, 40) | heads(6) | {"alibi_non_causal": True},
+    ragged((0, 0), (1, 1), (129, 129), (0, 5), (5, 0)) | dims(32) | _CAUSAL | _QUICK,
+    # Long sums, which show a narrow accumulator.
+    lengths(2, 16400) | heads(1) | dims(16),
+    lengths(300, 300) | heads(1) | dims(32),
     # Below and above the width of a vector.
     *(lengths(s, s) | {"probe": "nan_query"} for s in (3, 130)),
     lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)},
@@ -32,21 +22,19 @@ SMOKE: list[Setting] = [
 
 DROPOUT: list[Setting] = [
     # Enough draws to show a small error in the rate, and a mask that repeats from tile to tile.
-    lengths(260, 260, 2) | heads(2, 1) | {"dropout_p": 0.5},
-    lengths(130, 130) | heads(6, 2) | _CAUSAL | {"dropout_p": 0.1},
-    lengths(33, 33, 2) | {"dropout_p": 0.9},
-    lengths(5, 1100) | dims(128) | {"dropout_p": 0.5},
-    ragged((70, 90), (0, 3), (70, 70), (1, 1)) | {"dropout_p": 0.5},
+    lengths(260, 260, 2) | heads(2, 1) | _QUICK | {"dropout_p": 0.5},
+    lengths(130, 130) | heads(6, 2) | _CAUSAL | _QUICK | {"dropout_p": 0.1},
+    lengths(33, 33, 2) | _QUICK | {"dropout_p": 0.9},
+    lengths(5, 1100) | dims(128) | _QUICK | {"dropout_p": 0.5},
+    ragged((70, 90), (0, 3), (70, 70), (1, 1)) | _QUICK | {"dropout_p": 0.5},
 ]
 """Only for kernels that name `dropout_p`, as is the next."""
 
 # A 32-bit counter wraps after 64 of these heads.
 HUGE_DROPOUT: list[Setting] = [lengths(8192, 8192) | heads(128) | dims(128) | _ONCE | {"dropout_p": 0.5}]
 
-BACKWARD: list[Setting] = [
-    lengths(2100, 20) | heads(1),  # dK and dV are long sums
-    lengths(600, 20) | {"alibi_non_causal": True},  # the LSE is large, though the scores are nearly exact
-]
+# dK and dV are long sums.
+BACKWARD: list[Setting] = [lengths(2100, 20) | heads(1)]
 """Only for backward cases."""
 
 # Query heads, KV heads, d and dv of published models.
@@ -63,18 +51,18 @@ _MODELS = {
 
 STANDARD: list[Setting] = [
     *(
-        shape | heads(h, kv) | dims(d, dv) | _CAUSAL
+        shape | heads(h, kv) | dims(d, dv) | _CAUSAL | _QUICK
         for h, kv, d, dv in _MODELS.values()
         for shape in (lengths(80, 80), lengths(1, 700, 2))
     ),
     *(lengths(1025, 1025) | heads(1) | more for more in ({}, _CAUSAL, {"window": (511, 0)})),
-    *(lengths(33, 33) | dims(d) for d in (1, 3, 104, 512)),
+    *(lengths(33, 33) | dims(d) for d in (1, 3, 8, 104, 512)),
     lengths(40, 40) | {"precision": "int8", "scale_softmax": 127.0},
     lengths(1, 32769) | heads(4, 1),
 ]
 
 FULL: list[Setting] = [
-    *(lengths(65, 65) | _CAUSAL | scale for scale in each("scale_bmm1", -0.125, 0.0, 1e-4)),
+    *(lengths(65, 65) | _CAUSAL | {"scale_bmm1": scale} for scale in (-0.125, 0.0, 1e-4)),
     # Offsets beyond 32 bits, with few live elements.
     *(
         shape | {"probe": "far"}

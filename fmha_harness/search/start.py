@@ -1,24 +1,51 @@
-"""Chooses how to search a kernel."""
+"""Chooses how to search a kernel, and leads the search from round to round."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, cycle, takewhile, zip_longest
+from typing import Protocol
 
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.claims import Claims
+from fmha_harness.errors import HarnessError
+from fmha_harness.filters.rule import Rule
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.results.result import Result
 from fmha_harness.running.runner import Runner
+from fmha_harness.search.axes import Setting
 from fmha_harness.search.binaries import TableSearch
-from fmha_harness.search.build import build_tier
+from fmha_harness.search.build import SMOKE, STANDARD, TIERS, Builder, Stage
+from fmha_harness.search.cost import whole_cost
 from fmha_harness.search.coverage import Coverage
+from fmha_harness.search.gaps import Gaps
+from fmha_harness.search.models import model_settings
+from fmha_harness.search.paths import Paths
 
-_BINARY_CLAIMS = Claims(precisions=("fp16_fp32", "bf16", "fp32", "fp16"))
+_BINARY_CLAIMS = Claims(
+    features=tuple(PARAMETERS),
+    layouts=("bhsd", "thd", "paged"),
+    precisions=("fp16_fp32", "bf16", "fp32", "fp16"),
+)
 """A binary claims nothing. Every value is offered to it, and its rules decide."""
+_BINARY_SHARE, _MODEL_SHARE = 0.2, 0.2
+"""A binary's case is a process, and a model has few sizes to vary."""
+_PATH_SHARE = 0.12
+_FURTHER = (
+    replace(SMOKE, specials=(), thorough=2),
+    replace(STANDARD, cases=300, specials=(), thorough=1, pairs=2),
+)
+"""What `--time` goes on with, in turn."""
+_TIMED_ROUND = 24
 
 
 class Search(Protocol):
+    rules: Sequence[Rule]
+    """Listed for each case."""
+
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         """The first round is the tier. Each later one depends on the results noted so far."""
 
@@ -28,20 +55,113 @@ class Search(Protocol):
         """What was verified, and what was not."""
 
 
-class _Tier:
-    def __init__(self, cases: list[FmhaArgs]) -> None:
-        self._cases, coverage = cases, Coverage()
-        self.note, self.closing_lines = coverage.note, coverage.lines
+def start_search(
+    runner: Runner,
+    kernel: Kernel,
+    *,
+    tier: str,
+    seed: int,
+    fixed: Setting,
+    seconds: float | None = None,
+    model: str | None = None,
+    tp: int = 1,
+) -> Search:
+    """The tier runs whole. With `seconds`, the search then goes on until so many have passed in all."""
+    deadline = None if seconds is None else time.monotonic() + seconds
+    if tp != 1 and model is None:
+        raise HarnessError("--tp shards a model's heads; name the model with --model")
+    layers = None if model is None else model_settings(model, tp)
+    if kernel.nvidia and layers:
+        raise HarnessError("--model needs flags that NVIDIA's binary lacks; use a Python kernel or a library")
+    if kernel.nvidia:
+        table = TableSearch(runner, kernel, tier=tier, seed=seed, fixed=fixed, endless=deadline is not None)
+        return _Timed(table, deadline)
+
+    def ask(case: FmhaArgs) -> str | None:
+        stop = runner.decide(case, (), kernel).stop
+        return stop and stop.reason
+
+    claims, oracle = kernel.claims or _BINARY_CLAIMS, kernel.kind != "binary"
+    if layers and "causal" not in claims.features:  # a decode kernel has no use for the flag
+        layers = [{name: layer[name] for name in layer if name != "causal"} for layer in layers]
+    share = (_MODEL_SHARE / len(layers) if layers else 1) * (1 if oracle else _BINARY_SHARE)
+    gpu = runner.device(kernel, FmhaArgs(**fixed)).is_gpu
+    builders = [
+        Builder(claims, ask, seed=seed, fixed=fixed, model=layer, share=share, oracle=oracle, gpu=gpu)
+        for layer in layers or [{}]
+    ]
+    return _Fitted(builders, TIERS[tier], claims, deadline, declared=kernel.claims is not None)
+
+
+class _Fitted:
+    rules: Sequence[Rule] = ()
+
+    def __init__(
+        self,
+        builders: list[Builder],
+        stages: Sequence[Stage],
+        claims: Claims,
+        deadline: float | None,
+        *,
+        declared: bool,
+    ) -> None:
+        self._builders, self._deadline = builders, deadline
+        self._tier = list(dict.fromkeys(chain.from_iterable(map(self._build, stages))))
+        self._seen: set[FmhaArgs] = set()
+        self._coverage, self._paths = Coverage(claims), Paths()
+        self._gaps = Gaps(claims, [builder.drawers[0].space for builder in builders], declared=declared)
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
-        yield self._cases
+        yield self._tier
+        yield from self._along_paths()
+        if self._deadline is not None:
+            yield from _until(self._deadline, self._further())
+
+    def note(self, case: FmhaArgs, result: Result) -> None:
+        self._seen.add(case)
+        for listener in (self._coverage, self._paths, self._gaps):
+            listener.note(case, result)
+
+    def closing_lines(self) -> list[str]:
+        verified = self._coverage.lines()
+        whole = self._seen.issuperset(self._tier)
+        return [*verified, *(self._paths.lines() if verified else ()), *self._gaps.lines(whole=whole)]
+
+    def _build(self, stage: Stage) -> list[FmhaArgs]:
+        turns = zip_longest(*(builder.build(stage) for builder in self._builders))
+        return [case for turn in turns for case in turn if case]
+
+    def _along_paths(self) -> Iterator[list[FmhaArgs]]:
+        for builder in self._builders:
+            budget = _PATH_SHARE * sum(map(whole_cost, builder.sketches.values()))
+            yield from self._paths.rounds(builder.drawers[-1], builder.sketches, budget)
+
+    def _further(self) -> Iterator[list[FmhaArgs]]:
+        for stage in cycle(_FURTHER):
+            cases = [case for case in self._build(stage) if case not in self._seen]
+            if not any(builder.sketches.keys() - self._seen for builder in self._builders):
+                return  # the kernel takes no case, or so few that all have run
+            yield from (cases[at : at + _TIMED_ROUND] for at in range(0, len(cases), _TIMED_ROUND))
+            yield from self._along_paths()
 
 
-def start_search(runner: Runner, kernel: Kernel, *, tier: str, seed: int, fixed: dict[str, Any]) -> Search:
-    if kernel.nvidia:
-        return TableSearch(runner, kernel, tier=tier, seed=seed, fixed=fixed)
+class _Timed:
+    """Ends a search that has no end of its own."""
 
-    def admits(case: FmhaArgs) -> bool:
-        return runner.decide(case, (), kernel).stop is None
+    def __init__(self, search: Search, deadline: float | None) -> None:
+        self._rounds, self._deadline = search.rounds(), deadline
+        self.rules, self.note, self.closing_lines = search.rules, search.note, search.closing_lines
 
-    return _Tier(build_tier(tier, kernel.claims or _BINARY_CLAIMS, admits, seed=seed, fixed=fixed))
+    def rounds(self) -> Iterator[list[FmhaArgs]]:
+        yield next(self._rounds)
+        if self._deadline is not None:
+            parts = (
+                cases[at : at + _TIMED_ROUND]
+                for cases in self._rounds
+                for at in range(0, len(cases), _TIMED_ROUND)
+            )
+            yield from _until(self._deadline, parts)
+
+
+def _until(deadline: float, rounds: Iterator[list[FmhaArgs]]) -> Iterator[list[FmhaArgs]]:
+    return takewhile(lambda _: time.monotonic() < deadline, rounds)

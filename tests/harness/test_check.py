@@ -171,10 +171,15 @@ def test_a_terminal_gets_a_bar_and_a_kernels_words_stay_text(project, monkeypatc
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [("-j0", "from 1 to 256"), ("--tier=smok", "did you mean 'smoke'"), ("--shard=3/2", "I from 1 to N")],
+    [
+        ("--time=5 --dry-run", "whole tier"),
+        ("-j0", "from 1 to 256"),
+        ("--tier=smok", "did you mean 'smoke'"),
+        ("--shard=3/2", "I from 1 to N"),
+    ],
 )
 def test_a_bad_option_names_its_fix(project, option, message):
-    run = project.cli("check", "./mine", option)
+    run = project.cli("check", "./mine", *option.split())
     assert (run.returncode, message in run.stderr) == (2, True)
 
 

@@ -5,25 +5,36 @@ from functools import cache
 import torch
 
 from fmha_harness.cases.geometry import flops
+from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.limits import refusal
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.search.build import build_tier
+from fmha_harness.search.build import TIERS, Builder
 
 torch.set_num_threads(1)
 
 
 @cache
-def tier(name, claims, seed=0, **fixed):
-    def admits(case):
-        return refusal(case, claims) is None and flops(case) < 1e10
+def tier(name, claims, seed=0, refuses=None, **fixed):
+    def ask(case):
+        reason = refusal(case, claims) or (refuses and refuses(case))
+        return reason or ("too large" if flops(case) >= 1e10 else None)
 
-    return [case for case in build_tier(name, claims, admits, seed=seed, fixed=fixed) if admits(case)]
+    builder = Builder(claims, ask, seed=seed, fixed=fixed)
+    return list(
+        dict.fromkeys(case for stage in TIERS[name] for case in builder.build(stage) if not ask(case))
+    )
+
+
+def tier_of(function, name="smoke", seed=0, **fixed):
+    declaration = declaration_of(function)
+    return tier(name, declaration.claims, seed, declaration.refuses, **fixed)
 
 
 def failures(function, cases=None):
-    """The case and the answer of each failure, as they come. The cases default to the smoke tier."""
+    """The case and the answer of each that does not pass, as they come. By default, of the smoke tier."""
     subject = Subject(function)
-    for case in tier("smoke", subject.claims) if cases is None else cases:
-        if (answer := execute(subject, case.to_flags())).code:
+    for case in tier_of(function) if cases is None else cases:
+        answer = execute(subject, case.to_flags())
+        if answer.code or answer.outcome == "unverified":
             yield case, answer

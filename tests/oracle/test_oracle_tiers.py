@@ -1,63 +1,107 @@
+"""What a tier holds, for wide kernels and narrow ones. No case is launched."""
+
 from dataclasses import replace
-from itertools import chain, combinations, product
+from itertools import product
 
 import pytest
 from in_process import tier
 
-from fmha_harness import HarnessError, kernel
-from fmha_harness.cases.geometry import query_length
-from fmha_harness.contract.claims import Claims
-from fmha_harness.search.axes import axes
-from fmha_harness.search.build import build_tier
+from fmha_harness import FmhaArgs, HarnessError, kernel
+from fmha_harness.attention.claims import Claims
+from fmha_harness.cases.geometry import query_length, sequence_groups
+from fmha_harness.contract.limits import needed_parameters
+from fmha_harness.search.regimes import REGIMES, regimes_of
 
-CLAIMS = Claims(
-    features=("scale", "causal", "softcap"), layouts=("bhsd",), head_dims=((32, 32), (64, 64)), tiles=(80,)
+DENSE = Claims(features=("scale", "causal", "softcap"), layouts=("bhsd",), tiles=(80,))
+PAGED = Claims(
+    features=("causal", "window", "sinks", "return_lse", "cu_seqlens_q", "block_table", "kv_lens"),
+    layouts=("paged",),
 )
 
 
-@pytest.mark.parametrize(
-    ("name", "strength", "compiles"), [("smoke", 2, False), ("smoke", 2, True), ("full", 3, False)]
-)
-def test_every_combination_of_claimed_values_is_met(name, strength, compiles):
-    offered, cases = axes(CLAIMS, wide=False), tier(name, replace(CLAIMS, compiles=compiles))
-    claimed = ["precision", "lengths", "head size", "heads", "causal", "scale", "softcap"]
-
-    def having(setting):
-        return {i for i, case in enumerate(cases) if all(getattr(case, f) == v for f, v in setting.items())}
-
-    holders = [[having(setting) for setting in offered[axis]] for axis in claimed]
-    for some in combinations(holders, strength):
-        assert all(set.intersection(*sets) for sets in product(*some))
+def lengths(case):
+    return [length for group in sequence_groups(case) for length in (group.queries, group.keys)]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_no_pair_is_met_only_with_one_query_or_key(seed):
-    claims = replace(CLAIMS, head_dims=())
-    cases = [case for case in tier("smoke", claims, seed) if min(query_length(case), case.seq_len) > 1]
-    settings = list(chain(*axes(claims, wide=False).values()))
-    for fields in combinations(("precision", "head_dim", "causal", "softcap"), 2):
-        values = [{setting[field] for setting in settings if field in setting} for field in fields]
-        assert set(product(*values)) <= {tuple(getattr(case, field) for field in fields) for case in cases}
+def shapes(cases):
+    return {(query_length(c), c.seq_len, c.batch, c.num_head, c.head_dim) for c in cases}
 
 
-def test_tiers_are_seeded_nested_and_follow_declared_tiles():
-    smoke = tier("smoke", CLAIMS)
-    assert smoke == tier.__wrapped__("smoke", CLAIMS)
-    assert {case._replace(seed=None) for case in tier("smoke", CLAIMS, 1)} != set(smoke)
-    assert set(smoke) < set(tier("standard", CLAIMS)) < set(tier("full", CLAIMS))
-    assert {79, 81, 120} <= {case.seq_len for case in smoke}
+def test_every_feature_meets_every_regime():
+    cases = tier("smoke", PAGED)
+    met = {pair for case in cases for pair in product(regimes_of(case), needed_parameters(case))}
+    assert met >= set(product(REGIMES, ("causal", "window", "sinks", "return_lse")))
+    assert {1, 1024} <= {case.tokens_per_block for case in cases}
+    assert max(case.seq_len for case in cases) > 16384
+    assert any(case.kv_lens and case.kv_lens[0] < case.seq_len for case in cases)
 
 
-def test_a_kernel_that_compiles_gets_fewer_variants():
-    def variants(claims):
-        fields = ("precision", "head_dim", "num_head", "num_kv_heads", "scale_bmm1", "softcap")
-        return {tuple(getattr(case, field) for field in fields) for case in tier("smoke", claims)}
+def test_tiers_are_seeded_and_follow_declared_tiles():
+    smoke = tier("smoke", DENSE)
+    assert smoke == tier.__wrapped__("smoke", DENSE)
+    assert len(shapes(tier("smoke", DENSE, 1)) & shapes(smoke)) < len(smoke) / 5
+    assert {79, 81, 120} & {length for case in smoke for length in lengths(case)}
 
-    assert len(variants(replace(CLAIMS, compiles=True))) <= len(variants(CLAIMS)) / 2
+
+@pytest.mark.slow
+def test_the_standard_tier_begins_with_smoke():
+    smoke, standard = tier("smoke", DENSE), tier("standard", DENSE)
+    assert standard[: len(smoke)] == smoke
+    assert len(standard) > 3 * len(smoke)
 
 
-def test_a_causal_only_kernel_still_gets_a_whole_tier():
-    assert sum(case.causal for case in build_tier("smoke", CLAIMS, lambda case: case.causal)) > 100
+def test_the_first_case_is_a_plain_one():
+    first = tier("smoke", DENSE)[0]
+    assert (needed_parameters(first), first.probe, first.kv_lens, first.num_kv_heads) == (
+        [],
+        None,
+        None,
+        None,
+    )
+
+
+def test_a_pair_of_calls_differs_in_each_feature_alone():
+    differences = set()
+    for later in (case for case in tier("smoke", DENSE) if case.after):
+        earlier = FmhaArgs.from_flags(later.after[0].split())
+        changed = {
+            name for name, one, other in zip(later._fields, earlier, later, strict=True) if one != other
+        }
+        differences.add(frozenset(changed - {"probe", "after"}))
+    alone = [(), ("causal",), ("softcap",), ("scale_bmm1",), ("precision",), ("batch",)]
+    assert differences >= set(map(frozenset, alone))
+
+
+def test_a_kernel_that_compiles_gets_few_variants():
+    fields = ("precision", "head_dim", "num_head", "num_kv_heads", "scale_bmm1", "softcap")
+    cases = tier("smoke", replace(DENSE, compiles=True))
+    assert len({tuple(getattr(case, field) for field in fields) for case in cases}) < 50
+    assert len(shapes(cases)) > 200
+
+
+# Each gives one reason for all of its limits, so the search learns nothing from the words.
+NARROW = {
+    "decode": (PAGED, lambda c: set(lengths(c)[::2]) == {1}),
+    "mla": (DENSE, lambda c: (c.num_head % 16, c.num_kv_heads, c.head_dim, c.head_dim_v) == (0, 1, 576, 512)),
+    "causal_squares": (DENSE, lambda c: c.causal and query_length(c) == c.seq_len and not c.kv_lens),
+    "whole_tiles": (DENSE, lambda c: all(length % 128 == 0 for length in lengths(c))),
+    "round_heads_one_page": (PAGED, lambda c: c.num_head.bit_count() == 1 and c.tokens_per_block == 256),
+    "declared": (replace(DENSE, key_lens=(range(1000, 1100, 7),), heads=(range(37, 38),)), lambda c: True),
+}
+
+
+@pytest.mark.parametrize(("claims", "takes"), NARROW.values(), ids=NARROW)
+def test_a_narrow_kernel_gets_as_many_cases_as_a_wide_one(claims, takes):
+    cases = tier("smoke", claims, 0, lambda case: None if takes(case) else "no")
+    assert len(shapes(cases)) > 0.6 * len(shapes(tier("smoke", DENSE)))
+    assert max(case.seq_len for case in cases) > 1024
+    assert max(case.batch for case in cases) >= 16
+
+
+def test_a_feature_that_needs_another_is_found():
+    cases = tier("smoke", DENSE, 0, lambda case: "no" if case.softcap and not case.causal else None)
+    assert sum(bool(case.softcap) for case in cases) > 50
+    assert sum(not case.causal for case in cases) > 50
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,245 @@
+"""Draws the next case: the best of several at one cost, with features on top, fitted to the kernel."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, takewhile
+from random import Random
+from typing import Any, NamedTuple
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.errors import CaseError
+from fmha_harness.search.axes import SIZES, Sketch
+from fmha_harness.search.cost import cost, dropout_cost
+from fmha_harness.search.regimes import Regime, regimes_of
+from fmha_harness.search.space import Space
+from fmha_harness.search.spreads import Spread, carries, lacks
+from fmha_harness.search.suspects import Suspects
+
+_RIVALS = 10
+_ATTEMPTS = 3
+"""To make a feature meet a regime at a size where it has an effect. At some, it has none."""
+_DROPOUT_COST = 45.0
+_GREEDY_TURNS = (1, 1, 2, 2, 3, None)
+"""The size that has this turn takes all that is left."""
+_SEEDS = 10_000
+_SPREADS = (*[Spread.EVEN] * 15, *[Spread.RAGGED] * 7, Spread.EMPTY)
+_DENSITIES = (0.2, 0.5, 0.8, 0.9, 1.0, 1.0)
+_MASKS_AT_ONCE = (0, 1, 1, 1, 2, 2)
+"""Beside `causal`. Each hides keys on which another would have gone wrong."""
+
+
+class Drawn(NamedTuple):
+    sketch: Sketch
+    exposed: int
+    """The number of suspects."""
+
+
+class Drawer:
+    def __init__(self, space: Space, draw: Random, *, seed: int | None, variants: int | None) -> None:
+        """`seed` is for every case; with None each has its own. `variants` limits what is compiled."""
+        self.space, self._draw, self._seed, self._most_variants = space, draw, seed, variants
+        self._suspects = Suspects({name: len(s) for name, s in space.settings.items()}, space.reach, draw)
+        self._ladders = {
+            regime: {axis: space.ladder(regime, axis) or [anchor[axis]] for axis in SIZES}
+            for regime, anchor in space.anchors.items()
+        }
+        self._on = {
+            name: [value for value in space.values[name] if settings[value]]
+            for name, settings in space.settings.items()
+        }
+        optional = [name for name, values in self._on.items() if values and not space.settings[name][0]]
+        self._owed = {regime: Counter(dict.fromkeys(optional, _ATTEMPTS)) for regime in space.anchors}
+        self.optional = optional
+        """The features that can be on, and off."""
+        self._variants: list[Sketch] = []
+        self._rival_regimes = self.regimes()
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether further cases must keep to the variants that the kernel has already compiled."""
+        return self._most_variants is not None and len(self._variants) >= self._most_variants
+
+    def regimes(self) -> Iterator[Regime]:
+        """For ever, each by its share."""
+        deck = []
+        for regime, ladders in self._ladders.items():
+            # Little is left of prefill for a kernel that takes one query.
+            deck += [regime] * (regime.share * min(len(ladders["keys"]), 8) // 4 or 1)
+        while deck:
+            self._draw.shuffle(deck)
+            yield from deck
+
+    def owes(self) -> list[Regime]:
+        """The regimes that some feature has not met yet."""
+        return [regime for regime, owed in self._owed.items() if +owed]
+
+    def draw(self, regime: Regime, allowance: float, *, all_rows: bool = False) -> Drawn:
+        """A case of the regime, with a feature that has yet to meet it, if there is one."""
+        owed = list(+self._owed[regime])
+        forced = self._draw.choice(owed) if owed else None
+        if forced:
+            self._owed[regime][forced] -= 1
+            allowance = min(allowance, 1) if self._is_dropout(forced) else allowance
+        return self._settle(self.best([regime] * _RIVALS, allowance, all_rows=all_rows, forced=forced))
+
+    def draw_large(self, allowance: float, *, all_rows: bool = False) -> Drawn:
+        """There are few of these, so the regimes compete for each, and it is offered every feature."""
+        regimes = list(islice(self._rival_regimes, 2 * _RIVALS))
+        return self._settle(self.best(regimes, allowance, all_rows=all_rows, density=1))
+
+    def best(
+        self,
+        regimes: list[Regime],
+        allowance: float,
+        *,
+        all_rows: bool = False,
+        forced: str | None = None,
+        density: float | None = None,
+    ) -> Sketch:
+        """Of one sketch from each of `regimes`."""
+        space, suspects, draw = self.space, self._suspects, self._draw
+        if self.is_bound:
+            variants = [variant for variant in self._variants if forced and variant[forced]] or self._variants
+            rivals = [self._sized(regime, allowance, all_rows, draw.choice(variants)) for regime in regimes]
+            rivals.sort(key=lambda rival: -suspects.exposed(rival, space.settings).bit_count())
+            return next((rival for rival in rivals if not space.refusal(rival)), space.anchors[regimes[0]])
+        sized = [(self._sized(regime, allowance, all_rows, {}), regime) for regime in regimes]
+        sketch, regime = max(sized, key=lambda rival: suspects.exposed(rival[0]).bit_count())
+        sketch = self._dress(sketch, forced, density or draw.choice(_DENSITIES))
+        sketch = space.repair(sketch, space.anchors[regime], forced)
+        self._variants.append({axis: sketch[axis] for axis in ("heads", "dims", *space.settings)})
+        return sketch
+
+    def _settle(self, sketch: Sketch) -> Drawn:
+        case = self.space.case(sketch)
+        for regime in filter(self._owed.__contains__, regimes_of(case) if self.owes() else ()):
+            for name in list(self._owed[regime]):
+                if sketch[name] and self.space.features[name].has_effect(case):
+                    del self._owed[regime][name]
+        return Drawn(sketch, self.discount(sketch))
+
+    def discount(self, sketch: Sketch) -> int:
+        """Clears the suspects that the sketch exposes, and counts them."""
+        exposed = self._suspects.exposed(sketch, self.space.settings)
+        self._suspects.clear(exposed)
+        return exposed.bit_count()
+
+    def crossings(self, sketch: Sketch) -> Iterator[Sketch]:
+        """Changes to a sketch's features that turn each of them on at least once, several at a time."""
+        assert self.space.plain
+        bare, missing = sketch | {name: self.space.plain[name] for name in self._on}, list(self.optional)
+        while missing:
+            name = missing.pop()
+            if self._is_dropout(name) and dropout_cost(sketch) > 2 * _DROPOUT_COST:
+                continue
+            if self.is_bound:
+                variants = [variant for variant in self._variants if variant[name]]
+                change = min(variants, key=lambda variant: cost(sketch | variant), default={})
+            else:
+                dressed = self._dress(bare, name, max(_DENSITIES))
+                change = {axis: dressed[axis] for axis in self._on}
+            missing = [other for other in missing if not change.get(other)]
+            yield change
+
+    def seed(self) -> int:
+        return self._draw.randrange(1, _SEEDS) if self._seed is None else self._seed
+
+    def _sized(self, regime: Regime, allowance: float, all_rows: bool, pinned: Sketch) -> Sketch:
+        """Each size in turn takes any value still affordable, so a few are large and the rest small."""
+        draw, ladders = self._draw, self._ladders[regime]
+        spread = draw.choice(_SPREADS) if regime.spread is None else regime.spread
+        if lacks(spread, self.space.claims):
+            spread = Spread.EVEN
+        sketch = self.space.anchors[regime] | {axis: ladders[axis][0] for axis in SIZES} | pinned
+        sketch |= {"spread": spread, "seed": self.seed()}
+        # With a handful of keys the other sizes cost nothing, and would leave no room for more.
+        self._put(sketch, regime, "keys", _above(ladders["keys"], 32 if regime.cached is not False else 16))
+        free = [
+            axis for axis in SIZES if axis not in pinned and (axis != "queries" or regime.cached is not False)
+        ]
+        for axis in draw.choices(("batch", "heads", "queries"), (5, 5, 1), k=40) if regime.tiles else ():
+            if axis in free and not regime.has_sizes(sketch):
+                sketch[axis] = _doubled(ladders[axis], sketch[axis])
+        allowance += cost(sketch, all_rows=all_rows)
+        draw.shuffle(free)
+        greedy = draw.choice(_GREEDY_TURNS)
+        for turn, axis in enumerate(free):
+            ladder = ladders[axis]
+
+            def price(value: Any, axis: str = axis, sketch: Sketch = sketch) -> float:
+                return cost(self._put(dict(sketch), regime, axis, value), all_rows=all_rows)
+
+            low = bisect_right(ladder, sketch["queries"]) if axis == "keys" and regime.cached else 0
+            high = len(ladder)
+            if turn == greedy:
+                high = bisect_right(ladder, allowance, low, key=price)
+                low = max(low, high - 1 - len(ladder) // 24)
+            while low < high:
+                high = low + int(draw.random() * (high - low))
+                if price(ladder[high]) <= allowance:
+                    trial = self._put(dict(sketch), regime, axis, ladder[high])
+                    sketch = trial if not regime.tiles or regime.has_sizes(trial) else sketch
+                    break
+        return sketch
+
+    def _put(self, sketch: Sketch, regime: Regime, axis: str, value: Any) -> Sketch:
+        sketch[axis] = value
+        if regime.cached is False:
+            sketch["queries"] = sketch["keys"]
+        elif regime.cached and sketch["keys"] <= sketch["queries"]:
+            sketch["keys"] = _above(self._ladders[regime]["keys"], sketch["queries"])
+        return sketch
+
+    def _dress(self, sketch: Sketch, forced: str | None, density: float) -> Sketch:
+        """Turns on several features, each at the setting that exposes the most."""
+        draw, space, suspects = self._draw, self.space, self._suspects
+        masks = draw.choice(_MASKS_AT_ONCE)
+        names = draw.sample(list(space.settings), len(space.settings))
+        names.sort(key=lambda name: name != forced)
+        exposed, case = suspects.exposed(sketch), space.sized(sketch)
+        for name in names:
+            feature, on = space.features[name], self._on[name]
+            is_mask = feature.hides and feature.key != "causal"
+            needed = name == forced or carries(feature, sketch["spread"], space.claims)
+            needed = needed or 0 not in space.values[name] or name not in self.optional
+            too_dear = self._is_dropout(name) and dropout_cost(sketch) > _DROPOUT_COST * draw.random()
+            value = 0
+            if needed or not (too_dear or (is_mask and masks <= 0) or draw.random() > density):
+                values = draw.sample(on, min(len(on), 6 if name == forced else 3)) + [0] * (not needed)
+                gains = {
+                    v: suspects.narrowed(exposed, name, v).bit_count() * draw.uniform(0.8, 1) for v in values
+                }
+                value, case = self._with_effect(
+                    case, name, sorted(values, key=gains.__getitem__, reverse=True)
+                )
+            sketch = sketch | {name: value}
+            exposed = suspects.narrowed(exposed, name, value)
+            masks -= is_mask and value > 0
+        return sketch
+
+    def _is_dropout(self, name: str) -> bool:
+        return self.space.features[name].key == "dropout_p"
+
+    def _with_effect(self, case: FmhaArgs, name: str, values: list[int]) -> tuple[int, FmhaArgs]:
+        """The first that has one, or else the first of all: a causal mask that should do nothing may not."""
+        tried = []
+        for value in takewhile(self.space.settings[name].__getitem__, values):  # as far as off
+            with suppress(CaseError):
+                tried.append((value, case._replace(**self.space.settings[name][value])))
+                if self.space.features[name].has_effect(tried[-1][1]):
+                    return tried[-1]
+        return tried[0] if tried else (0, case)
+
+
+def _doubled(ladder: list[Any], value: Any) -> Any:
+    """Of heads, it is the query heads that count."""
+    twice = 2 * value if isinstance(value, int) else (2 * value[0], 0)
+    return next((larger for larger in ladder if larger >= twice), ladder[-1])
+
+
+def _above(ladder: list[int], value: int) -> int:
+    return ladder[min(bisect_right(ladder, value), len(ladder) - 1)]

@@ -1,0 +1,70 @@
+"""Pairs of calls in one process, where the second may be served with what was kept from the first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from random import Random
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.search.axes import SIZES, Setting, Sketch
+from fmha_harness.search.cost import cost
+from fmha_harness.search.drawing import Drawer
+from fmha_harness.search.regimes import Regime
+
+_TRIES = 6
+_MOST_COST = 8.0
+_FIRST = {"probe": "noise"}
+"""It repeats its call, which fills a cache that waits for the second."""
+_KINDS = ("strides", "other lengths", "same totals", "one key fewer", "larger", "smaller", "KV heads", "dv")
+
+
+def pairs(drawer: Drawer, draw: Random, turns: int) -> Iterator[FmhaArgs]:
+    """A plan, workspace or tuned choice is stored under a key. A pair differs in what a key might omit."""
+    space, regimes = drawer.space, drawer.regimes()
+    built_in = () if drawer.is_bound else ("KV heads", "dv", "heads", "dims", *space.settings)
+    for kind in [*_KINDS[:-2] * 2, "queries", "keys", "batch", *built_in] * turns:
+        for _ in range(_TRIES):
+            regime = next(regimes)
+            later = drawer.best([regime], _MOST_COST / 4)
+            earlier, own = _earlier(kind, later, regime, drawer, draw)
+            most = 2 * cost(later) + _MOST_COST
+            if (earlier != later or own) and cost(earlier) < most and not space.refusal(earlier, **own):
+                if kind in space.settings and draw.random() < 0.5:
+                    earlier, later = later, earlier
+                first = space.case(earlier, **_FIRST | own)
+                probe = "strided" if kind == "strides" and own.get("probe") != "strided" else "quick"
+                yield space.case(later, probe=probe, after=(" ".join(first.to_flags()),))
+                break
+
+
+def _earlier(
+    kind: str, later: Sketch, regime: Regime, drawer: Drawer, draw: Random
+) -> tuple[Sketch, Setting]:
+    """The first call of a pair, and fields of its own."""
+    space, case = drawer.space, drawer.space.case(later)
+    (heads, _), (d, _) = later["heads"], later["dims"]
+    if kind == "strides":
+        return later, {"probe": draw.choice(("noise", "strided"))}
+    if kind in ("other lengths", "same totals") and not (case.q_lens and case.kv_lens):
+        return later, {}
+    if kind == "other lengths":
+        return later | {"seed": later["seed"] + 1}, {}
+    if kind == "same totals" and case.q_lens and case.kv_lens:
+        return later, {"q_lens": case.q_lens[::-1], "kv_lens": case.kv_lens[::-1]}
+    if kind == "one key fewer":
+        return later | {"keys": max(later["keys"] - 1, 1)}, {}
+    if kind in ("larger", "smaller"):
+        sizes = {}
+        for axis in ("queries", "keys", "batch"):
+            low, high = (later[axis], 3 * later[axis]) if kind == "larger" else (0, later[axis])
+            values = [value for value in space.ladder(regime, axis) if low <= value <= high]
+            sizes[axis] = draw.choice(values or [later[axis]])
+        return later | sizes | ({"queries": sizes["keys"]} if regime.cached is False else {}), {}
+    if kind in ("KV heads", "dv"):
+        axis, same = ("heads", heads) if kind == "KV heads" else ("dims", d)
+        values = [pair for pair in space.values[axis] if pair[0] == same]
+    else:
+        axis, values = kind, space.ladder(regime, kind) if kind in SIZES else space.values[kind]
+    others = [value for value in values if value != later[axis]]
+    others = [value for value in others if cost(later | {axis: value}) < 2 * cost(later) + _MOST_COST]
+    return later | {axis: draw.choice(others or [later[axis]])}, {}

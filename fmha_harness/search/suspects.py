@@ -1,0 +1,135 @@
+"""Imagined one-path faults. The search prefers the case that would expose the most of those still at large.
+
+A suspect is a few conditions, of the kinds that dispatchers have. A set of suspects is an int with a bit for
+each, so that trying a case on all of them takes microseconds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from itertools import islice
+from random import Random
+from typing import NamedTuple
+
+from fmha_harness.search.axes import Reach, Sketch
+from fmha_harness.search.spreads import Spread
+
+_COUNT = 12_000
+_ENOUGH_KEYS = (4, 8, 17, 33, 65)
+
+
+class _Condition(NamedTuple):
+    low: float = 0
+    high: float = math.inf
+    modulus: int = 1
+    residue: int = 0
+    negated: bool = False
+
+    def holds(self, value: int) -> bool:
+        return (self.low <= value <= self.high and value % self.modulus == self.residue) != self.negated
+
+
+class _Measure(NamedTuple):
+    read: Callable[[Sketch], int]
+    weight: int
+    least: int
+    most: int
+    """Thresholds lie between these two."""
+    moduli: tuple[int, ...] = ()
+    usual: tuple[int, ...] = ()
+    """Values that get code of their own."""
+
+
+def _coarse(product: int) -> int:
+    """Its two leading bits, which is all that a threshold sees. Fewer values mean fewer sets to compute."""
+    spare = max(product.bit_length() - 2, 0)
+    return product >> spare << spare
+
+
+def _measures(reach: Reach) -> dict[str, _Measure]:
+    return {
+        "queries": _Measure(
+            lambda s: s["queries"], 6, 2, reach.queries // 2, (2, 4, 16, 64, 128), (1, 1, 2, 4)
+        ),
+        "keys": _Measure(lambda s: s["keys"], 7, 32, reach.keys // 2, (8, 16, 32, 64, 128, 256)),
+        "batch": _Measure(lambda s: s["batch"], 4, 2, reach.batch // 2, (2, 4, 8), (1,)),
+        "heads": _Measure(lambda s: s["heads"][0], 2, 2, reach.heads // 2, (2, 4, 8, 16)),
+        "KV heads": _Measure(lambda s: s["heads"][1], 2, 2, 16, (2, 4), (1, 8)),
+        "group": _Measure(lambda s: s["heads"][0] // s["heads"][1], 4, 2, 32, (2, 4, 8), (1, 4, 8, 16)),
+        "d": _Measure(lambda s: s["dims"][0], 4, 32, 256, (16, 32, 64), (64, 128, 256)),
+        "d - dv": _Measure(lambda s: abs(s["dims"][0] - s["dims"][1]), 1, 1, 1, (), (0,)),
+        "spread": _Measure(lambda s: s["spread"], 1, 1, 1, (), tuple(Spread)),
+        "packed rows": _Measure(lambda s: _coarse(s["queries"] * s["heads"][0] // s["heads"][1]), 1, 8, 512),
+        "tiles": _Measure(
+            lambda s: _coarse(s["batch"] * s["heads"][0] * -(-s["queries"] // 64)), 2, 16, 1024
+        ),
+        "tokens": _Measure(lambda s: _coarse(s["batch"] * s["keys"]), 1, 512, 2 * reach.keys),
+    }
+
+
+class Suspects:
+    def __init__(self, settings: Mapping[str, int], reach: Reach, draw: Random) -> None:
+        """`settings` has the number of each feature's settings. The first is off, or else the plainest."""
+        self._draw, self._measures = draw, _measures(reach)
+        self._holders: dict[str, dict[_Condition, int]] = defaultdict(lambda: defaultdict(int))
+        self._allowed = cache(self._allowed_by)
+        features = [name for name in settings if settings[name] > 1]
+        names, weights = list(self._measures), [measure.weight for measure in self._measures.values()]
+        stock = {name: [self._on_size(self._measures[name]) for _ in range(120)] for name in names}
+        stock |= {name: [self._on_feature(settings[name]) for _ in range(24)] for name in features}
+        sizes = iter(draw.choices(names, weights, k=3 * _COUNT))
+        extras = iter(draw.choices(features, k=2 * _COUNT) if features else ())
+        for number in range(_COUNT):
+            for axis in (*islice(sizes, 2 + number % 2), *islice(extras, 1 + (number % 3 == 0))):
+                self._holders[axis][stock[axis][int(draw.random() * len(stock[axis]))]] |= 1 << number
+        # Among a handful of keys, most faults do no harm.
+        for least in _ENOUGH_KEYS:
+            self._holders["keys"][_Condition(low=least)] |= draw.getrandbits(_COUNT) & draw.getrandbits(
+                _COUNT
+            )
+        self._everyone = self._at_large = (1 << _COUNT) - 1
+
+    def exposed(self, sketch: Sketch, features: Iterable[str] = ()) -> int:
+        """Those at large whose conditions on the sizes, and on these features, the sketch meets."""
+        found = self._at_large
+        for name, measure in self._measures.items():
+            found &= self._allowed(name, measure.read(sketch))
+        for name in features:
+            found &= self._allowed(name, sketch.get(name, 0))
+        return found
+
+    def narrowed(self, among: int, feature: str, setting: int) -> int:
+        return among & self._allowed(feature, setting)
+
+    def clear(self, found: int) -> None:
+        """Only three in four: a case can meet a fault and miss it, as when a window hides the wrong key."""
+        self._at_large &= ~(found & (self._draw.getrandbits(_COUNT) | self._draw.getrandbits(_COUNT)))
+
+    def _allowed_by(self, axis: str, value: int) -> int:
+        allowed = self._everyone
+        for condition, holders in self._holders[axis].items():
+            if not condition.holds(value):
+                allowed &= ~holders
+        return allowed
+
+    def _on_size(self, measure: _Measure) -> _Condition:
+        draw = self._draw
+        edge = _coarse(round(measure.least * (measure.most / measure.least) ** draw.random()))
+        kinds = [_Condition(low=edge + (edge > 1 and draw.random() < 0.5))] * 5
+        kinds += [_Condition(high=edge), _Condition(edge + 1, 2 * edge), _Condition(edge, edge * 3 // 2)]
+        if measure.moduli:
+            modulus = draw.choice(measure.moduli)
+            residue = draw.choice((0, 0, 1, modulus - 1, modulus // 2))
+            kinds += [_Condition(modulus=modulus, residue=residue), _Condition(modulus=modulus, negated=True)]
+        if measure.usual:
+            value = draw.choice(measure.usual)
+            kinds += [_Condition(value, value)] * 2
+        return draw.choice(kinds)
+
+    def _on_feature(self, settings: int) -> _Condition:
+        first = self._draw.randrange(1, settings)
+        some = _Condition(first, first + settings // 4)
+        return self._draw.choice((*[_Condition(low=1)] * 5, some, some, _Condition(high=0)))
