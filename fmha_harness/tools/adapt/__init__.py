@@ -1,0 +1,1 @@
+"""Finds a function's conventions by experiment, and writes a wrapper that meets the kernel contract."""

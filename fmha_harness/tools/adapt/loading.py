@@ -1,0 +1,54 @@
+"""The lines with which a wrapper imports its kernel, from whichever folder it is run."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from fmha_harness.errors import HarnessError
+from fmha_harness.kernels.names import absolute, adapter_target
+from fmha_harness.tools.adapt.signature import is_name
+
+_HERE = "Path(__file__).resolve().parent"
+
+
+def source_file(name: str, base: Path) -> Path | None:
+    """The kernel's file, if it is named as one or its module lies in `base`."""
+    where = name.rpartition(":")[0]
+    if where.endswith(".py"):
+        return absolute(where, base)
+    spec = PathFinder.find_spec(where.partition(".")[0], [str(base)])
+    return spec and base.joinpath(*where.split(".")).with_suffix(".py")
+
+
+def import_lines(name: str, base: Path, wrapper: Path, suffix: str) -> str:
+    """`suffix` follows the name, to get from a class to what is called."""
+    where, _, attribute = (adapter_target(name) or name).rpartition(":")
+    first, *rest = attribute.split(".")
+    if not all(map(is_name, (first, *rest))):
+        raise HarnessError(f"{attribute!r} is no Python name; give the function one")
+    file, module = source_file(name, base), where
+    folder = file.parent if file and where.endswith(".py") else base
+    if file and where.endswith(".py"):
+        module = file.stem if is_name(file.stem) and _is_free(file) else ""
+    relative = os.path.relpath(folder.resolve(), wrapper.resolve().parent)
+    place = _HERE if relative == "." else f"{_HERE} / {relative!a}"
+    if not all(map(is_name, module.split("."))) or module.partition(".")[0] == wrapper.stem:
+        target = f"{file.name if file and where.endswith('.py') else where}:{attribute}"
+        return f"theirs = find_function({target!a}, {place}){suffix}"
+    lines = [f"sys.path.insert(0, str({place}))"] if file else []
+    late = "  # noqa: E402" * bool(lines)
+    lines.append(f"from {module} import {first} as theirs{late}")
+    steps = "".join(f".{step}" for step in rest) + suffix
+    return "\n".join(lines + [f"theirs = theirs{steps}"] * bool(steps))
+
+
+def _is_free(file: Path) -> bool:
+    """Whether importing its name gives this file, and not a module that is installed."""
+    try:
+        spec = importlib.util.find_spec(file.stem)
+    except ValueError:
+        return False
+    return spec is None or spec.origin == str(file)
