@@ -83,8 +83,15 @@ class Subject:
         if problem.device.type != "cuda":
             return partial(self.call, problem, qkv, features)
         graph = torch.cuda.CUDAGraph()
-        with running(problem.device, qkv[0]), torch.cuda.graph(graph):
-            result = self.function(*qkv, **self._named(features))
+        try:
+            with running(problem.device, qkv[0]), torch.cuda.graph(graph):
+                result = self.function(*qkv, **self._named(features))
+        except KernelRaised as raised:
+            cause = f"{type(raised.__cause__).__name__}: {raised.__cause__}"
+            advice = "a replayable kernel can't read a tensor on the host, or wait for the device"
+            raise KernelRaised from RuntimeError(
+                f"CUDA error while it was captured in a CUDA graph: {advice} ({cause})"
+            )
 
         def replay() -> Any:
             with running(problem.device, qkv[0]):
