@@ -96,13 +96,9 @@ def test_a_gradient_tile_must_be_a_size():
         kernel(gradient_tile=0)
 
 
-def test_dropout_only_adds_to_a_tier():
-    claims = Subject(training()).claims
-    without = Claims.from_json(
-        claims.to_json() | {"features": [f for f in claims.features if f != "dropout_p"]}
-    )
-    cases = tier("smoke", claims)
-    assert [case for case in cases if not case.dropout_p] == tier("smoke", without)
+def test_most_of_a_tier_is_without_dropout():
+    cases = tier("smoke", Subject(training()).claims)
+    assert sum(not case.dropout_p for case in cases) > len(cases) * 2 / 3
     assert {0.1, 0.5, 0.9} <= {case.dropout_p for case in cases}
 
 

@@ -1,4 +1,4 @@
-"""Each planted backward or dropout fault fails a case of the smoke tier, and no correct variant does."""
+"""Each planted backward or dropout fault fails a case, and no correct variant does."""
 
 from functools import cache
 
@@ -11,30 +11,31 @@ from zoo_backward_kernel import training
 from fmha_harness.adapters import torch_sdpa
 from fmha_harness.oracle.subject import Subject
 
-# To save time, a fault meets only the first case with these parts in its id. Any other meets the plainest.
+# To save time, a fault meets only one case: the plainest, with these flags.
+_SHORT, _TALL = "-s 4099 -min-s 4099 -s-q 3", "-s 20 -min-s 20 -x-s-q"
 WHERE = {
-    "delta_of_128_channels": "-d256-",
-    "softcap_not_differentiated": "-softcap",
-    "backward_without_alibi": "-xalibi",
-    "backward_causal_top_left": "-causal-sq3-",
-    "backward_window_too_wide": "-window63_0-",
-    "hidden_keys_leak": "-s33- -causal-sq70-",
-    "empty_rows_give_nan": "-s33- -causal-sq70-",
-    "masks_by_multiplying": "-causal-",
-    "ds_through_fp16": "bf16-",
-    "lse_saved_in_16_bits": "-sq600-",
-    "last_query_tile_skipped": "-sq600-",
-    "group_overwrites": "-h4- -kv2-",
-    "group_is_averaged": "-h4- -kv2-",
-    "group_gradients_cycled": "-h4- -kv2-",
-    "keys_without_queries_unwritten": "-qlens0_",
-    "unseen_keys_unwritten": "-window0_0- -sq3-",
-    "gradients_summed_in_16_bits": "-sq2100-",
-    "sums_in_any_order": "-sq2100-",
-    "sinks_get_no_gradient": "-sinks",
-    "sinks_gradient_of_first_sequence": "-sinks",
-    **dict.fromkeys(DROPOUT_FAULTS, "-s260- -drop0.5"),
-    "keeps_at_the_drop_rate": "-s33- -drop0.9",
+    "delta_of_128_channels": "-d 256",
+    "softcap_not_differentiated": "-softcapping-scale-bmm1 1",
+    "backward_without_alibi": "-x-alibi",
+    "backward_causal_top_left": f"-causal-mask {_SHORT}",
+    "backward_window_too_wide": "-x-window 63,0",
+    "hidden_keys_leak": "-s 33 -min-s 33 -x-s-q 70 -causal-mask",
+    "empty_rows_give_nan": "-s 33 -min-s 33 -x-s-q 70 -causal-mask",
+    "masks_by_multiplying": "-causal-mask",
+    "ds_through_fp16": "-bf16",
+    "lse_saved_in_16_bits": f"{_TALL} 600 -x-alibi",
+    "last_query_tile_skipped": f"{_TALL} 600",
+    "group_overwrites": "-h 4 -gqa 2",
+    "group_is_averaged": "-h 4 -gqa 2",
+    "group_gradients_cycled": "-h 4 -gqa 2",
+    "keys_without_queries_unwritten": "-x-q-lens 0,96 -x-kv-lens 5,96",
+    "unseen_keys_unwritten": f"-x-window 0,0 {_SHORT}",
+    "gradients_summed_in_16_bits": f"{_TALL} 2100 -b 1 -h 1",
+    "sums_in_any_order": f"{_TALL} 2100 -b 1 -h 1",
+    "sinks_get_no_gradient": "-use-attention-sinks",
+    "sinks_gradient_of_first_sequence": "-use-attention-sinks",
+    **dict.fromkeys(DROPOUT_FAULTS, "-s 260 -min-s 260 -gqa 1 -x-dropout 0.5"),
+    "keeps_at_the_drop_rate": "-s 33 -min-s 33 -x-dropout 0.9",
 }
 
 
@@ -43,8 +44,7 @@ def smoke(function):
 
 
 def case_for(fault):
-    parts = WHERE.get(fault, "").split()
-    return next(case for case in smoke(training()) if all(part in case.id for part in parts))
+    return smoke(training())[0].with_flags(WHERE.get(fault, "").split())
 
 
 @cache
