@@ -1,4 +1,9 @@
-"""The time and memory that `fmha-harness plan` needs."""
+"""The time and memory that `fmha-harness plan` needs.
+
+A plan keeps only the ids of a sweep's cases, whereas a list of cases holds about 600 bytes for each. GPUs on
+which the rules agree share one decision. A fifth of a whole plan's time goes to importing torch for the
+`emulated` kernel's claims, which a second core does meanwhile. Half of the rest is spent inside the rules.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Each recipe's attention error against unquantized float64 attention, on normal inputs and with outliers."""
+"""Each recipe's attention error against unquantized float64 attention, on normal inputs and with outliers.
+
+The error is relative RMS, from the inputs' rounding alone and with the `emulated` kernel. Three mantissa bits
+set it. Outliers of this size stay well inside e4m3's range, so finer scaling gains little.
+"""
 
 import torch
 

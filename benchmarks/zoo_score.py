@@ -1,4 +1,9 @@
-"""The oracle beside three other suites' methods, on the zoo, and its false alarms over many seeds."""
+"""The oracle beside three other suites' methods, on the zoo, and its false alarms over many seeds.
+
+Every method gets the smoke tier's shapes and the float64 reference. The other three (fmha_v2's small integers
+under one epsilon, `allclose` on `randn`, and flash-attention's twice the baseline's error) make one call on
+contiguous, zero-padded tensors, and compare only the output.
+"""
 
 import argparse
 import statistics

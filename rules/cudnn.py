@@ -1,4 +1,4 @@
-"""Faults in cuDNN's attention, as torch calls it. docs/gpu.md has a reproducer for each."""
+"""Faults in cuDNN's attention, as torch calls it. docs/libraries.md has a reproducer for each."""
 
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
 from fmha_harness.cases.geometry import Group, masking, sequence_groups

@@ -1,4 +1,4 @@
-"""Faults in torch's flex_attention. docs/adapters.md has a reproducer for each."""
+"""Faults in torch's flex_attention. docs/libraries.md has a reproducer for each."""
 
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
 from fmha_harness.cases.geometry import masking, sequence_groups

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[1] / "docs"
+FAULTS = Path(__file__).parents[1] / "docs/examples/faults"
 
 
-def each_reproducer(page):
-    found = re.findall(r"### (.*?)\n.*?```python\n(.*?)```", (DOCS / page).read_text(), re.S)
+def each_reproducer(*, gpu):
+    sources = {file.stem: file.read_text() for file in sorted(FAULTS.glob("*.py"))}
+    found = [pytest.param(source, id=name) for name, source in sources.items() if ('"cuda"' in source) == gpu]
     assert found
-    return pytest.mark.parametrize("source", [pytest.param(source, id=title) for title, source in found])
+    return pytest.mark.parametrize("source", found)
 
 
 def assert_shows_its_fault(source):

@@ -18,7 +18,7 @@ from fmha_harness.cases.geometry import masking, sequence_groups
 _HAS_GQA = torch.__version__ >= "2.5"
 _NO_KERNEL = re.compile("No available kernel|No viable backend")
 _FUSED: dict[str, dict[str, Any]] = {
-    "cpu": {"gradient_tile": 32},  # it sums gradients in the input type: see docs/adapters.md
+    "cpu": {"gradient_tile": 32},  # it sums gradients in the input type: see docs/libraries.md
     "cuda": {"deterministic_backward": False},  # they sum dQ with atomics
 }
 _MAY_BE_CUDNN = _FUSED | {"cuda": {"deterministic": False, "deterministic_backward": False}}

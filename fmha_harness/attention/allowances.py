@@ -1,4 +1,16 @@
-"""Arithmetic beyond the default, which a kernel declares by name. docs/oracle.md derives each term."""
+"""Arithmetic beyond the default, which a kernel declares by name.
+
+Each adds a term to the bound of oracle/bound.py, in whose notation they are:
+
+narrow_partials   u * sum(p |v|) in the worst case, else u * (1.25 |o| + z * sqrt(sum p^2 v^2)), which hold
+                  for any way to split the keys.
+approximate_tanh  A relative error of 2^-10.987 in each tanh.
+tf32              A truncation of 2^-10 in each operand of both matmuls.
+split_scale       2u in each product of q.k, unless the root is a power of two. The root itself must not be
+                  rounded.
+narrow_scores     2u |score|, and 3u for each later step. A row of equal scores stays equal, which is how
+                  the shift probes still catch faults of range.
+"""
 
 from __future__ import annotations
 

@@ -84,7 +84,35 @@ def kernel(
     unclaims: str | Iterable[str] = (),
     **of_features: Any,
 ) -> Any:
-    """Declares what a kernel's parameters can't say. The function itself is left as it is."""
+    """Declares what a kernel's parameters can't say. The function itself is left as it is.
+
+    The features add keywords of their own. The manual's table of declarations is made from these lines:
+
+    layout: One or several; by default, what its parameters imply
+    precisions: Also `fp32`, `fp16` (fp16 accumulation), `e4m3`, `e5m2`, `int8`, `hif8`
+    accumulator: Or `fp16`, `bf16`
+    head_dims: Sizes, or pairs `(d, dv)`
+    page_sizes: Those that it takes
+    query_lens, key_lens, batches, heads, kv_heads, group_sizes: Those that it takes: ints or ranges
+    devices: torch's device types, in order of preference; by default the accelerator, else the CPU
+    tiles: Tile sizes whose edges to try
+    deterministic, deterministic_backward: Repeated calls give the same bits
+    contiguous: It takes only contiguous tensors
+    propagates_nan: A NaN query gives a NaN row
+    ignores_masked_nan: NaN at a key that no row sees does not spread
+    differentiable: autograd can go through it
+    gradient_tile: Gradients are summed in the input type, at least so many rows or keys at a time
+    level: `"O2"` allows a 16-bit softmax. At `"OD"`, a bf16 kernel may round only its output
+    allows: Its allowances, by name
+    kv_precisions: Of a quantized cache beside a 16-bit Q: `e4m3`, `int8`, `int4`
+    quantizers: Those whose scales it can read
+    output: What it returns for 8-bit inputs; or `fp16`
+    scales_weights: It scales 8-bit weights up to at least half their range, and so may underflow less
+    compiles: It compiles for each mix of type, head shape and features, so the search uses few
+    on: By device type, other values for how it is judged: `{"cpu": {"level": "O2"}}`
+    refuses: A function of the case: a reason to skip it, or `None`
+    unclaims: Names of the contract that mean something else in this kernel
+    """
     declared = {name: _plain_data(name, value) for name, value in of_features.items()}
     declared = {name: value for name, value in declared.items() if value != KEYWORDS[name].default}
     pairs = [(size, size) if isinstance(size, int) else size for size in _listed(head_dims)]

@@ -3,7 +3,11 @@
 from fmha_harness.devices.device import GIB, Device
 
 # Name, family, memory in GiB, preferred precision, precisions. Memory is what one kernel launch can use: a
-# chip's for a TPU, a core's for Inferentia and Trainium. docs/precision.md says where vendors differ.
+# chip's for a TPU, a core's for Inferentia and Trainium.
+# The rows start from the ai-hwaccel crate's, and follow the vendor where that differs: Trainium has 16 GiB a
+# core and the first Inferentia 2; Intel's NPU has fp16; TPU v5 has int4; Gaudi, Trainium and Inferentia2 have
+# fp8. Apple's and AMD's NPUs may well have 16-bit types that we could not confirm. Ascend lists only what its
+# HiFloat8 quantizer is known to take.
 _ROWS = (
     ("ROCm", "rocm", None, "fp16", "fp32 fp16 bf16 int8 int4"),
     ("TPU v4", "tpu", 32, "bf16", "fp32 bf16 int8"),

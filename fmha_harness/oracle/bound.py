@@ -1,4 +1,36 @@
-"""How far a correct kernel may be from the reference, element by element. docs/oracle.md derives it."""
+"""How far a correct kernel may be from the reference, element by element.
+
+Let p be a row's weights, o its exact output, u the roundoff of the input type and u32 that of fp32. Each
+freedom of a correct kernel perturbs the weights. Weight j gets an error of half-width
+
+    e_j = p_j * (u + u32 * (4 + sqrt(n)) + A_j) + underflow_j
+
+u rounds the weight, and the second term sums n visible keys. underflow_j is for a weight below the format's
+normal range: half its smallest step, or the weight itself. A_j is the score's error: u * sqrt(sum_c (scale
+q_c k_jc)^2) for rounding scale * q, plus fp32 errors in proportion to the sizes of the score and the LSE.
+Each feature carries it through its own step (`Feature.widen`). It enters through expm1, so it holds when it
+is large.
+
+Softmax ignores what all scores share, so A_j leaves out the shift, and is measured from the key that has
+most of the weight, if one has. Most probes build Q from powers of two times a value for which scale * q and
+scale * log2(e) * q round almost exactly. That shrinks the first part of A_j by 8 to 64 times.
+
+Where V has random signs, the errors add as independent uniform ones, and Hoeffding's inequality gives
+
+    |error| <= z / sqrt(3) * sqrt(sum_j e_j^2 (v_j^2 + o^2)) + u |o|,    z = sqrt(2 ln(2N / FALSE_ALARM))
+
+for all N elements compared; the last term is for equal weights, which all round one way. Where V is coded by
+position, or is a view of K and so follows the scores, nothing cancels, and the bound is the worst case,
+sum_j e_j (|v_j| + |o|). Its second half is the denominator's, so one value of that must also fit all the
+channels of a row. Both forms then gain n/2 * u32 * |o|, for sums that drift, and the output's own rounding.
+An empty row must be exactly zero. The LSE is bounded by the same terms. Errors that a correct kernel makes
+in full carry the factor HEADROOM.
+
+Truncation stays inside an element's bound, so the probe `same_sign` also tests the mean signed error against
+what rounding to nearest allows. That test is left out where weights cluster (`Feature.clusters_weights`).
+
+The allowances' terms are in attention/allowances.py.
+"""
 
 from __future__ import annotations
 

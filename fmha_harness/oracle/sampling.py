@@ -1,4 +1,8 @@
-"""Which query rows get a reference, when all of them would cost too much."""
+"""Which query rows get a reference, when all of them would cost too much.
+
+The sample has both sides of the first and last boundary of each common or declared tile size, other
+boundaries at random, and random rows.
+"""
 
 import random
 

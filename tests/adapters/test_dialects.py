@@ -1,14 +1,11 @@
 """Binaries with flags of their own: composable_kernel's, and a user's."""
 
-import re
 from pathlib import Path
 
 import pytest
 
 STANDIN = Path(__file__).parent / "standins/tile_example_fmha_fwd"
-EXAMPLE = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/dialects.md").read_text(), re.S
-)[0]
+EXAMPLE = (Path(__file__).parents[2] / "docs/examples/acme.py").read_text()
 LINE = "[fp16|batch|bhsd] b:1, h:1/1, s:8/8, d:64/64, v:r"
 
 

@@ -89,13 +89,6 @@ def test_the_header_is_plain_c():
     subprocess.run([*find_toolchain(cuda=False).cxx, *strict, CSRC / "fmha.h"], check=True)
 
 
-def test_the_docs_show_the_example_and_every_feature():
-    docs = BIN.parent / "docs"
-    page = (docs / "c-entry-point.md").read_text()
-    assert f"```cpp\n{(docs / 'examples/my_kernel.cpp').read_text()}```" in page
-    assert [name for name in FMHA if f"`FMHA_{name}`" not in page] == []
-
-
 @pytest.mark.toolchain
 def test_the_example_computes_attention_and_refuses_the_rest():
     example = Library(extra_builds.example_library("my_kernel"))

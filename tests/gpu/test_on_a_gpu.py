@@ -125,7 +125,7 @@ def test_memcheck_finds_what_a_binarys_own_check_does_not(project):
     assert (case["outcome"], case["message"]) == ("sanitizer", "Invalid __global__ write of size 4 bytes")
 
 
-@each_reproducer("gpu.md")
+@each_reproducer(gpu=True)
 def test_the_manuals_reproducers_show_their_faults(source):
     if (torch.cuda.get_device_capability(), torch.backends.cudnn.version() // 100) != ((9, 0), 919):
         pytest.skip("these faults are known only in cuDNN 9.19 on sm90")

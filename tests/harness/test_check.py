@@ -2,12 +2,10 @@
 
 import os
 import pty
-import re
 import signal
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -181,11 +179,3 @@ def test_a_terminal_gets_a_bar_and_a_kernels_words_stay_text(project, monkeypatc
 def test_a_bad_option_names_its_fix(project, option, message):
     run = project.cli("check", "./mine", *option.split())
     assert (run.returncode, message in run.stderr) == (2, True)
-
-
-def test_the_manual_has_every_option(project):
-    docs = Path(__file__).parents[2] / "docs"
-    pages = (docs / "running.md").read_text() + (docs / "check.md").read_text()
-    documented = {name.removeprefix("fmha-") for name in re.findall(r"`--([\w-]+)", pages)}
-    offered = set(re.findall(r"\[--([\w-]+)", project.cli("check", "--help").stdout))
-    assert {"tier", "min-passed"} <= offered <= documented

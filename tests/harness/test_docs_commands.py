@@ -1,54 +1,144 @@
-"""The manual's shell examples. Those that show output are run; the rest are parsed or collected."""
+"""Follows each page of the manual as a reader would: saves its files, and runs its examples as written.
+
+A block that starts with `# NAME` is that file. Other Python and shell blocks are run. In a console block,
+each command must print what is shown, with anything in place of `...`.
+"""
 
 import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 import sysconfig
+import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from test_docs import PAGES, README, ROOT
 
-from fmha_harness.cli import _parser
+FAILING = {
+    "README.md": ("fmha-harness check my.py",),
+    "failures.md": ("fmha-harness check", "fmha-harness run", "fmha-harness shrink"),
+}
+"""These show a faulty kernel, and must exit with 1."""
+SLOW = {"README.md", "kernels.md", "tensors.md", "sweeps.md", "failures.md"}
+SMALL_SWEEP = """
+    from fmha_harness import Sweep, grid
 
-ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-SESSIONS = [
-    pytest.param(page, *found, id=page)
-    for page, text in PAGES.items()
-    for found in re.findall(r"```console\n\$ fmha-harness (.*?)\n(.*?)```", text, re.S)
-]
+    test_few = Sweep(grid(seq_len=[32, 64]), marks="fmha")
+"""
+FEW_CASES = """
+    from zlib import crc32
 
+    from fmha_harness import Skip, rule
 
-def commands(program, pages=PAGES):
-    blocks = (re.findall(r"```sh\n(.*?)```|\n\n((?:    [^\n]+\n)+)", PAGES[page], re.S) for page in pages)
-    lines = (line.strip() for found in blocks for block in found for line in "".join(block).splitlines())
-    wanted = (re.split(r" (?:>|&&|#) ", line)[0].strip() for line in lines if line.startswith(f"{program} "))
-    return list(dict.fromkeys(wanted))
-
-
-@pytest.mark.parametrize(("page", "command", "shown"), SESSIONS)
-def test_a_command_prints_what_is_shown(project, monkeypatch, page, command, shown):
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # as if activated
-    for source in re.findall(r"```python\n(.*?)```", PAGES[page], re.S)[:1]:
-        project.write("my.py", source)
-    printed = " ".join(project.cli(*shlex.split(command)).stdout.split())
-    # The oracle's random numbers depend on torch's release and on the CPU.
-    for part in re.split(r"\.\.\.|\n(?=\S)|-?0\.\d+", shown):
-        assert " ".join(part.split()) in printed
+    @rule(kernels="*")
+    def few_cases(case):
+        if case.seq_len > 130 or crc32(case.id.encode()) % 4:
+            return Skip("this is a test of the manual")
+"""
+_NOTE_FAILURES = """trap 'echo "$? $BASH_COMMAND" >&3' ERR; exec 3>&2 2>&1\n"""
 
 
-@pytest.mark.parametrize("command", commands("fmha-harness"))
-def test_a_command_has_valid_options(command):
-    assert _parser().parse_args(shlex.split(command)[1:]).execute
+class Reader:
+    def __init__(self, page, folder, scripts, stand_ins):
+        self.blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.S | re.M)
+        self.failing = FAILING.get(page.name, ())
+        self.folder, self.stand_ins = folder, stand_ins
+        self.env = {**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", "FMHA_CUDA": "0"}
+
+    def follow(self):
+        examples = []
+        for language, text in self.blocks:
+            if name := re.match(r"# (\S+\.\w+)\n", text):
+                (self.folder / name[1]).write_text(text)
+            elif not re.search(r"^(make|pip) ", text, re.M):  # .ci/run and the test of installing run those
+                examples.append((getattr(self, language), text))
+        for run, text in examples:
+            run(text)
+
+    def python(self, source):
+        self.sh(f"python -c {shlex.quote(source)}")
+
+    def console(self, session):
+        for command, shown in re.findall(r"^\$ (.*?)\n(.*?)(?=^\$ |\Z)", session, re.S | re.M):
+            printed = rest = " ".join(self.sh(command).split())
+            for part in filter(None, (" ".join(part.split()) for part in shown.split("..."))):
+                _, found, rest = rest.partition(part)
+                assert found, f"{command} did not print {part!r}, but {printed}"
+
+    def sh(self, script):
+        for placeholder, path in self.stand_ins.items():
+            script = script.replace(placeholder, str(path))
+        command = ["bash", "-c", _NOTE_FAILURES + script]
+        done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True)
+        # On a busy machine, one run may truly be slower than another.
+        failed = [line for line in done.stderr.splitlines() if not line.startswith("1 fmha-harness compare")]
+        commands = [line.partition("#")[0].strip() for line in script.splitlines()]
+        assert failed == [f"1 {line}" for line in commands if line.startswith(self.failing)], done.stdout
+        assert done.returncode == 0 or done.stderr, done.stdout
+        return done.stdout
 
 
 @pytest.mark.parametrize(
-    "command", commands("pytest", sorted(PAGES.keys() - {"fleets.md"}))
-)  # tests/fleet runs those
-@pytest.mark.slow
-def test_a_pytest_command_selects_tests(project, command):
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+        for page in PAGES
+        if "```" in page.read_text()
+    ],
+)
+def test_a_pages_examples_run_as_written(project, page):
     project.use_bundled_kernel()
-    command = re.sub(r"--fmha-kernel=(/?path\S+|KERNEL|my\.py\S+)", "--fmha-kernel=bin/fmha.exe", command)
-    result = project.pytester.runpytest_subprocess(*shlex.split(command)[1:], "--collect-only", "-qq")
-    assert result.ret == 0
-    result.stdout.fnmatch_lines(["tests/sweeps/test_*.py: *"])
+    shutil.copy(ROOT / "docs/examples/my_kernel.cpp", project.path)
+    if page.name == "sweeps.md":
+        project.write("tests/sweeps/test_fmha.py", SMALL_SWEEP)
+    if page.name == "kernels.md":
+        project.write("rules/few_cases.py", FEW_CASES)
+    stand_ins = {"/path/to/fmha.exe": ROOT / "bin/fmha.exe"}
+    Reader(page, project.path, sysconfig.get_path("scripts"), stand_ins).follow()
+
+
+@pytest.mark.parametrize(
+    "block", ["```sh\nfalse\ntrue\n```", "```console\n$ echo a b\nb ... a\n```", "```python\n1 / 0\n```"]
+)
+def test_a_wrong_example_is_noticed(tmp_path, block):
+    (tmp_path / "page.md").write_text(block)
+    with pytest.raises(AssertionError):
+        Reader(tmp_path / "page.md", tmp_path, sysconfig.get_path("scripts"), {}).follow()
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readme_works_on_an_installed_package(tmp_path, monkeypatch, source):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    reader, copy = Reader(README, tmp_path, tmp_path / "env/bin", {}), tmp_path / "copy"
+    left_out = shutil.ignore_patterns(".venv*", ".git", "bin", "build", ".*_cache")
+    shutil.copytree(ROOT, copy, ignore=left_out)
+    reader.sh(f"{sys.executable} -m venv env")
+    if source == "wheel":
+        reader.sh(f"{sys.executable} -m build --outdir dist copy")
+        [package] = tmp_path.glob("dist/*-py3-none-any.whl")
+        tops = {name.split("/")[0] for name in zipfile.ZipFile(package).namelist() if "dist-info" not in name}
+        assert tops == {"fmha_harness"}
+        with_torch = f"{package}[torch]"
+    else:
+        commit = "git -c user.name=test -c user.email=test@example.com commit -qm all"
+        reader.sh(f"cd copy; git init -q; git add .; {commit}")
+        package = f"git+file://{copy}"
+        with_torch = f"fmha-harness[torch] @ {package}"
+    reader.sh(f"pip install -q {package}")
+    assert "bin/fmha.exe" in reader.sh("fmha-harness init bare; cd bare; pytest -m debug --dry-run")
+
+    # That needed no torch. It takes gigabytes, so ours is lent, behind all that was just installed.
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    (site / "lent.pth").write_text(f"{Path(find_spec('torch').origin).parents[1]}\n")
+    [install] = [text for _, text in reader.blocks if text.startswith("pip install")]
+    reader.sh(install.replace("/path/to/clone[torch]", with_torch))
+    shutil.rmtree(copy)
+    assert str(site) in reader.sh("python -c 'import fmha_harness; print(fmha_harness.__file__)'")
+    reader.folder /= "my-tests"
+    reader.follow()

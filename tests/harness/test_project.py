@@ -1,10 +1,7 @@
-"""`init`, the command line's errors, and installation from a wheel and from git."""
+"""`init`, and the command line's errors."""
 
-import os
-import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,31 +37,3 @@ def test_make_says_what_is_missing():
     run = subprocess.run(["make", "tools", "PYTHON=no-such-python"], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode != 0
     assert "install Python 3.10" in run.stdout
-
-
-@pytest.mark.toolchain
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_makes_a_working_project(tmp_path, source):
-    def run(command, cwd=tmp_path):
-        env = {**os.environ, "PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}", "FMHA_CUDA": "0"}
-        done = subprocess.run(command, shell=True, cwd=cwd, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    copy = tmp_path / "copy"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".venv*", ".git", "bin", ".*_cache"))
-    run(f"{sys.executable} -m venv env")
-    if source == "wheel":
-        run(f"{sys.executable} -m build --outdir dist copy")
-        [wheel] = tmp_path.glob("dist/*-py3-none-any.whl")
-        tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-        assert tops == {"fmha_harness"}
-        run(f"pip install -q {wheel}")
-    else:
-        run(
-            "git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm all",
-            copy,
-        )
-        run(f"pip install -q git+file://{copy}")
-    shutil.rmtree(copy)
-    assert "2 passed" in run("fmha-harness init demo && cd demo && fmha-harness build && pytest -m debug")

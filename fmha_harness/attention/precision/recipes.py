@@ -1,6 +1,7 @@
 """Precision recipes: NeMo's ten, with its field names, and HiFloat8. No torch here.
 
 NeMo leaves attention in 16 bits under all of them. Giving it the recipe's quantizer is our extension.
+The NVIDIA GPUs that have each follow Transformer Engine's limits for its linear layers.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""The table of a build's kernels, and the way in which the driver picks one of them from a case's flags."""
+"""The table of a build's kernels, and the way in which the driver picks one of them from a case's flags.
+
+A table is CSV in UTF-8, and lists version 2 flash kernels only. Its columns:
+
+sm            90
+type, output  A precision. fp16 accumulates in fp16; -e4m3 selects e4m3 or e4m3_fp32.
+layout        packed_qkv, contiguous_q_kv, separate_q_k_v or paged_kv
+sage_blocks   Empty, or 64/32/32 for Q, K and V. -bf16 or -fp16 with -sage-block-* selects such a row.
+head_sizes    With spaces between them: 64 128 192/128, the last being d/dv.
+the others    0, 1 or any
+"""
 
 from __future__ import annotations
 

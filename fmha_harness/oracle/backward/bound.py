@@ -1,4 +1,39 @@
-"""How far a correct backward pass may be from the reference. docs/gradients.md derives it."""
+"""How far a correct backward pass may be from the reference.
+
+With M dropout's factor on each weight, and g the derivative of all that acts on a score:
+
+    dP = M * (dO V')      D = rowsum(dO * O)      dS = g * P * (dP - D)
+    dQ = scale * dS K     dK = scale * dS' Q      dV = (M * P)' dO
+
+An extra logit of weight P_x has the gradient -sum(P_x * D). Each freedom of a correct pass gives an error of
+known half-width, where u is the input type's roundoff:
+
+a score  e, as in oracle/bound.py: about u * scale * sqrt(sum q^2 k^2). A shift of K counts, since the two
+         passes may round differently.
+the LSE  sum(P * e) + u, and the drift of fp32 sums.
+P        P * (e + u * sqrt(2 + n)), where a gradient is rounded to the input type n times: once for each head
+         of a group and each declared tile.
+dP       u * |dP|, and the fp32 dot product's error.
+D        The root sum of squares of e * P * (dP - D), of P times the error of dP, and of u * dO * O; and
+         u * |D|.
+dS       The error of P times |dP - D|, and P times the error of dP, both times g; and for g itself, e times
+         `Feature.curvature`.
+
+The errors of dP and D follow their own sizes and not their difference, which allows for cancellation. Each
+quantity also has a term for underflow, and errors in an exponent go through expm1.
+
+An element's bound is z * sqrt(sum of squared independent errors) + sum of coherent errors + r * |reference|.
+z is the forward bound's factor for the number of elements compared, about 4. r is u for equal weights, which
+all round alike, plus 1.25 * u * (n + 1) / 2 and the drift of the accumulator.
+
+dQ sums along a row. The errors of D and of the LSE are one number for the row, so they are coherent: the
+first gives z * error(D) * scale * |sum P g k|, which a shift of K multiplies. With position-coded V all
+errors count as coherent too.
+
+dK, dV and an extra logit's gradient sum down the rows. Each row's error is odd in that row's dO, whose signs
+are random, so the rows are independent. In `same_sign` they are not, and the errors of D (for dK) and of P
+(for dV) count as coherent too.
+"""
 
 from __future__ import annotations
 

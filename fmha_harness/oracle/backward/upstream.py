@@ -1,4 +1,9 @@
-"""dO, the gradient that is sent back through the kernel."""
+"""dO, the gradient that is sent back through the kernel.
+
+Its elements are between 0.5 and 1 in size, times a power of two that keeps dP and the gradients in range.
+Where only some rows get a reference, dO is 0 in the others: every key is then still checked, and those rows'
+dQ must be 0.
+"""
 
 from __future__ import annotations
 

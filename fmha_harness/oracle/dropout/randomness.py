@@ -1,4 +1,10 @@
-"""Whether a dropout mask could have come from independent draws at the right rate."""
+"""Whether a dropout mask could have come from independent draws at the right rate.
+
+The rate is held to Bernstein's inequality, over all visible weights of the checked rows. The mask's
+correlation with itself, at every shift of sequence, head, row and key, is held to Azuma's. A mask above 2^22
+elements loses its last rows and keys for that, never its heads. Each check fails a fair mask with a
+probability below FALSE_ALARM.
+"""
 
 from __future__ import annotations
 

@@ -61,6 +61,6 @@ def test_the_triton_example_compiles_for_a_gpu():
     assert "mma.sync" in result.stdout
 
 
-@each_reproducer("adapters.md")
+@each_reproducer(gpu=False)
 def test_the_manuals_reproducers_show_their_faults(source):
     assert_shows_its_fault(source)
