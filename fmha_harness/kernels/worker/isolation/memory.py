@@ -7,7 +7,6 @@ either process holds it, so addresses stay and come round again much as they do 
 from __future__ import annotations
 
 import os
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import count
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import reduce_tensor
+from torch.multiprocessing.reductions import StorageWeakRef, reduce_tensor
 
 from fmha_harness.kernels.worker.isolation.messages import Form
 
@@ -31,28 +30,26 @@ class Lender:
         self._slots: dict[int, Tensor] = {}
         self._numbers = count()
         self._spare: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
-        self._leases: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._leases: dict[StorageWeakRef, int] = {}
         self._new: dict[int, Any] = {}
-        self._released: list[int] = []
         self._descriptors: list[int] = []
 
     def lend(self, tensor: Tensor) -> Form:
         storage = tensor.untyped_storage()
-        if storage not in self._leases:
-            self._leases[storage] = slot = self._take(storage.nbytes(), tensor.device)
-            weakref.finalize(storage, self._released.append, slot)
+        if (key := StorageWeakRef(storage)) not in self._leases:
+            self._leases[key] = self._take(storage.nbytes(), tensor.device)
         place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-        return Form(self._leases[storage], storage.nbytes(), tensor.dtype, *place, tensor.requires_grad)
+        return Form(self._leases[key], storage.nbytes(), tensor.dtype, *place, tensor.requires_grad)
 
     def mirrors(self, tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """The bytes of each buffer that was lent, and those of its slot."""
-        storages = {tensor.untyped_storage() for tensor in tensors}
-        return [(_bytes(s), self._slots[self._leases[s]][: s.nbytes()]) for s in storages]
+        storages = {StorageWeakRef(tensor.untyped_storage()): tensor.untyped_storage() for tensor in tensors}
+        return [(_bytes(s), self._slots[self._leases[key]][: s.nbytes()]) for key, s in storages.items()]
 
     def take_news(self) -> tuple[dict[int, Any], list[int]]:
         """The slots that the kernel's side has yet to map, and those that we hold no longer."""
         new, self._new = self._new, {}
-        return new, [self._released.pop() for _ in range(len(self._released))]
+        return new, _take_expired(self._leases)
 
     def settle(self, freed: Iterable[int]) -> None:
         """After a response: the new slots have been mapped, and these are held by neither side."""
@@ -87,7 +84,7 @@ class Borrower:
         self._slots: dict[int, Tensor] = {}
         self._storages: dict[int, UntypedStorage] = {}
         self._tensors: defaultdict[int, dict[Form, tuple[Tensor, int]]] = defaultdict(dict)
-        self._freed: list[int] = []
+        self._held: dict[StorageWeakRef, int] = {}
 
     def update(self, new_slots: dict[int, Any], released: Iterable[int]) -> None:
         self._slots |= {slot: rebuild(*arguments) for slot, (rebuild, arguments) in new_slots.items()}
@@ -100,7 +97,7 @@ class Borrower:
     def tensor(self, form: Form, version: int) -> Tensor:
         if form.slot not in self._storages:
             self._storages[form.slot] = self._slots[form.slot].untyped_storage()[: form.storage_bytes]
-            weakref.finalize(self._storages[form.slot], self._freed.append, form.slot)
+            self._held[StorageWeakRef(self._storages[form.slot])] = form.slot
         storage = self._storages[form.slot]
         tensor, seen = self._tensors[form.slot].get(form, (None, version))
         if tensor is None or tensor.grad_fn:
@@ -112,7 +109,11 @@ class Borrower:
         return tensor
 
     def take_freed(self) -> list[int]:
-        return [self._freed.pop() for _ in range(len(self._freed))]
+        return _take_expired(self._held)
+
+
+def _take_expired(slots: dict[StorageWeakRef, int]) -> list[int]:
+    return [slots.pop(key) for key in list(slots) if key.expired()]
 
 
 def _map(path: str, size: int) -> Tensor:
