@@ -35,6 +35,7 @@ def test_a_closure_that_crashes_is_a_result_and_not_the_end_of_its_caller(projec
     assert failure.id in repr(result)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_takes_only_one_key_has_shown_nothing(project):
     def copies_v(q, k, v):
         values = v.sum(2, keepdim=True).repeat_interleave(q.shape[1] // v.shape[1], 1)
