@@ -8,8 +8,7 @@ import zoo
 import zoo_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from fmha_harness import HarnessError
-from fmha_harness.api.assertion import assert_attention
+from fmha_harness import HarnessError, assert_attention
 
 torch.set_num_threads(1)
 TYPES = (torch.float16, torch.bfloat16, torch.float32)

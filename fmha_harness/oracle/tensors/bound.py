@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fmha_harness.attention.precision.formats import FP32
 from fmha_harness.attention.views import ScoreError
-from fmha_harness.oracle.arithmetic import Arithmetic
 from fmha_harness.oracle.bound import underflow_errors
 from fmha_harness.oracle.draw import HEADROOM
 from fmha_harness.oracle.problem import Problem, dtype_of
@@ -22,8 +21,8 @@ from fmha_harness.oracle.reference import Block
 
 _NEAR_A_TIE = 2.0**-20
 """A product that a kernel forms in fp32 may fall on either side of a tie that is this near."""
-_EXPONENTS = (-60, 30)
-"""Keep a weight, times its error and a value, clear of fp32's slow subnormals and of its overflow."""
+_LARGEST_EXPONENT = 20
+"""Far past any use, and clear of fp32's overflow."""
 
 
 class Bound(NamedTuple):
@@ -32,76 +31,91 @@ class Bound(NamedTuple):
     keys_seen: Tensor
 
 
-def worst_case(problem: Problem, block: Block) -> Bound:
-    arithmetic, size = problem.arithmetic, block.out.abs()
-    visible, p = block.visible.float(), block.weights.float()
-    keys_seen, lse = visible.sum(-1, keepdim=True), block.lse.nan_to_num(neginf=0.0)
-    of_lse = 4 * arithmetic.softmax.roundoff * (2 * lse.abs() + 4)
+def worst_case(problem: Problem, block: Block, *, rounds_q: bool) -> Bound:
+    """Without `rounds_q`, it is the tighter and cheaper bound of a kernel that leaves `scale * q` in fp32."""
+    arithmetic, size, p = problem.arithmetic, block.out.float().abs_(), block.weights.float()
+    keys_seen, lse = block.visible.float().sum(-1, keepdim=True), block.lse.nan_to_num(neginf=0.0)
+    of_lse = (lse.abs() + 2) * (8 * arithmetic.softmax.roundoff)
     if not p.shape[-1]:
-        return Bound(torch.zeros_like(size), of_lse, keys_seen)
-    error = _score_errors(problem, block, p)
+        return Bound(size, of_lse, keys_seen)
+    error = _score_errors(problem, block, p, rounds_q)
     own = error.own.add_((of_lse + 4 * arithmetic.softmax.roundoff * error.size).float())
+    shift = error.common + of_lse
+    if p.amax() > 0.5:
+        # Only differences of scores matter. Measured from a key that has most of the weight, its own is zero.
+        leading = p.round().mul_(own)
+        lead = leading.sum(-1, keepdim=True)
+        own.sub_(leading, alpha=2).add_(lead)
+        shift = shift + lead
 
-    # Only differences of scores matter. Measured from a key that has most of the weight, its own is zero.
-    top, leader = p.max(-1, keepdim=True)
-    lead = own.gather(-1, leader) * (top > 0.5)
-    own.add_(lead).scatter_add_(-1, leader, -2 * lead)
-    shift = error.common + lead + of_lse
+    # Each weight may move by p * expm1(own).
+    if own.amax() <= 1:
+        errors = own.addcmul_(own, own).mul_(p)
+    else:  # a weight that is too small for fp32 may have an error that is not
+        largest = (block.scores - lse).float().add_(own).clamp_(max=_LARGEST_EXPONENT).exp_()
+        errors = own.clamp_(max=1).mul_(largest).where(block.visible, 0)
+    of_extra = block.extra_weight * shift.clamp(max=_LARGEST_EXPONENT).expm1()
+    of_scores = errors.sum(-1, keepdim=True) + of_extra
 
-    # p * expm1(own), in a form that holds for a weight that is too small for fp32 and an error that is not.
-    largest = (block.scores - lse).float().add_(own).clamp_(*_EXPONENTS).exp_().mul_(visible)
-    errors = own.clamp_(max=1).mul_(largest)
-    of_scores = errors.sum(-1, keepdim=True) + block.extra_weight * shift.clamp(max=_EXPONENTS[1]).expm1()
-
-    relative = arithmetic.weight_roundoff + (keys_seen + 4) * arithmetic.accumulator.roundoff
-    errors.addcmul_(largest, relative + arithmetic.partials)
-    lost = relative
+    lost = arithmetic.weight_roundoff + (keys_seen + 4) * arithmetic.accumulator.roundoff
+    relative = lost + arithmetic.partials
+    errors.addcmul_(p, relative)
     if arithmetic.weights.tiny > FP32.tiny:
-        underflow = underflow_errors(arithmetic, replace(block, weights=p)).div_(HEADROOM)
+        if arithmetic.weights.bits == 8:
+            underflow = underflow_errors(arithmetic, replace(block, weights=p)).div_(HEADROOM)
+        else:
+            underflow = p.clamp_(max=arithmetic.weights.tiny)
         errors += underflow
         lost = lost + underflow.sum(-1, keepdim=True)
 
-    numerator = _times(errors, block.v.float().abs())
-    noise = numerator + size * (of_scores + lost * (1 + of_scores))
-    noise *= (1 + of_scores) / (1 - lost).clamp(min=1e-3)  # the denominator may be that much smaller
-    subnormals = arithmetic.output.tiny * (1 + bool(arithmetic.partials) + bool(arithmetic.decoding))
-    out = HEADROOM * (noise + (size + noise) * arithmetic.output.roundoff + subnormals)
-    sums = HEADROOM * (shift + of_scores.log1p() - (1 - lost).clamp(min=1e-3).log())
-    return Bound(out * (keys_seen > 0), sums, keys_seen)
+    kept = (1 - lost).clamp(min=1e-3)
+    gain = (1 + of_scores) / kept * (1 + relative)  # the denominator may be that much smaller
+    gain = (gain * (HEADROOM * (1 + arithmetic.output.roundoff))).float()
+    of_size = gain * (of_scores + lost).float() + HEADROOM * arithmetic.output.roundoff
+    subnormals = (
+        HEADROOM * arithmetic.output.tiny * (1 + bool(arithmetic.partials) + bool(arithmetic.decoding))
+    )
+    out = _times(errors, block.v.abs().float()).mul_(gain).addcmul_(size, of_size)
+    out += subnormals * (keys_seen > 0)
+    return Bound(out, HEADROOM * (shift + of_scores.log1p() - kept.log()), keys_seen)
 
 
-def _score_errors(problem: Problem, block: Block, p: Tensor) -> ScoreError:
-    arithmetic, q, k = problem.arithmetic, block.q * problem.scale, block.k.float()
+def _score_errors(problem: Problem, block: Block, p: Tensor, rounds_q: bool) -> ScoreError:
+    arithmetic, q, k = problem.arithmetic, block.q.float(), block.k.float()
     roundings = sum(feature.operand_roundings(False) for feature in block.tile.features)
     unknown = roundings * problem.format.roundoff + 2 * arithmetic.decoding
-    factors = (1.0, math.log2(math.e)) if arithmetic.query.bits < 32 else ()
+    factors = (
+        (problem.scale, problem.scale * math.log2(math.e)) if rounds_q and arithmetic.query.bits < 32 else ()
+    )
     if unknown:  # what the kernel multiplies by the scale is then not quite our q
         unknown, factors = unknown + arithmetic.query.roundoff, ()
     unknown += arithmetic.operands
 
-    slack = q.abs() * (unknown + (problem.d + 8) * arithmetic.accumulator.roundoff)
+    slack = q.abs().mul_(abs(problem.scale) * (unknown + (problem.d + 8) * arithmetic.accumulator.roundoff))
+    if arithmetic.query.tiny > FP32.tiny:  # a factor that is rounded may be subnormal
+        slack += arithmetic.query.tiny
     known, common = None, p.new_zeros(())
     for factor in factors:
-        residue, doubt = _rounding(q, factor, arithmetic)
+        if math.frexp(abs(factor))[0] in (0, 0.5):
+            continue
+        residue, doubt = _rounding(q * factor, dtype_of(arithmetic.query))
         slack += doubt
-        if residue.any():
-            moved = _times(residue.float(), k.mT)
-            mean = torch.linalg.vecdot(moved, p)[..., None]
-            moved.sub_(mean).abs_()
-            known = moved if known is None else torch.maximum(known, moved, out=known)
-            common = common.maximum(mean.abs())
+        moved = _times(residue.mul_(problem.scale / factor), k.mT)
+        mean = torch.linalg.vecdot(moved, p)[..., None]
+        moved.sub_(mean).abs_()
+        known = moved if known is None else torch.maximum(known, moved, out=known)
+        common = common.maximum(mean.abs())
     k_size = k.abs()
-    if unknown:  # a factor that is rounded may be subnormal
-        slack += problem.format.tiny * (q != 0)
+    if unknown:
         k_size.clamp_(min=problem.format.tiny / problem.format.roundoff)
-    own = _times(slack.float(), k_size.mT)
+    own = _times(slack, k_size.mT)
     if known is not None:
         own += known
     if narrow := max(arithmetic.scores, arithmetic.softmax.roundoff * (arithmetic.softmax.bits < 32)):
         own.add_(block.raw.float().abs_(), alpha=2 * narrow)  # before the scale and after it
 
     error = ScoreError(own, common, p.new_ones(()), p.new_zeros(()), arithmetic.tanh)
-    each_step = 4 * arithmetic.softmax.roundoff + 3 * arithmetic.scores * (not arithmetic.truncation)
+    each_step = 4 * arithmetic.softmax.roundoff + 3 * arithmetic.scores * (problem.format.bits < 32)
     for feature, before, after in block.steps:
         feature.widen(error, before, block.tile)
         error.own.add_(after.float().abs_(), alpha=each_step)
@@ -110,15 +124,11 @@ def _score_errors(problem: Problem, block: Block, p: Tensor) -> ScoreError:
     return error
 
 
-def _rounding(q: Tensor, factor: float, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
-    """What rounding `q * factor` to nearest adds to q, and how far that is uncertain."""
-    format = arithmetic.query
-    low, high = (
-        (q * (factor * nudge)).clamp(-format.largest, format.largest).to(dtype_of(format)).double() / factor
-        for nudge in (1 - _NEAR_A_TIE, 1 + _NEAR_A_TIE)
-    )
-    in_range = q.abs() * factor < format.largest  # beyond that, a kernel that rounds it gives no number
-    return ((low + high) / 2 - q) * in_range, (high - low).abs_() / 2
+def _rounding(exact: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What rounding to nearest adds, and how far that is uncertain. A kernel that overflows gets nothing."""
+    low, high = ((exact * nudge).to(dtype).float() for nudge in (1 - _NEAR_A_TIE, 1 + _NEAR_A_TIE))
+    doubt = high.sub_(low).abs_().nan_to_num_(0.0, 0.0)
+    return low.sub_(exact).nan_to_num_(0.0, 0.0, 0.0), doubt
 
 
 def _times(rows: Tensor, matrix: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ from fmha_harness.oracle.tensors.verdict import RIGHT, Element, Verdict, blocks_
 
 _OTHER_LAYOUT = {"bhsd": "bshd", "bshd": "bhsd"}
 _MOST_RIVALS = 3
+_LEAST_TELLING = 1.5
+"""A result that only just fails is within the bounds of many formulas."""
 
 
 def explain(unpacked: Unpacked, verdict: Verdict, call: UserCall | None = None) -> str:
@@ -47,7 +49,8 @@ def explain(unpacked: Unpacked, verdict: Verdict, call: UserCall | None = None) 
             f'this passes if the tensors are {AXES[other.layout]}; if they are, pass layout="{other.layout}"'
         )
         return "\n".join([*lines, f"hint: {hint}"])
-    return "\n".join([*lines, *_causes(unpacked, worst), *_excuses(unpacked, worst)])
+    causes = list(_causes(unpacked, worst)) if verdict.margin > _LEAST_TELLING else []
+    return "\n".join([*lines, *(causes or _excuses(unpacked, worst))])
 
 
 def other_layout(call: UserCall) -> UserCall | None:
@@ -117,10 +120,10 @@ def _without_key(key: int, block: Block) -> Block:
     return weighed(block, block.scores, block.visible & (block.tile.key != dropped))
 
 
-def _worst_row(formula: Formula, unpacked: Unpacked, worst: Element) -> tuple[Block, tuple[int, ...]]:
+def _worst_row(unpacked: Unpacked, worst: Element) -> tuple[Block, tuple[int, ...]]:
     """Its block, and its index there."""
     sequence, head, row, _ = worst.index
-    for _, block in blocks_under(formula, unpacked, worst.run, slice(row, row + 1)):
+    for _, block in blocks_under(RIGHT, unpacked, worst.run, slice(row, row + 1)):
         sequences, heads, _ = block.index
         if sequences.start <= sequence < sequences.stop and heads.start <= head < heads.stop:
             return block, (sequence - sequences.start, *divmod(head - heads.start, block.tile.group), 0)
@@ -129,7 +132,7 @@ def _worst_row(formula: Formula, unpacked: Unpacked, worst: Element) -> tuple[Bl
 
 def _likeliest_key(unpacked: Unpacked, worst: Element) -> int:
     """Without key j, the output moves by p / (1 - p) * (out - v_j)."""
-    block, at = _worst_row(RIGHT, unpacked, worst)
+    block, at = _worst_row(unpacked, worst)
     error = unpacked.outputs[worst.run].out[worst.index[:3]].double() - block.out[at]
     odds = block.weights[at] / (1 - block.weights[at])
     misfit = (odds[:, None] * (block.out[at] - block.v[at[:2]].double()) - error).square().sum(-1)
@@ -137,14 +140,21 @@ def _likeliest_key(unpacked: Unpacked, worst: Element) -> int:
 
 
 def _likeliest_power(unpacked: Unpacked, worst: Element) -> float:
-    found = unpacked.outputs[worst.run].out[worst.index[:3]].double()
+    """The power of two by which the scale is off, from the worst row of every head."""
+    rows = slice(worst.index[2], worst.index[2] + 1)
+    found = unpacked.outputs[worst.run].out[:, :, rows].double()
 
     def misfit(power: float) -> float:
-        block, at = _worst_row(scaled("", "", unpacked.problem.scale * 2**power), unpacked, worst)
-        return float((block.out[at] - found).square().sum())
+        formula = scaled("", "", unpacked.problem.scale * 2**power)
+        return sum(
+            float((block.out.flatten(1, 2) - found[block.index]).square().sum())
+            for _, block in blocks_under(formula, unpacked, worst.run, rows)
+        )
 
     least, best = min((misfit(power), float(power)) for power in range(-4, 5))
-    for step in (2.0**-halvings for halvings in range(1, 21)):
+    for step in (
+        2.0**-halvings for halvings in range(1, round(-math.log2(unpacked.problem.format.roundoff)) + 3)
+    ):
         least, best = min((least, best), *((misfit(power), power) for power in (best - step, best + step)))
     return best
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from fmha_harness.oracle.compare import Output, excess
 from fmha_harness.oracle.diagnosis.formula import Formula, Given
+from fmha_harness.oracle.draw import HEADROOM
 from fmha_harness.oracle.inputs import Inputs
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.reference import Block, blocks
-from fmha_harness.oracle.tensors.bound import worst_case
+from fmha_harness.oracle.tensors.bound import Bound, worst_case
 from fmha_harness.oracle.tensors.call import ArgumentError
 from fmha_harness.oracle.tensors.unpack import Unpacked
 
@@ -31,6 +33,7 @@ class Comparison(NamedTuple):
     wanted: Tensor
     limit: Tensor
     ratio: Tensor
+    margin: float
     keys_seen: Tensor
 
 
@@ -76,27 +79,37 @@ def blocks_under(
 
 
 def comparisons(
-    formula: Formula, unpacked: Unpacked, run: int, rows: slice = slice(None)
+    formula: Formula, unpacked: Unpacked, run: int, rows: slice = slice(None), *, rounds_q: bool = True
 ) -> Iterator[Comparison]:
-    output = Output(*(None if part is None else part[:, :, rows] for part in unpacked.outputs[run]))  # type: ignore[arg-type]
+    """Without `rounds_q`, the term for that is added only once a block needs it."""
+    out, lse = unpacked.outputs[run]
+    output = Output(out[:, :, rows], None if lse is None else lse[:, :, rows])
     for given, plain in blocks_under(formula, unpacked, run, rows):
         block = formula.amend(plain)
         # A formula for a wrong LSE leaves the weights alone, and so their bound.
-        bound = worst_case(given.problem, plain if block.weights is plain.weights else block)
-        out, limit, lse, lse_limit, seen = (
-            part.expand(*block.lse.shape[:-1], -1).flatten(1, 2)
-            for part in (block.out, bound.out, block.lse, bound.lse, bound.keys_seen)
-        )
-        parts = [("out", output.out[block.index].double(), out, limit)]
-        if output.lse is not None:
-            sums = output.lse[block.index][..., None].double()
-            # An empty row's LSE is -inf, or its extra logit: the contract can be read either way.
-            parts.append(("lse", sums.where((seen > 0) | (sums != -math.inf), lse), lse, lse_limit))
-        for what, found, wanted, most in parts:
-            ratio = excess(found, wanted, most)
-            if unpacked.empty_rows == "undefined":
-                ratio.masked_fill_(seen == 0, 0)
-            yield Comparison(what, block, found, wanted, most, ratio, seen)
+        bound = partial(worst_case, given.problem, plain if block.weights is plain.weights else block)
+        compared = list(_compared(output, block, bound(rounds_q=rounds_q), unpacked.empty_rows))
+        if not rounds_q and any(part.margin > 1 / HEADROOM for part in compared):
+            rounds_q = True
+            compared = list(_compared(output, block, bound(rounds_q=True), unpacked.empty_rows))
+        yield from compared
+
+
+def _compared(output: Output, block: Block, bound: Bound, empty_rows: str) -> Iterator[Comparison]:
+    out, limit, lse, lse_limit, seen = (
+        part.expand(*block.lse.shape[:-1], -1).flatten(1, 2)
+        for part in (block.out, bound.out, block.lse, bound.lse, bound.keys_seen)
+    )
+    parts = [("out", output.out[block.index].double(), out, limit)]
+    if output.lse is not None:
+        sums = output.lse[block.index][..., None].double()
+        # An empty row's LSE is -inf, or its extra logit: the contract can be read either way.
+        parts.append(("lse", sums.where((seen > 0) | (sums != -math.inf), lse), lse, lse_limit))
+    for what, found, wanted, most in parts:
+        ratio = excess(found, wanted, most)
+        if empty_rows == "undefined":
+            ratio.masked_fill_(seen == 0, 0)
+        yield Comparison(what, block, found, wanted, most, ratio, float(ratio.amax()), seen)
 
 
 def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | None = None) -> bool:
@@ -104,7 +117,7 @@ def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | Non
     parts = [(first.run, slice(first.index[2], first.index[2] + 1))] if first else []
     parts += [(run, slice(None)) for run in range(len(unpacked.batches))]
     return all(
-        bool((compared.ratio <= 1).all() & compared.wanted.isnan().logical_not().all())
+        compared.margin <= 1 and bool((compared.block.lse < math.inf).all())
         for run, rows in parts
         for compared in comparisons(formula, unpacked, run, rows)
     )
@@ -113,16 +126,13 @@ def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | Non
 def judge(unpacked: Unpacked) -> Verdict:
     verdict = Verdict()
     for run in range(len(unpacked.batches)):
-        for compared in comparisons(RIGHT, unpacked, run):
-            margin = float(compared.ratio.max())
-            if compared.what == "out":
-                size = compared.wanted.abs()
-                if not math.isfinite(largest := float(size.max())):
-                    raise ArgumentError(
-                        "a feature makes a score NaN or +inf, so the call has no right answer"
-                    )
-                verdict.has_values |= largest > 0
-                verdict.is_decisive = verdict.is_decisive or bool((size > compared.limit).any())
+        for compared in comparisons(RIGHT, unpacked, run, rounds_q=False):
+            margin = compared.margin
+            if not (compared.block.lse < math.inf).all():
+                raise ArgumentError("a feature makes a score NaN or +inf, so the call has no right answer")
+            if compared.what == "out" and not verdict.is_decisive:
+                verdict.has_values |= bool(compared.wanted.any())
+                verdict.is_decisive = bool((compared.wanted.abs() > compared.limit).any())
             if margin > 1:
                 _record(verdict, compared, run, is_worst=margin > verdict.margin)
             verdict.margin = max(verdict.margin, margin)
