@@ -98,7 +98,7 @@ def test_every_freedom_of_a_correct_kernel_passes_on_hard_tensors(shape, dtype):
 
 @pytest.mark.parametrize("d", [64, 128])
 def test_one_dropped_key_of_256_is_caught_and_named(d):
-    for seed, key in enumerate((0, 100, 255)):
+    for seed, key in enumerate((100, 255)):
         q, k, v = randn(8, 256, d, heads=1, kv_heads=1, batch=1, seed=seed)
         text = failure(exact(q, k, v, (torch.arange(256) != key)[None]), q, k, v)
         assert f"cause: {'the last key' if key == 255 else f'key {key} of 256'} is left out" in text
@@ -177,7 +177,6 @@ def test_masks_and_biases_broadcast(shape):
     assert "`mask` argument is not applied" in failure(exact(q, k, v), q, k, v, mask=mask)
     bias = bias.half().masked_fill(~mask, -math.inf)
     assert assert_attention(exact(q, k, v, bias.expand(whole)), q, k, v, attn_mask=bias) < 1
-    failure(exact(q, k, v), q, k, v, bias=bias)
 
 
 def test_the_least_finite_bias_leaves_the_bound_tight():

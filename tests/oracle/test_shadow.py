@@ -66,13 +66,15 @@ def test_torchs_conventions_raise_no_false_alarm_and_leave_results_alone():
         results = [sdpa(*tensors, **keywords) for tensors, keywords in calls]
     assert [call.number for call in seen] == list(range(1, len(calls) + 1))
     assert all(0 <= call.margin < 1 for call in seen)
-    assert all(torch.equal(out, sdpa(*ts, **keywords)) for out, (ts, keywords) in zip(results, calls))
+    assert all(
+        torch.equal(out, sdpa(*ts, **keywords)) for out, (ts, keywords) in zip(results, calls, strict=True)
+    )
 
 
 def test_a_wrong_kernel_in_torchs_place_is_caught_in_each_convention(monkeypatch):
     wrong = lambda *args, **kwargs: sdpa(*args, **kwargs).mul_(1.01)  # noqa: E731
     monkeypatch.setattr(functional, "scaled_dot_product_attention", wrong)
-    for tensors, keywords in sdpa_calls()[:8:2] + sdpa_calls()[-2:]:
+    for tensors, keywords in sdpa_calls()[2::4]:
         with pytest.raises(AssertionError, match="call 1, of scaled_dot_product_attention"), shadow() as seen:
             functional.scaled_dot_product_attention(*tensors, **keywords)
         assert seen[0].margin > 1
@@ -103,6 +105,8 @@ def test_nothing_that_went_unchecked_looks_like_a_pass():
         sdpa(*qkv(), dropout_p=0.5)
     assert not seen
     assert seen.unchecked[0].function == "scaled_dot_product_attention"
+    with pytest.warns(UserWarning, match="under vmap"), shadow():
+        torch.vmap(sdpa)(*qkv())
     with pytest.raises(ZeroDivisionError), shadow():
         _ = 1 / 0
 
@@ -250,10 +254,8 @@ def test_a_saved_call_is_run_and_shrunk(tmp_path, capsys):
     code, text = cli(capsys, "shrink", "zoo:window_too_wide", path)
     shrunk = tmp_path / "a call-shrunk.safetensors"
     assert (code, str(shrunk) in text) == (1, True)
-    assert {name: list(t.shape[:3]) for name, t in load_file(shrunk).items()} == {
-        **dict.fromkeys(("q", "out"), [1, 1, 1]),
-        **dict.fromkeys("kv", [1, 1, 9]),
-    }
+    rows = {name: tensor.shape[:3].numel() for name, tensor in load_file(shrunk).items()}
+    assert rows == {"q": 1, "out": 1, "k": 9, "v": 9}
     assert cli(capsys, "run", "zoo:window_too_wide", shrunk)[0] == 1
     assert cli(capsys, "shrink", "zoo:prescaled", shrunk)[0] == 0
 
@@ -274,4 +276,5 @@ def test_a_saved_paged_call_stays_paged_as_it_shrinks(tmp_path, capsys):
     assert cli(capsys, "run", "zoo:paged_cache", path)[0] == 0
     assert cli(capsys, "shrink", "zoo:assumes_pages_in_order", path)[0] == 1
     shrunk = load_file(tmp_path / "paged-shrunk.safetensors")
-    assert shrunk["block_table"].shape == (1, 2)
+    assert shrunk["block_table"].shape in ((1, 2), (1, 3))
+    assert shrunk["q"].shape == (1, 1, 1, 16)

@@ -83,8 +83,9 @@ class Named:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         features = switched_on({p.name: bound.arguments[p.name] for p in self._claimed.values()})
+        out: Any
         out, *more = result if isinstance(result, tuple | list) else (result,)
-        out = features.get("out") if out is None else out
+        out = features.get("out", out) if out is None else out
         qkv: list[Tensor] = list(bound.arguments.values())[:3]
         for name, tensor in zip(("the output", *"qkv"), (out, *qkv), strict=True):
             read_tensor(name, tensor, None)

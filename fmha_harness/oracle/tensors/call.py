@@ -9,6 +9,7 @@ from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,8 @@ class UserCall:
 def switched_on(features: Mapping[str, Any]) -> dict[str, Any]:
     """By their names in the contract, and without those whose value means off."""
     found: dict[str, Any] = {}
-    for spelling, value in features.items():
+    for spelling, given in features.items():
+        value = given.item() if isinstance(given, np.generic) else given
         if spelling not in SPELLINGS:
             raise ArgumentError(f"attention has no feature {spelling!r}; {_fix(spelling)}")
         name = SPELLINGS[spelling]
@@ -113,6 +115,10 @@ def read_tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
         raise ArgumentError(
             f"{name} is a nested, sparse or meta tensor, but should be a dense one with values"
         )
+    try:
+        value.data_ptr()
+    except RuntimeError:
+        raise ArgumentError(f"{name} has no values of its own, as under vmap or a tracer") from None
     if device and value.device != device:
         raise ArgumentError(f"{name} is on {value.device}, but should be on the device of q, {device}")
     tensor: Tensor = value.detach()

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import combinations
 
 from fmha_harness.attention.allowances import ALLOWANCES
+from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.diagnosis.formula import Formula, weighed
 from fmha_harness.oracle.diagnosis.formulas import known_formulas
 from fmha_harness.oracle.diagnosis.inference import scaled
@@ -30,7 +31,7 @@ def explain(unpacked: Unpacked, verdict: Verdict, call: UserCall | None = None) 
     worst = verdict.worst
     assert worst
     batch = unpacked.batches[worst.run]
-    sequence, head, row, channel = worst.index
+    sequence, head, row, channel = worst.at
     rows = sum(output.out[..., 0].numel() for output in unpacked.outputs)
     totals = {"out": rows * unpacked.problem.dv, "lse": rows}
     counts = [f"{wrong} of {totals[what]} elements of {what}" for what, wrong in verdict.wrong.items()]
@@ -50,7 +51,9 @@ def explain(unpacked: Unpacked, verdict: Verdict, call: UserCall | None = None) 
         )
         return "\n".join([*lines, f"hint: {hint}"])
     causes = list(_causes(unpacked, worst)) if verdict.margin > _LEAST_TELLING else []
-    return "\n".join([*lines, *(causes or _excuses(unpacked, worst))])
+    # An allowance that covers a mistake as well would only hide it.
+    hints = () if causes and worst.keys_seen else _excuses(unpacked, worst)
+    return "\n".join([*lines, *causes, *hints])
 
 
 def other_layout(call: UserCall) -> UserCall | None:
@@ -89,7 +92,7 @@ def _causes(unpacked: Unpacked, worst: Element) -> Iterator[str]:
     for guesses in (known_formulas(unpacked.problem), _inferred(unpacked, worst)):
         fitting: dict[str, str] = {}
         for formula in guesses:
-            if formula.name not in fitting and passes(unpacked, formula, first=worst):
+            if formula.name not in fitting and _accounts_for(formula, unpacked, worst):
                 fitting[formula.name] = formula.text
         if len(fitting) == 1:
             yield f"cause: {fitting.popitem()[1]}"
@@ -98,6 +101,20 @@ def _causes(unpacked: Unpacked, worst: Element) -> Iterator[str]:
             if len(fitting) <= _MOST_RIVALS:
                 yield f"these tensors can't tell whether {'; or '.join(fitting.values())}"
             return
+
+
+def _accounts_for(formula: Formula, unpacked: Unpacked, worst: Element) -> bool:
+    """By its values, and not by a bound that is wide enough for the right answer too."""
+    if not passes(unpacked, formula, first=worst):
+        return False
+    outputs = list(unpacked.outputs)
+    out, lse = (None if part is None else part.clone() for part in outputs[worst.run])
+    mended = out if worst.what == "out" else lse
+    assert out is not None
+    assert mended is not None
+    mended[worst.at[: mended.dim()]] = worst.wanted
+    outputs[worst.run] = Output(out, lse)
+    return not passes(replace(unpacked, outputs=outputs), formula, first=worst)
 
 
 def _inferred(unpacked: Unpacked, worst: Element) -> Iterator[Formula]:
@@ -122,18 +139,18 @@ def _without_key(key: int, block: Block) -> Block:
 
 def _worst_row(unpacked: Unpacked, worst: Element) -> tuple[Block, tuple[int, ...]]:
     """Its block, and its index there."""
-    sequence, head, row, _ = worst.index
+    sequence, head, row, _ = worst.at
     for _, block in blocks_under(RIGHT, unpacked, worst.run, slice(row, row + 1)):
         sequences, heads, _ = block.index
         if sequences.start <= sequence < sequences.stop and heads.start <= head < heads.stop:
             return block, (sequence - sequences.start, *divmod(head - heads.start, block.tile.group), 0)
-    raise IndexError(worst.index)
+    raise IndexError(worst.at)
 
 
 def _likeliest_key(unpacked: Unpacked, worst: Element) -> int:
     """Without key j, the output moves by p / (1 - p) * (out - v_j)."""
     block, at = _worst_row(unpacked, worst)
-    error = unpacked.outputs[worst.run].out[worst.index[:3]].double() - block.out[at]
+    error = unpacked.outputs[worst.run].out[worst.at[:3]].double() - block.out[at]
     odds = block.weights[at] / (1 - block.weights[at])
     misfit = (odds[:, None] * (block.out[at] - block.v[at[:2]].double()) - error).square().sum(-1)
     return int(misfit.nan_to_num(math.inf).argmin())
@@ -141,7 +158,7 @@ def _likeliest_key(unpacked: Unpacked, worst: Element) -> int:
 
 def _likeliest_power(unpacked: Unpacked, worst: Element) -> float:
     """The power of two by which the scale is off, from the worst row of every head."""
-    rows = slice(worst.index[2], worst.index[2] + 1)
+    rows = slice(worst.at[2], worst.at[2] + 1)
     found = unpacked.outputs[worst.run].out[:, :, rows].double()
 
     def misfit(power: float) -> float:
@@ -176,7 +193,9 @@ def _excuses(unpacked: Unpacked, worst: Element) -> Iterator[str]:
         return
     for count in range(1, len(offered) + 1):
         if found := list(filter(suffice, combinations(offered, count))):
-            yield from (_excuse(names, problem.claims.allows) for names in found)
+            yield from (
+                _excuse(names, problem.claims.allows) for names in (found if count == 1 else found[:1])
+            )
             return
 
 

@@ -70,7 +70,7 @@ def write(call: UserCall, path: Path) -> None:
     copies = {
         name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
     }
-    text = msgspec.json.encode(header, enc_hook=lambda number: number.item()).decode()
+    text = msgspec.json.encode(header, enc_hook=int).decode()
     replace_file(path, [save(copies, {_KEY: text})])
 
 

@@ -41,7 +41,7 @@ class Element(NamedTuple):
     what: str
     run: int
     """Which of the batches has it."""
-    index: tuple[int, int, int, int]
+    at: tuple[int, int, int, int]
     """Its sequence within that, head, row and channel."""
     found: float
     wanted: float
@@ -114,7 +114,7 @@ def _compared(output: Output, block: Block, bound: Bound, empty_rows: str) -> It
 
 def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | None = None) -> bool:
     """The row of `first` is tried before the rest, since most guesses fail there."""
-    parts = [(first.run, slice(first.index[2], first.index[2] + 1))] if first else []
+    parts = [(first.run, slice(first.at[2], first.at[2] + 1))] if first else []
     parts += [(run, slice(None)) for run in range(len(unpacked.batches))]
     return all(
         compared.margin <= 1 and bool((compared.block.lse < math.inf).all())

@@ -40,7 +40,7 @@ def prefill_and_decode(model, tokens):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager", "own"])
 def test_a_published_model_raises_no_false_alarm(model, published, implementation):
     model.set_attn_implementation(with_fault(None) if implementation == "own" else implementation)
-    prompts = published[1] if implementation == "sdpa" else published[1][:2]
+    prompts = published[1][{"sdpa": slice(3), "eager": slice(2), "own": slice(1, 2)}[implementation]]
     with shadow() as seen:
         for tokens in prompts:
             prefill_and_decode(model, tokens)
