@@ -79,7 +79,8 @@ def _pattern(unpacked: Unpacked, verdict: Verdict) -> str:
     places = [
         f"{word}{'s' * (len(hit) > 1)} {spans(sorted(hit))} of {sizes[word]}"
         for word, hit in verdict.places.items()
-        if len(hit) < sizes[word]
+        # Some channels escape any fault by chance.
+        if len(hit) < sizes[word] and (word != "channel" or 2 * len(hit) <= sizes[word])
     ]
     words = f"only in {'; '.join(places)}" if places else "in every sequence, head and row"
     return words + f"; {verdict.not_finite} are NaN or infinite" * bool(verdict.not_finite)
