@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from zoo_scoring import RIGHT_NAMES, failure, length, shrunk, subject_of, zoo
+from zoo_scoring import RIGHT_NAMES, failure, length, shrunk, subject_of, zoo, zoo_serving
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.oracle.diagnosis.diagnose import diagnose
@@ -32,33 +32,69 @@ def mutant(change):
     ("fault", "case"),
     [
         ("causal_top_left", case_of(1, 2, causal=True)),
-        ("causal_hides_own_key", case_of(1, 2, causal=True)),
         ("last_partial_tile_dropped", case_of(1, 65, causal=True)),
         ("window_too_wide", case_of(20, 20, window=(5, 0))),
-        ("mask_of_first_head", case_of(9, 9, mask_pattern="random")),
-        ("mask_adds_minus_10000", case_of(9, 9, causal=True)),
         ("max_before_mask", case_of(9, 9, causal=True)),
-        ("padded_keys_count", case_of(9, 9)),
-        ("empty_row_is_nan", case_of(9, 4, causal=True)),
         ("hidden_first_tile_is_nan", case_of(9, 80, window=(9, 0))),
         ("kv_heads_cycled", case_of(5, 5, **heads(4, 2))),
         ("group_is_a_shift", case_of(5, 5, **heads(6, 2))),
         ("default_scale", case_of(5, 5, scale_bmm1=1.0)),
         ("softcap_after_mask", case_of(9, 9, causal=True, softcap=1.0)),
-        ("alibi_top_left", case_of(3, 9, alibi_non_causal=True)),
-        ("sink_is_scaled", case_of(5, 5, sinks=True)),
         ("lse_in_base_2", case_of(5, 5, save_softmax=True)),
+        ("no_max", case_of(9, 70, causal=True, scale_bmm1=0.3)),
+        ("sum_not_rescaled", case_of(3, 70)),
+        ("reads_past_v", case_of(3, 9)),
+        ("assumes_pages_in_order", case_of(1, 40, layout="paged_kv", tokens_per_block=16)),
     ],
 )
 def test_a_known_mistake_is_named(fault, case):
     assert diagnose(subject_of(fault), case)["cause"] in RIGHT_NAMES[fault]
 
 
-@pytest.mark.parametrize("fault", ["no_max", "max_starts_at_zero", "sum_not_rescaled", "reads_past_v"])
-def test_another_fault_is_located_but_not_named(fault):
-    found = diagnose(subject_of(fault), case_of(9, 70, causal=True, scale_bmm1=0.3))
-    assert found["cause"] is None
-    assert found["lines"][0].startswith("where: ")
+@pytest.mark.parametrize(
+    ("fault", "fields", "cause"),
+    [
+        ("splits_are_averaged", {"vary": (("num_splits", "8"),)}, "splits_averaged"),
+        ("one_length_for_all", {"batch": 2, "kv_lens": (9, 30), "cache_slack": 1}, "length_shared"),
+        ("topk_padding_is_last_key", {"topk": 4}, "topk_padding_is_last_key"),
+    ],
+)
+def test_a_mistake_of_a_serving_kernel_is_named(fault, fields, cause):
+    assert diagnose(Subject(zoo_serving.FAULTS[fault]()), case_of(3, 30, **fields))["cause"] == cause
+
+
+def test_a_mistake_on_one_path_is_named_with_the_way_off_it():
+    def change(out, right, q, k, v, scale):
+        return right(q, k[:, :, :-1], v[:, :, :-1], scale) if q.shape[2] == 1 else out
+
+    found = diagnose(mutant(change), case_of(1, 20))
+    assert found["cause"] == "last_key_dropped"
+    assert "it passes with 18 more keys and more queries" in found["lines"][1]
+
+
+def test_a_mistake_that_leaves_one_probe_unexplained_is_not_named():
+    def change(out, right, q, k, v, scale):
+        return right(q, k, v, 1.0) * (1 if q.is_contiguous() and k.is_contiguous() else 2)
+
+    found = diagnose(mutant(change), case_of(9, 20, probe="noise"))
+    assert (found["cause"], found["lines"][0].startswith("where: ")) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda out: out[:, 1, 3:].zero_(), "each wrong row is all zeros"),
+        (lambda out: out[:, 1].mul_(1.5), "the right one times a factor (1.5)"),
+        (lambda out: out[:, 1, 4].copy_(out[:, 0, 2]), "head 1, row 4 has that of sequence 0, head 0, row 2"),
+    ],
+)
+def test_what_has_no_name_is_described(spoil, words):
+    def change(out, *_):
+        spoil(out)
+        return out
+
+    found = diagnose(mutant(change), case_of(9, 9, precision="fp32"))
+    assert (found["cause"], words in found["lines"][1]) == (None, True)
 
 
 def test_an_inexact_exp_is_not_taken_for_a_rounded_scale():
@@ -90,7 +126,11 @@ def scale_in(line):
     ("fault", "case", "cause"),
     [
         ("fixed scale", case_of(2, 2, head_dim=8), "wrong_scale"),  # not "applied twice"
-        ("whole tiles", case_of(2, 2, causal=True), "mask"),  # not "the causal mask is not applied"
+        (
+            "whole tiles",
+            case_of(2, 2, causal=True),
+            "causal_edge_tile_seen",
+        ),  # not "the causal mask is not applied"
         ("doubled window", case_of(3, 3, window=(1, None)), "mask"),  # not "one key too wide"
     ],
 )

@@ -15,6 +15,7 @@ from fmha_harness.search.shrinking.signature import signature
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
 import zoo
+import zoo_serving  # noqa: F401 - for the tests, which get the path from here
 
 torch.set_num_threads(1)
 
@@ -49,8 +50,8 @@ RIGHT_NAMES = {fault: {fault} for fault in OWN_NAME.split()} | {
     "causal_slips_on_long_keys": {"causal_sees_next_key"},
     "causal_off_for_few_queries": {"causal_ignored"},
     "window_right_ignored": {"window_ignored"},
-    "large_window_skips_edge_tile": {"mask"},
-    "small_mask_taken_as_causal": {"mask", "mask_ignored"},
+    "large_window_skips_edge_tile": {"mask", "window_edge_tile_skipped"},
+    "small_mask_taken_as_causal": {"mask", "mask_ignored", "mask_taken_as_causal"},
     "mask_rows_offset": {"mask"},
     "padded_keys_count": {"padding_counts"},
     "last_partial_tile_dropped": {"last_tile_dropped"},
@@ -68,6 +69,16 @@ RIGHT_NAMES = {fault: {fault} for fault in OWN_NAME.split()} | {
     "sink_is_scaled": {"sink_scaled"},
     "sink_in_every_split": {"sink_repeated"},
     "empty_splits_merge_to_nan": {"empty_rows_nan"},
+    "no_max": {"no_max"},
+    "splits_merge_without_max": {"no_max"},
+    "max_starts_at_zero": {"max_has_a_floor"},
+    "max_starts_at_minus_50000": {"max_has_a_floor"},
+    "sum_not_rescaled": {"sum_not_rescaled"},
+    "empty_lse_is_plus_inf": {"empty_lse"},
+    "ignores_q_strides": {"strides_ignored"},
+    "reads_past_v": {"reads_past_the_keys"},
+    "reads_unused_slots": {"reads_past_the_keys"},
+    "assumes_pages_in_order": {"pages_assumed_in_order"},
     "leaves_empty_rows_unwritten": {"empty_rows_nan"},
     "stops_at_an_empty_sequence": {"mask", "all_zeros"},
     "assumes_equal_tile_counts": {"mask"},

@@ -72,6 +72,15 @@ class Alibi(Feature):
             ("alibi_scaled", "ALiBi is multiplied by the scale"): (
                 lambda t: (t.position - t.key).abs().double() * problem.scale
             ),
+            ("alibi_in_base_2", "ALiBi is added to scores in base 2, without a factor log2(e)"): (
+                lambda t: (t.position - t.key).abs().double() * 0.6931471805599453
+            ),
+            ("alibi_off_by_one", "ALiBi measures from one key too late"): (
+                lambda t: (t.position + 1 - t.key).abs()
+            ),
+            ("alibi_off_by_one", "ALiBi measures from one key too early"): (
+                lambda t: (t.position - 1 - t.key).abs()
+            ),
         }
         for (name, text), distance in distances.items():
             varied = "scale" if name == "alibi_scaled" else "length"

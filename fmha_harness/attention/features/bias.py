@@ -79,6 +79,12 @@ class Bias(Feature):
         }
         for (name, text), factor in factors.items():
             yield Mistake(name, text, partial(_times, factor), varied=("scale",))
+        text = "every row uses the bias of row 0"
+        yield Mistake(
+            "bias_of_first_row", text, lambda a: {"bias": a["bias"][:, :, :1].expand(a["bias"].shape)}
+        )
+        if all(group.queries == group.keys for group in problem.groups):
+            yield Mistake("bias_transposed", "the bias is transposed", lambda a: {"bias": a["bias"].mT})
         yield from broadcast_mistakes(self.parameters[0])
 
 

@@ -74,4 +74,18 @@ class BlockMask(Feature):
         yield Mistake(
             "block_mask_inverted", text, changed("block_mask", lambda mask: ~mask), varied=("length",)
         )
+
+        def by_position(tile: Tile) -> Tensor:
+            size, last = tile["block_size"], max(len(tile.key) - tile.offset - 1, 0)
+            rows = (tile.rows + max(tile.offset, 0)).clamp(max=last)
+            return tile["block_mask"][:, :, :, rows // size][..., tile.key // size]
+
+        text = "`block_mask` is indexed by the position i + keys - queries, not by the row i"
+        yield Mistake("block_mask_at_position", text, instead={"visible": by_position}, varied=("length",))
+
+        def with_tail(tile: Tile) -> Tensor:
+            return self.visible(tile) | (tile.key >= len(tile.key) // tile["block_size"] * tile["block_size"])
+
+        text = "the last, partial block of keys is seen whatever `block_mask` says"
+        yield Mistake("block_mask_last_block", text, instead={"visible": with_tail}, varied=("length",))
         yield from broadcast_mistakes(self.parameters[0])

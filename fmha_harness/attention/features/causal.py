@@ -62,6 +62,9 @@ class Causal(Feature):
             ("top_left", TOP_LEFT): Tile.top_left,
             ("causal_sees_next_key", "is one key too wide"): lambda tile: tile.moved(1),
             ("causal_hides_own_key", "hides a row's own key"): lambda tile: tile.moved(-1),
+            ("causal_offset_negated", "is offset by queries - keys, not by keys - queries"): (
+                lambda tile: tile.moved(-2 * tile.offset)
+            ),
         }
         for (name, text), move in moves.items():
             moved = {"span": lambda tile, move=move: self.span(move(tile))}
@@ -69,3 +72,5 @@ class Causal(Feature):
         yield Mistake(
             "causal_ignored", "the causal mask is not applied", {"causal": None}, varied=("length",)
         )
+        later = {"span": lambda tile: (tile.position, None)}
+        yield Mistake("causal_reversed", "the causal mask hides earlier keys, not later ones", instead=later)

@@ -74,3 +74,10 @@ class Chunks(Feature):
         yield Mistake(
             "chunks_ignored", "the chunks are not applied", {"chunk_size": None}, varied=("length",)
         )
+        sliding = {"span": lambda tile: (tile.position - tile["chunk_size"] + 1, self.span(tile)[1])}
+        yield Mistake("chunks_slide", "a chunk starts at a fixed distance, as a window does", instead=sliding)
+        for by in (1, -1):
+            start = {"span": lambda tile, by=by: (self.span(tile)[0] + by, self.span(tile)[1])}
+            yield Mistake("chunks_off_by_one", "a chunk's first key is one off", instead=start)
+            end = {"span": lambda tile, by=by: (self.span(tile)[0], self.span(tile)[1] + by)}
+            yield Mistake("chunks_off_by_one", "a chunk's last key is one off", instead=end)

@@ -106,4 +106,13 @@ class Mask(Feature):
         )
         text = "`mask` is read the wrong way round: true means visible"
         yield Mistake("mask_inverted", text, lambda given: {"mask": ~given["mask"]}, varied=("length",))
+        text = "every row uses the `mask` of row 0"
+        yield Mistake(
+            "mask_of_first_row", text, lambda a: {"mask": a["mask"][:, :, :1].expand(a["mask"].shape)}
+        )
+        if all(group.queries == group.keys for group in problem.groups):
+            yield Mistake("mask_transposed", "`mask` is transposed", lambda a: {"mask": a["mask"].mT})
+        causal = {"visible": lambda tile: tile.key <= tile.position}
+        if any(group.queries > 1 for group in problem.groups):
+            yield Mistake("mask_taken_as_causal", "`mask` is taken to be causal", instead=causal)
         yield from broadcast_mistakes(self.parameters[0])

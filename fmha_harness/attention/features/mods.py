@@ -115,6 +115,22 @@ class _Mod(Feature):
             partial(_at_position, name, offset=keys - queries),
             varied=("length",),
         )
+        text = f"the {name} gets its row and its key in the wrong order"
+        yield Mistake(f"{name}_swapped", text, lambda a: {name: lambda *v: a[name](*v[:-2], v[-1], v[-2])})
+        if (group := problem.heads // problem.kv_heads) > 1:
+            yield Mistake(
+                f"{name}_by_kv_head",
+                f"the {name} gets the KV head, not the query head",
+                lambda a: {name: lambda *v: a[name](*v[:-3], v[-3] // group, *v[-2:])},
+                varied=("heads",),
+            )
+        if not self.hides and (scale := problem.scale):
+            yield Mistake(
+                f"{name}_before_scale",
+                f"the {name} is applied before the scale",
+                lambda a: {name: lambda score, *v: scale * a[name](score / scale, *v)},
+                varied=("scale",),
+            )
         for what, index, varied in (("head", -3, "heads"), ("sequence", -4, "batch")):
             yield Mistake(
                 f"{name}_of_first_{what}",

@@ -130,6 +130,15 @@ class Rotary(Feature):
         yield Mistake("rotary_pairs", text, {"rotary_interleaved": not interleaved})
         text = "a query is rotated by its row i, not by its position i + keys - queries"
         yield Mistake("rotary_top_left", text, instead={"turn": _by_row}, varied=("length",))
+        for name, text, turn in (
+            ("rotary_q_only", "the keys are not rotated", lambda q, k, a: (self.turn(q, k, a)[0], k)),
+            ("rotary_k_only", "the queries are not rotated", lambda q, k, a: (q, self.turn(q, k, a)[1])),
+        ):
+            yield Mistake(name, text, instead={"turn": turn})
+        text = "`rotary_cos` and `rotary_sin` are swapped"
+        yield Mistake(
+            "rotary_swapped", text, lambda a: {"rotary_cos": a["rotary_sin"], "rotary_sin": a["rotary_cos"]}
+        )
         if "k_new" in problem.arguments:
             yield Mistake("rotary_twice", "the keys in the cache are rotated again", {"k_new": None})
 

@@ -41,6 +41,7 @@ class Scale(Feature):
 
     def mistakes(self, problem: Problem) -> Iterator[Mistake]:
         scale, d, dv = problem.scale, problem.d, problem.dv
+        padded = (1 << (d - 1).bit_length()) ** -0.5
         others = [
             ("default_scale", f"`scale` is ignored: the default, 1 / sqrt({d}), is used", d**-0.5),
             ("no_scale", "the scores are not scaled", 1.0),
@@ -49,6 +50,9 @@ class Scale(Feature):
             ("scale_twice", f"the scale is applied on top of the default, 1 / sqrt({d})", scale * d**-0.5),
             ("exp_base", "exp2 is used without the factor log2(e)", scale * math.log(2)),
             ("exp_base", "the scores get a factor log2(e) too many", scale / math.log(2)),
+            ("scale_of_padded_head", "the scale is that of a head size rounded up to a power of two", padded),
+            ("scale_inverted", "the scores are divided by the scale", 1 / (scale or 1)),
+            ("scale_negated", "the scale has the wrong sign", -scale),
         ]
         tried = [scale]
         for name, text, other in others:

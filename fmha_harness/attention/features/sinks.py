@@ -58,7 +58,17 @@ class Sinks(Feature):
         yield Mistake("sink_ignored", "the sink is not applied", {"sinks": None})
         scaled = partial(_changed, problem.scale, 0.0)
         yield Mistake("sink_scaled", "the sink is multiplied by the scale", scaled, varied=("scale",))
-        for times in range(2, 9):
+        text = "the sink meets scores in base 2, without a factor log2(e) of its own"
+        yield Mistake("sink_in_base_2", text, partial(_changed, math.log(2), 0.0))
+        yield Mistake("sink_negated", "the sink has the wrong sign", partial(_changed, -1.0, 0.0))
+
+        def less_top(block: Any) -> tuple[Tensor, Tensor]:
+            tops = block.scores.where(block.visible, -math.inf).cummax(-1).values[..., -1:]
+            return block.scores - tops.nan_to_num(neginf=0.0), block.visible
+
+        text = "exp(sink) is added to the sum without subtracting the row's maximum"
+        yield Mistake("sink_without_max", text, reweigh=less_top)
+        for times in range(2, 17):
             text = f"the sink is counted {times} times, as when each split of the keys adds it"
             yield Mistake("sink_repeated", text, partial(_changed, 1.0, math.log(times)))
         yield Mistake("lse_without_sink", "the LSE leaves the sink out", lse=_of_keys_alone)

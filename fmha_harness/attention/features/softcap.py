@@ -71,6 +71,21 @@ class Softcap(Feature):
         if early := abs(problem.arguments["softcap"] * problem.scale):
             text = "the softcap is applied before the scale"
             yield Mistake("softcap_before_scale", text, {"softcap": early}, varied=("scale",))
+        cap = problem.arguments["softcap"]
+        for name, text, score in (
+            ("softcap_clamps", "the scores are clamped, with no tanh", lambda s, _: s.clamp(-cap, cap)),
+            (
+                "softcap_not_multiplied",
+                "tanh is not multiplied by the softcap",
+                lambda s, _: (s / cap).tanh(),
+            ),
+            ("softcap_not_divided", "the scores are not divided by the softcap", lambda s, _: cap * s.tanh()),
+        ):
+            yield Mistake(name, text, instead={"score": score})
+        text = "the softcap is applied to scores in base 2, without a factor log2(e) of its own"
+        yield Mistake("softcap_in_base_2", text, {"softcap": cap * math.log(2)})
+        text = "the softcap is applied twice"
+        yield Mistake("softcap_twice", text, instead={"score": lambda s, t: self.score(self.score(s, t), t)})
         text = "the softcap is applied after the mask, so hidden keys come back with a score of -softcap"
         yield Mistake("softcap_after_mask", text, reweigh=_after_mask)
         for other in problem.features:

@@ -82,4 +82,19 @@ class TopK(Feature):
         }
         for (name, text), change in changes.items():
             yield Mistake(name, text, changed("topk_indices", change), varied=("length",))
+        last = {
+            "visible": lambda t: (
+                self.visible(t) | (t["topk_indices"] < 0).any(-1, True) & (t.key == len(t.key) - 1)
+            )
+        }
+        text = "the padding of `topk_indices`, -1, wraps round to the last key"
+        yield Mistake("topk_padding_is_last_key", text, instead=last, varied=("length",))
+
+        def first(count: int) -> Callable[[Arguments], Arguments]:
+            return changed("topk_indices", lambda chosen: chosen[..., :count])
+
+        for count in (16, 32, 64, 128, 256, 512, 1024):
+            yield Mistake(
+                "topk_cut_short", f"only the first {count} of `topk_indices` are read", first(count)
+            )
         yield from broadcast_mistakes(self.parameters[0])

@@ -147,6 +147,18 @@ class SlidingWindow(Feature):
             edge = "" if on_left and on_right else f"'s {place.split()[-1]} edge"
             sides = (None if on_left else left, None if on_right else right)
             yield _other_window("window_ignored", f"the window{edge} is not applied", sides)
+        if left != right:
+            yield _other_window("window_swapped", "the window's left and right are swapped", (right, left))
+        if right != 0 and not problem.arguments.get("causal"):
+            yield _other_window("window_causal", "the window is taken to be causal", (left, 0))
+        if left and right not in (0, left):
+            yield _other_window("window_symmetric", "the window's left size is used each way", (left, left))
+        if left:
+            yield _other_window("window_halved", "the window is half as wide", (left // 2, right))
+            yield _other_window("window_doubled", "the window is twice as wide", (2 * left, right))
+        if 0 in (left, right):
+            sides = (left or None, right or None)
+            yield _other_window("window_ignored", "a side of 0 of the window is taken as no limit", sides)
 
 
 def _other_window(name: str, text: str, sides: Sides) -> Mistake:

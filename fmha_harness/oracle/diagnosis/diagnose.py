@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops
-from fmha_harness.oracle.diagnosis.causes import Inquiry
-from fmha_harness.oracle.diagnosis.formula import Formula
+from fmha_harness.oracle.diagnosis.causes import Cause, Inquiry
 from fmha_harness.oracle.diagnosis.heatmaps import error_maps, mask_map
-from fmha_harness.oracle.diagnosis.location import by_place, by_probe
+from fmha_harness.oracle.diagnosis.location import by_place, by_probe, by_value
 from fmha_harness.oracle.diagnosis.observation import observe
-from fmha_harness.oracle.diagnosis.readback import mask_difference
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.sampling import QUICK
@@ -19,6 +19,7 @@ from fmha_harness.results.diagnosis import Diagnosis
 
 MOST_FLOPS = 2e9
 """A larger case is better shrunk first."""
+_MOST_RIVALS = 3
 _MODELLED = ("fp16", "fp16_fp32", "bf16", "fp32")
 
 
@@ -41,18 +42,29 @@ def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
         or any(f.expects_error for f in switched_on(case))
     ):
         return None
-    problem = subject.problem(case)
+    problem = subject.problem(case._replace(probe=None))  # a cause must explain the other probes too
     observations = [seen for probe in probes_for(problem) if (seen := observe(subject, problem, probe))]
-    failed = [seen for seen in observations if seen.fails]
+    failed = [seen for seen in observations if seen.fails and case.probe in (None, seen.inputs.probe.name)]
     if not failed:
         return None
-    cause = Inquiry(subject, observations).cause()
-    lines, maps = [f"cause: {cause.text}"] if cause else [], error_maps(failed[0])
-    name = cause.name if cause else None
-    may_be_mask = any(seen.inputs.probe.coded for seen in failed) or len(observations) == 1
-    worth_reading = cause.of_mask if isinstance(cause, Formula) else cause is None and may_be_mask
-    if worth_reading and (difference := mask_difference(subject, failed[0])):
+    # Where the kernel raises on a probe, no formula explains all that it does.
+    inquiry = Inquiry(subject, observations) if len(observations) == len(probes_for(problem)) else None
+    causes = inquiry.causes() if inquiry else []
+    name = causes[0].name if len(causes) == 1 else None
+    lines, maps = list(_verdict(causes)), error_maps(failed[0])
+    may_be_mask = any(seen.fails and seen.inputs.probe.coded for seen in observations)
+    if inquiry and may_be_mask and all(c.of_mask for c in causes) and (difference := inquiry.mask()):
         lines.append(f"mask: {difference}")
         maps.append(mask_map(difference))
         name = name or "mask"
-    return {"cause": name, "lines": [*lines, *by_place(failed[0]), *by_probe(observations)], "maps": maps}
+    pattern = [*by_place(failed[0]), *(() if name else by_value(failed[0])), *by_probe(observations)]
+    return {"cause": name, "lines": [*lines, *pattern], "maps": maps}
+
+
+def _verdict(causes: list[Cause]) -> Iterator[str]:
+    if len(causes) == 1:
+        yield f"cause: {causes[0].text}"
+        if causes[0].spared:
+            yield f"path: not every case has this mistake; it passes with {'; with '.join(causes[0].spared)}"
+    elif 1 < len(causes) <= _MOST_RIVALS:
+        yield f"no experiment could tell whether {'; or '.join(cause.text for cause in causes)}"

@@ -5,7 +5,8 @@ It is held to the oracle's own bound, worked out for that formula's weights.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from fmha_harness.attention.parts import Setting
 from fmha_harness.oracle.bound import bound
 from fmha_harness.oracle.compare import Output, excess
 from fmha_harness.oracle.diagnosis.observation import Observation, lse_excess
-from fmha_harness.oracle.diagnosis.variations import Variation
+from fmha_harness.oracle.diagnosis.variations import Varied
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, blocks, over_values, softmax
@@ -39,19 +40,36 @@ def weighed(block: Block, scores: Tensor, visible: Tensor, *, zero_keys: int = 0
     )
 
 
+def with_weights(block: Block, weights: Tensor) -> Block:
+    """For weights that are no softmax."""
+    return replace(block, weights=weights, out=over_values(weights, block.v))
+
+
+def _unaltered(given: Given) -> Given:
+    return given
+
+
 @dataclass(frozen=True)
 class Formula:
     name: str
     text: str
-    alter: Callable[[Given], Given] = lambda given: given
+    alter: Callable[[Given], Given] = _unaltered
     """Before the reference."""
     amend: Callable[[Block], Block] = lambda block: block
     """After it."""
     control: Setting | None = None
     """Makes a case on which this formula is the right one, so that the kernel must pass it."""
     of_mask: bool = False
-    varied: tuple[Variation, ...] = ()
-    """What must be changed to tell this mistake from others that give the same numbers on a small case."""
+    varied: tuple[Varied, ...] = ()
+    """What to change first, to tell this mistake from others that give the same numbers on a small case."""
+    form: Hashable = None
+    """What must stay the same from case to case, such as the size of a tile."""
+    rare: bool = False
+    """Whether it takes experiments to tell it from commoner mistakes. Where those fit as well, they win."""
+
+    @property
+    def key(self) -> Hashable:
+        return self.name, self.form
 
 
 class Fit(NamedTuple):
@@ -59,7 +77,6 @@ class Fit(NamedTuple):
     """[batch, heads, row]: how far the kernel is from the formula, over the formula's bound."""
     apart: bool
     """Whether that bound is too tight to hold the right answer as well."""
-    squares: float
 
 
 def fit(formula: Formula, seen: Observation, group: int, chosen: slice = slice(None)) -> Fit:
@@ -68,7 +85,7 @@ def fit(formula: Formula, seen: Observation, group: int, chosen: slice = slice(N
     wanted, (out, lse) = seen.expected[group], seen.found[group]
     elements = sum(part.out.numel() for part in seen.expected)
     out, right, right_lse = (whole[:, :, chosen] for whole in (out, wanted.out, wanted.lse))
-    worst, apart, squares = out.new_zeros(out.shape[:3]), False, 0.0
+    worst, apart = out.new_zeros(out.shape[:3]), False
     for block in map(formula.amend, blocks(given.problem, given.batch, wanted.rows[chosen])):
         index = block.index
         limits = bound(*given, block, elements)
@@ -78,8 +95,7 @@ def fit(formula: Formula, seen: Observation, group: int, chosen: slice = slice(N
         worst[index] = excess(found.out, result, limit).amax(-1).maximum(lse_excess(found, *sums))
         apart = apart or bool((excess(found.out, right[index], limit) > 1).any())
         apart = apart or bool((lse_excess(found, right_lse[index], *sums[1:]) > 1).any())
-        squares += float((found.out - result).square().sum())
-    return Fit(worst, apart, squares)
+    return Fit(worst, apart)
 
 
 def matches(formula: Formula, seen: Observation) -> bool:
@@ -93,8 +109,36 @@ def worst_row(seen: Observation) -> tuple[int, int]:
     return group, int(by_row[group].argmax())
 
 
-def accounts_for_worst_row(formula: Formula, seen: Observation) -> bool:
-    """A cheap test, which most formulas fail."""
-    group, row = worst_row(seen)
-    found = fit(formula, seen, group, slice(row, row + 1))
-    return found.apart and bool((found.worst <= 1).all())
+class WorstRow:
+    """A cheap test, which most formulas fail. `rows` takes in some of those before it."""
+
+    def __init__(self, seen: Observation, rows: int = 1) -> None:
+        self._seen, (self.group, row) = seen, worst_row(seen)
+        self.rows = slice(max(0, row - rows + 1), row + 1)
+        self._given = Given(seen.problem, seen.inputs, seen.inputs.batches[self.group])
+        self._right = list(self._blocks(self._given))
+        self.misfit_of_right = self.misfit(Formula("right", ""))
+
+    def is_explained_by(self, formula: Formula) -> bool:
+        if not self.misfit(formula) < self.misfit_of_right:
+            return False
+        found = fit(formula, self._seen, self.group, self.rows)
+        return found.apart and bool((found.worst <= 1).all())
+
+    def misfit(self, formula: Formula) -> float:
+        return float(self.misfits(formula).sum())
+
+    def misfits(self, formula: Formula) -> Tensor:
+        """For each head, the sum of the squared errors. It needs no bound."""
+        plain = self._right if formula.alter is _unaltered else self._blocks(formula.alter(self._given))
+        out, lse = self._seen.found[self.group]
+        squares = out.new_zeros(out.shape[1])
+        for block in map(formula.amend, plain):
+            for found, wanted in ((out, block.out), *([] if lse is None else [(lse[..., None], block.lse)])):
+                found, wanted = found[:, :, self.rows][block.index], wanted.flatten(1, 2)
+                errors = (found - wanted).where(found != wanted, 0).square()
+                squares[block.index[1]] += errors.nan_to_num(math.inf, math.inf).sum((0, 2, 3))
+        return squares
+
+    def _blocks(self, given: Given) -> Iterable[Block]:
+        return blocks(given.problem, given.batch, self._seen.expected[self.group].rows[self.rows])

@@ -12,6 +12,9 @@ from fmha_harness.oracle.diagnosis.observation import Observation
 from fmha_harness.oracle.diagnosis.readback import spans
 
 _CHANCE = 1e-3
+_NEAR = 8
+_TELLING_CHANNELS = 8
+_MOST_TRACED = 64
 
 
 def by_probe(observations: list[Observation]) -> Iterator[str]:
@@ -54,6 +57,37 @@ def by_place(seen: Observation) -> Iterator[str]:
     places += _channels(seen, uniform)
     only = f", only in {'; '.join(places)}" if places else ""
     yield f"where: {count} of {len(wrong)} rows are wrong in probe {seen.inputs.probe.name}{only}"
+
+
+def by_value(seen: Observation) -> Iterator[str]:
+    """What all the wrong rows hold, if they have that in common."""
+    parts = zip(seen.found, seen.expected, seen.errors, strict=True)
+    columns = zip(*((f.out, w.out, w.bound, errors) for f, w, errors in parts), strict=True)
+    every, right, limits, errors = (torch.cat([part.flatten(0, 2) for part in column]) for column in columns)
+    wrong = (errors > 1).any(-1)
+    found, wanted, limit = every[wrong], right[wrong], limits[wrong]
+    if not len(found):
+        return
+    gain = (found * wanted).sum(-1, keepdim=True) / wanted.square().sum(-1, keepdim=True)
+    is_telling = seen.inputs.probe.name == "noise" and seen.problem.dv >= _TELLING_CHANNELS
+    if not found.isfinite().all(-1).any():
+        yield "what: each wrong row holds NaN or infinity"
+    elif not found.any():
+        yield "what: each wrong row is all zeros"
+    elif (worst := float(errors.max())) < _NEAR:
+        yield f"what: no error is above {worst:.2g} times its bound, as from coarse arithmetic"
+    elif is_telling and ((found - gain * wanted).abs() <= 2 * gain.abs() * limit).all():
+        span = " to ".join(dict.fromkeys(f"{float(end):.3g}" for end in gain.aminmax()))
+        yield f"what: each wrong row is the right one times a factor ({span}), as from a wrong denominator"
+    elif is_telling and found.isfinite().all():
+        source = torch.cdist(found[:_MOST_TRACED], right).argmin(-1)
+        if ((found[:_MOST_TRACED] - right[source]).abs() <= limits[source]).all():
+            coordinates = torch.stack(_coordinates(seen)[:3], 1)
+            place, origin = (
+                "sequence {}, head {}, row {}".format(*at.tolist())
+                for at in (coordinates[wrong][0], coordinates[source[0]])
+            )
+            yield f"what: wrong rows hold the results of other rows; {place} has that of {origin}"
 
 
 def _coordinates(seen: Observation) -> list[Tensor]:

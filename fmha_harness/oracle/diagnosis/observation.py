@@ -8,7 +8,6 @@ from functools import cached_property
 
 from torch import Tensor
 
-from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.compare import Output, excess
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Fault
@@ -45,6 +44,10 @@ class Observation:
     def fails(self) -> bool:
         return any(bool((errors > 1).any()) for errors in self.row_errors)
 
+    @cached_property
+    def has_nan(self) -> bool:
+        return any(bool(found.out.isnan().any()) for found in self.found)
+
     @property
     def _pairs(self) -> list[tuple[Output, Expected]]:
         return list(zip(self.found, self.expected, strict=True))
@@ -57,10 +60,12 @@ def lse_excess(found: Output, wanted: Tensor, limit: Tensor, empty: Tensor) -> T
     return excess(sums.where(~empty | (sums != -math.inf), wanted), wanted, limit)[..., 0]
 
 
-def observe(subject: Subject, problem: Problem, probe: Probe) -> Observation | None:
+def observe(
+    subject: Subject, problem: Problem, probe: Probe, trial: type[Trial] = Trial
+) -> Observation | None:
     """None if the kernel gave nothing that can be compared."""
     inputs = draw_inputs(problem, probe)
-    outputs = run(subject, problem, inputs)
+    outputs = run(subject, problem, inputs, trial)
     if outputs is None:
         return None
     expected = expect(problem, inputs)
@@ -71,17 +76,10 @@ def observe(subject: Subject, problem: Problem, probe: Probe) -> Observation | N
     return Observation(problem, inputs, expected, found)
 
 
-def observe_case(subject: Subject, case: FmhaArgs, probes: list[Probe]) -> list[Observation] | None:
-    """An experiment on another case. None unless the kernel takes it."""
-    if subject.refusal(case):
-        return None
-    problem = subject.problem(case)
-    seen = [observation for probe in probes if (observation := observe(subject, problem, probe))]
-    return seen if len(seen) == len(probes) else None
-
-
-def run(subject: Subject, problem: Problem, inputs: Inputs) -> list[Output] | None:
+def run(
+    subject: Subject, problem: Problem, inputs: Inputs, trial: type[Trial] = Trial
+) -> list[Output] | None:
     try:
-        return Trial(subject, problem, inputs).run()
+        return trial(subject, problem, inputs).run()
     except (Fault, KernelRaised):
         return None

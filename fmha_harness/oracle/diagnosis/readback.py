@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ class MaskDifference:
     wanted: Tensor
     wrong_rows: int
     rows: int
+    is_blank: bool
+    """Whether no wrong row sees any key."""
 
     @property
     def first(self) -> tuple[int, int]:
@@ -47,8 +50,10 @@ class MaskDifference:
         )
 
 
-def mask_difference(subject: Subject, seen: Observation) -> MaskDifference | None:
-    """Only a mask that accounts for the observed output is believed."""
+def mask_difference(subject: Subject, observations: list[Observation]) -> MaskDifference | None:
+    """Only a mask that accounts for the output of every probe is believed."""
+    seen = next(seen for seen in observations if seen.fails)
+    is_drawn = any(feature.overrides("visible") for feature in seen.problem.features)
     found = _read(subject, seen)
     if found is None:
         return None
@@ -56,14 +61,18 @@ def mask_difference(subject: Subject, seen: Observation) -> MaskDifference | Non
     wrong = [(one != other).any(-1) for one, other in zip(found, wanted, strict=True)]
     group = next((at for at, rows in enumerate(wrong) if rows.any()), None)
 
-    def alter(given: Given) -> Given:
-        mask = next(m for m, batch in zip(found, seen.inputs.batches, strict=True) if batch is given.batch)
+    def alter(masks: list[Tensor], given: Given) -> Given:
+        mask = next(m for m, batch in zip(masks, given.inputs.batches, strict=True) if batch is given.batch)
         features = (*(f for f in given.problem.features if not f.hides), OWNERS["mask_pattern"])
         batch = replace(given.batch, arguments={**given.batch.arguments, "mask": mask})
         return Given(replace(given.problem, features=features), given.inputs, batch)
 
-    if group is None or not matches(Formula("", "", alter), seen):
+    if group is None:
         return None
+    for other in observations:
+        masks = _read(subject, other) if is_drawn and other is not seen else found
+        if masks is None or not matches(Formula("", "", partial(alter, masks)), other):
+            return None
     sequence, head, _ = wrong[group].nonzero()[0].tolist()
     return MaskDifference(
         sequence + sum(len(mask) for mask in found[:group]),
@@ -72,6 +81,7 @@ def mask_difference(subject: Subject, seen: Observation) -> MaskDifference | Non
         wanted[group][sequence, head],
         sum(int(rows.sum()) for rows in wrong),
         sum(rows.numel() for rows in wrong),
+        not any(mask[rows].any() for mask, rows in zip(found, wrong, strict=True)),
     )
 
 

@@ -10,7 +10,6 @@ from fmha_harness.attention.feature import Feature
 from fmha_harness.attention.parts import TOP_LEFT, Arguments, Mistake
 from fmha_harness.attention.tile import Tile
 from fmha_harness.oracle.diagnosis.formula import Formula, Given, weighed
-from fmha_harness.oracle.diagnosis.variations import LENGTH, variation
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block
 
@@ -19,7 +18,7 @@ def formulas(problem: Problem) -> Iterator[Formula]:
     for feature in problem.features:
         yield from (formula_of(feature, m) for m in feature.mistakes(problem) if m.spoils is None)
     if sum(feature.overrides("span") for feature in problem.features) > 1:
-        yield Formula("top_left", f"the mask {TOP_LEFT}", _all_top_left, of_mask=True, varied=(LENGTH,))
+        yield Formula("top_left", f"the mask {TOP_LEFT}", _all_top_left, of_mask=True, varied=("length",))
 
 
 def formula_of(feature: Feature, mistake: Mistake) -> Formula:
@@ -37,8 +36,7 @@ def formula_of(feature: Feature, mistake: Mistake) -> Formula:
         block = weighed(block, *mistake.reweigh(block)) if mistake.reweigh else block
         return replace(block, lse=mistake.lse(block)) if mistake.lse else block
 
-    varied = tuple(map(variation, mistake.varied))
-    return Formula(mistake.name, mistake.text, alter, amend, mistake.control, feature.hides, varied)
+    return Formula(mistake.name, mistake.text, alter, amend, mistake.control, feature.hides, mistake.varied)
 
 
 def with_arguments(given: Given, changes: Arguments, *, same_inputs: bool = False) -> Given:
