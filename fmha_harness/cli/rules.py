@@ -3,8 +3,11 @@
 import argparse
 import os
 import shlex
+from collections import Counter
 from pathlib import Path
 
+import fmha_harness
+from fmha_harness.cli._confirm import add_confirm_options, confirmed_groups
 from fmha_harness.cli._scope import add_scope_options, read_scope, survey, tell, whole_project
 from fmha_harness.errors import HarnessError
 from fmha_harness.filters.discovery import load_rules
@@ -14,10 +17,11 @@ from fmha_harness.project import current_root, rules_folder, waiver_file
 from fmha_harness.results.text import table
 from fmha_harness.tools.planning.audit import audit
 from fmha_harness.tools.rule_template import write_rule
-from fmha_harness.tools.triage.groups import group_failures
 from fmha_harness.tools.triage.run import case_of, read_runs
 from fmha_harness.tools.triage.suggestions import can_be_rule, rules_file
 from fmha_harness.wording import counted
+
+_CONFIRMING_LAUNCHES = 200
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("list", _list).add_argument("--waivers", metavar="FILE", type=Path, help="in place of waivers.toml")
     add_scope_options(add("audit", _audit), default_gates="all")
     add("new", _new).add_argument("name", metavar="NAME", help="in lower case, such as no_odd_heads")
-    add("suggest", _suggest).add_argument(
+    suggest = add("suggest", _suggest)
+    add_confirm_options(suggest, budget=_CONFIRMING_LAUNCHES)
+    suggest.add_argument(
         "reports",
         metavar="REPORT",
         nargs="+",
@@ -97,7 +103,7 @@ def _new(args: argparse.Namespace) -> int:
         raise HarnessError(
             "there is no project with a rules/ folder here; make one with `fmha-harness init DIR`"
         )
-    rule, test = map(os.path.relpath, write_rule(root, args.name))
+    rule, test = map(os.path.relpath, write_rule(root, args.name, fmha_harness.__all__))
     print(f"Wrote {rule} and {test}. Edit both, then:\n  pytest {shlex.quote(test)} && fmha-harness plan")
     return 0
 
@@ -107,7 +113,10 @@ def _suggest(args: argparse.Namespace) -> int:
     runs = read_runs(args.reports)
     tell(notice for run in runs for notice in run.notices)
     results = [result for run in runs for result in run.results]
-    groups = group_failures(results, [case_of(result) for result in results])
+    groups = confirmed_groups(runs, results, [case_of(result) for result in results], args)
+    tell(f"{g.outcome} in {g.kernel}: {g.condition}: {g.evidence}" for g in groups if g.atoms)
+    hints = Counter(result.hint for result in results if result.hint and result.outcome.fails)
+    tell(f"{counted(count, 'failure')} may need no rule: {hint}" for hint, count in hints.items())
     tell(f"no rule for {g.outcome} in {g.kernel}: {g.headline}" for g in groups if not can_be_rule(g))
     if not groups:
         tell(["there is no failure, so there is no rule to suggest"])

@@ -18,11 +18,9 @@ def timing(micros, *, spread=0.01, **more):
 
 
 def write_report(path, results):
-    """A string among the results names a test that failed outside of its cases."""
-    told = (
-        ("test", {"test": r, "status": "failed"}) if isinstance(r, str) else ("case", r.to_json())
-        for r in results
-    )
+    """A string among the results names a test that failed outside of its cases. A pair is a whole line."""
+    named = (("test", {"test": r, "status": "failed"}) if isinstance(r, str) else r for r in results)
+    told = (("case", r.to_json()) if isinstance(r, Result) else r for r in named)
     lines = [("run", {}), *told, ("summary", {"complete": True})]
     path.write_text("".join(json.dumps({"schema": 1, "type": kind, **rest}) + "\n" for kind, rest in lines))
     return path

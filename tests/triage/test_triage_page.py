@@ -115,6 +115,36 @@ def test_a_test_that_failed_outside_of_its_cases_makes_the_page_red(show):
     )
 
 
+def test_the_shrunk_case_hints_and_coverage_are_shown(show):
+    large, decode = (
+        FmhaArgs(512, causal=True),
+        FmhaArgs(4096, seq_len_q=1, softcap=1.0, layout="separate_q_k_v"),
+    )
+    small = result(FmhaArgs(2, causal=True), "mismatch", diagnosis=DIAGNOSIS)
+    hinted = [result(FmhaArgs(s), "mismatch", hint="declare tf32") for s in (3, 4)]
+    line = ("shrunk", {"of": large.id, "finished": True, "case": small.to_json()})
+    tab = show([result(large, "mismatch"), line, result(decode), *hinted])
+    assert tab.inner_text("h1") == "3 failed, 1 passed"
+    assert [part in tab.inner_text("#shrunk") for part in (small.id, "also sees key 1")] == [True, True]
+    assert "2 failures with the hint: declare tf32" in tab.locator("#groups h3").first.inner_text()
+    assert "unconfirmed" in tab.inner_text("#groups .evidence")
+    assert tab.locator("#coverage [title^='softcap, long decode']").inner_text() == "1"
+    regimes, features = (
+        text.partition(": ")[2].split(", ") for text in tab.locator(".gaps").all_inner_texts()
+    )
+    assert ("prefill" in regimes, "long decode" in regimes) == (True, False)
+    assert ("causal" in features, "softcap" in features) == (True, False)
+
+
+def test_one_shard_is_never_green(show):
+    case = FmhaArgs()
+    tab = show(
+        [("shard", {"number": 1, "of": 2, "split": "a", "total": 2, "tests": [case.id]}), result(case)]
+    )
+    assert tab.inner_text("h1") == "Part of a run: 1 passed, none failed"
+    assert (tab.get_attribute("h1", "class"), "shard 2/2" in tab.inner_text(".notice")) == ("idle", True)
+
+
 def test_among_several_gpus_the_reproducer_names_its_own(show):
     tab = show(
         [result(FmhaArgs(s), way, device_uuid=f"GPU-{s}") for s, way in enumerate(["passed", "crash"])]

@@ -1,6 +1,7 @@
 """Groups of failures, and the rules that they suggest."""
 
 import random
+import re
 import runpy
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ from made_reports import result, write_report
 
 from fmha_harness import Device, FmhaArgs, grid
 from fmha_harness.filters.rule import Rule
-from fmha_harness.tools.triage.groups import group_failures
 from fmha_harness.tools.triage.run import case_of, compute_cap
 
 CASES = grid(
@@ -22,8 +22,15 @@ CASES = grid(
 )
 
 
-def groups_of(results):
-    return group_failures(results, [case_of(each) for each in results])
+@pytest.fixture
+def headlines(project, command):
+    """Of the groups that `report` prints."""
+
+    def of(results):
+        lines = command("report", write_report(project.path / "made.jsonl", results)).out.splitlines()
+        return [line.partition("k.exe: ")[2] for line in lines[:-1]]
+
+    return of
 
 
 def suggested(project, command, results, later=None):
@@ -56,17 +63,65 @@ def suggested(project, command, results, later=None):
         ),
     ],
 )
-def test_the_planted_conditions_are_found(fails, conditions):
-    groups = groups_of([result(case, "mismatch" if fails(case) else "passed") for case in CASES])
-    assert [{atom.words for atom in group.atoms} for group in groups] == conditions
+def test_the_planted_conditions_are_found(headlines, fails, conditions):
+    found = headlines([result(case, "mismatch" if fails(case) else "passed") for case in CASES])
+    assert [set(re.split(", (?:and )?", line.partition(":")[0])) for line in found] == conditions
 
 
-def test_a_group_reads_as_a_sentence():
-    [group] = groups_of([result(c, "crash" if c.head_dim % 16 and c.causal else "passed") for c in CASES])
-    assert group.headline == "head_dim not a multiple of 16, and causal: 120 of 120 failures, no passes"
+def test_a_group_reads_as_a_sentence(headlines):
+    assert headlines([result(c, "crash" if c.head_dim % 16 and c.causal else "passed") for c in CASES]) == [
+        "head_dim not a multiple of 16, and causal: 120 of 120 failures, no passes "
+        "(unconfirmed: no new case was launched to test it)"
+    ]
 
 
-def test_two_planted_limits_become_rules_that_make_the_sweep_green(project, stand_in):
+def test_a_feature_that_fails_only_where_it_has_an_effect_is_one_condition(project, command):
+    cases = grid(seq_len=[8, 40, 300], window=[None, (2, None), (20, None), (100, None)])
+    results = [result(c, "crash" if c.window and c.window[0] < c.seq_len else "passed") for c in cases]
+    verdicts = suggested(project, command, results)
+    assert list(map(bool, verdicts)) == [each.outcome.fails for each in results]
+    assert verdicts[[*map(bool, verdicts)].index(True)][0].reason == "window in effect"
+
+
+def coincidence(project):
+    """Every case with a window fails, and they alone happen to be in bf16."""
+    results = [
+        result(FmhaArgs(s, precision="bf16", sliding_window_size=8), "mismatch", kernel="k.exe")
+        for s in (64, 128, 256)
+    ]
+    results += [result(FmhaArgs(s, head_dim=d), kernel="k.exe") for s in (64, 128, 256) for d in (32, 64)]
+    return write_report(project.path / "made.jsonl", results)
+
+
+def test_new_cases_replace_a_coincidence_and_confirm_the_cause(project, command, stand_in):
+    binary = stand_in("has -sliding-window-size && wrong")
+    guessed = command("rules", "suggest", coincidence(project), "--budget", "0")
+    assert ("precision == " in guessed.out, "# unconfirmed: no new case" in guessed.out) == (
+        True,
+        True,
+    )
+    assert not binary.with_name("k.exe.log").exists()
+    ran = command("rules", "suggest", "made.jsonl")
+    assert ("window" in ran.out, "# confirmed: " in ran.out) == (True, True)
+    assert ("3 of 3 failures" in ran.out, "precision" in ran.out) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "words"),
+    [
+        (None, [], "the kernel can't be launched"),
+        ("", [], "does not fail so now"),
+        ("has -bf16 && wrong", ["--budget", "2"], "the limit on launches or time was reached"),
+    ],
+)
+def test_a_condition_that_could_not_be_tested_says_so(project, command, stand_in, body, options, words):
+    if body is not None:
+        stand_in(body)
+    ran = command("rules", "suggest", coincidence(project), *options)
+    assert (ran.code, words in ran.err, "# unconfirmed: " in ran.out) == (0, True, True)
+
+
+def test_two_planted_limits_become_rules_that_make_the_sweep_green(project, command, stand_in):
     stand_in('[ $d -gt 128 ] && refuse "head size $d"\n[ $((s % 16)) -ne 0 ] && has -causal-mask && wrong')
     project.write(
         "test_new.py",
@@ -78,9 +133,9 @@ def test_two_planted_limits_become_rules_that_make_the_sweep_green(project, stan
     )
     assert project.pytest("test_new.py", "--disable-rules").ret == 1
     before = {case["id"]: case["outcome"] for case in project.cases()}
-    ran = project.cli("rules", "suggest", "report.jsonl")
-    assert (ran.returncode, ran.stdout.count("@rule")) == (0, 2)
-    project.write("rules/suggested.py", ran.stdout)
+    ran = command("rules", "suggest", "report.jsonl", "--budget", "0")
+    assert (ran.code, ran.out.count("@rule")) == (0, 2)
+    project.write("rules/suggested.py", ran.out)
     assert project.pytest("test_new.py").ret == 0
     now = {"passed": "passed", "unsupported": "skipped", "mismatch": "xfailed"}
     assert {case["id"]: case["outcome"] for case in project.cases()} == {i: now[o] for i, o in before.items()}

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fmha_harness.cases.args import Case
+from fmha_harness.cases.geometry import flops
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.results.text import reproducer
-from fmha_harness.tools.triage.groups import Group, group_failures
+from fmha_harness.search.regimes import REGIMES, regimes_of
+from fmha_harness.tools.triage.groups import Basis, Group, group_failures
 from fmha_harness.tools.triage.run import Run, case_of
+from fmha_harness.tools.triage.traits import OPTIONAL_FEATURES, features_in_effect
+from fmha_harness.wording import counted
 
 MOST_DETAILS = 1000
 """Failures whose output and heat maps are kept. Every failure keeps its message and its reproducer."""
 _OUTPUT_ENDS = 2000
 _LONGEST_MESSAGE = 500
 
+Grouping = Callable[[Sequence[Result], Sequence[Case | None]], list[Group]]
 
-def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
+
+def page_data(runs: Sequence[Run], cwd: Path, grouping: Grouping = group_failures) -> dict[str, Any]:
     results = [result for run in runs for result in run.results]
     cases = [case_of(result) for result in results]
     shapes = [case and case.as_fmha() for case in cases]
     place = {id(result): at for at, result in enumerate(results)}
-    groups = group_failures(results, cases)
+    plain = [at for at, result in enumerate(results) if not (result.hint and result.outcome.fails)]
+    groups = [
+        *_by_hint(results, cases),
+        *grouping([results[at] for at in plain], [cases[at] for at in plain]),
+    ]
     failures = [result for result in results if result.outcome.fails]
     gpus = Counter(host for host, _ in {(r.host, r.device_uuid) for r in results if r.device_uuid})
     examples = [_example(group) for group in groups]
@@ -46,6 +57,26 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
         "rule": _coded((result.stopped_by or {}).get("rule", "") for result in results),
         "length": [case and case.seq_len for case in shapes],
         "width": [case and case.head_dim for case in shapes],
+        "regimes": [regime.name for regime in REGIMES],
+        "features": OPTIONAL_FEATURES,
+        "regime": _coded(
+            tuple(regime.name for regime in regimes_of(case)) if case else () for case in shapes
+        ),
+        "feature": _coded(tuple(sorted(features_in_effect(case))) if case else () for case in shapes),
+        "shrunk": [
+            {
+                "of": shrunk.of,
+                "finished": shrunk.finished,
+                "id": shrunk.result.id,
+                "outcome": shrunk.result.outcome.value,
+                "place": f"{shrunk.result.kernel} on {_device(shrunk.result)}",
+                "message": shrunk.result.message[:_LONGEST_MESSAGE],
+                "command": reproducer(shrunk.result, cwd, several_gpus=gpus[shrunk.result.host] > 1),
+                **_details(shrunk.result),
+            }
+            for run in runs
+            for shrunk in run.shrunk
+        ],
         "margin": [_figure(result, "margin") for result in results],
         "tflops": [_figure(result, "tflops") if _is_timed(result) else None for result in results],
         "micros": [_figure(result, "time_us") if _is_timed(result) else None for result in results],
@@ -56,7 +87,8 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
         "details": {place[id(result)]: _details(result) for result in detailed},
         "groups": [
             {
-                "headline": group.headline,
+                "headline": _headline(group),
+                "evidence": group.evidence if group.atoms else "",
                 "kernel": group.kernel,
                 "outcome": group.outcome.value,
                 "example": place[id(example)],
@@ -67,13 +99,33 @@ def page_data(runs: Sequence[Run], cwd: Path) -> dict[str, Any]:
     }
 
 
+def _by_hint(results: Sequence[Result], cases: Sequence[Case | None]) -> list[Group]:
+    """One declaration would mend all the failures of such a group, so they need no condition."""
+    members: defaultdict[tuple[str, Outcome, str], list[tuple[float, Result]]] = defaultdict(list)
+    for result, case in zip(results, cases, strict=True):
+        if result.hint and result.outcome.fails:
+            members[result.kernel, result.outcome, result.hint].append((flops(case) if case else 0, result))
+    return [
+        Group(
+            kernel, outcome, Basis.HINT, (), [r for _, r in sorted(own, key=lambda pair: pair[0])], len(own)
+        )
+        for (kernel, outcome, _), own in sorted(members.items(), key=lambda item: -len(item[1]))
+    ]
+
+
+def _headline(group: Group) -> str:
+    if group.basis is Basis.HINT:
+        return f"{counted(len(group.failures), 'failure')} with the hint: {group.failures[0].hint}"
+    return group.headline
+
+
 def _example(group: Group) -> Result:
     """The smallest failure, or the smallest that was diagnosed."""
     return next((result for result in group.failures if result.diagnosis), group.failures[0])
 
 
-def _coded(column: Iterable[str]) -> dict[str, list[Any]]:
-    index: dict[str, int] = {}
+def _coded(column: Iterable[Hashable]) -> dict[str, list[Any]]:
+    index: dict[Hashable, int] = {}
     codes = [index.setdefault(text, len(index)) for text in column]
     return {"values": list(index), "codes": codes}
 

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.tools.triage.traits import Traits, traits
+from fmha_harness.tools.triage.traits import (
+    OPTIONAL_FEATURES,
+    Traits,
+    features_in_effect,
+    features_on,
+    traits,
+)
 
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _MOST_VALUES = 64
@@ -26,6 +33,8 @@ class Atom(NamedTuple):
     """About 1. Lower for what is more often a kernel's real limit."""
     members: int
     """Bit n is set if case n meets the test."""
+    holds: Callable[[FmhaArgs, int], object]
+    """For any case, on a GPU of any compute capability."""
 
 
 _Test = tuple[str, str, float, Callable[[Any], object]]
@@ -64,8 +73,39 @@ def atoms_for(cases: Sequence[FmhaArgs], caps: Sequence[int], failed: Sequence[b
         for words, code, cost, holds in _tests(name, f"{owner}.{name}", values, failing):
             members = as_bits(np.array([bool(holds(value)) for value in values])[codes])
             if members not in best or cost + surcharge < best[members].cost:
-                best[members] = Atom(words, code, cost + surcharge, members)
+                best[members] = Atom(
+                    words, code, cost + surcharge, members, partial(_meets, owner, name, holds)
+                )
+    for atom in _of_features(cases):
+        if atom.members not in best or atom.cost < best[atom.members].cost:
+            best[atom.members] = atom
     return [atom for members, atom in best.items() if 0 < members.bit_count() < len(cases)]
+
+
+def _meets(owner: str, name: str, holds: Callable[[Any], object], case: FmhaArgs, cap: int) -> object:
+    return holds(cap if owner == "hardware" else getattr(traits(case) if owner == "implied" else case, name))
+
+
+def _of_features(cases: Sequence[FmhaArgs]) -> Iterator[Atom]:
+    for names_of, yes, no, cost in (
+        (features_on, "has {}", "no {}", 1.02),
+        (features_in_effect, "{} in effect", "no {} in effect", 1.04),
+    ):
+        column = list(map(names_of, cases))
+        for name in filter(frozenset().union(*set(column)).__contains__, OPTIONAL_FEATURES):
+            flags = np.array([name in names for names in column])
+            for words, operator, wanted in ((yes, "in", True), (no, "not in", False)):
+                code = f"{name!r} {operator} {names_of.__name__}(case)"
+                holds = partial(_has, names_of, name, wanted)
+                yield Atom(
+                    words.format(name), code, cost + 0.15 * (not wanted), as_bits(flags == wanted), holds
+                )
+
+
+def _has(
+    names_of: Callable[[FmhaArgs], frozenset[str]], name: str, wanted: bool, case: FmhaArgs, _: int
+) -> bool:
+    return (name in names_of(case)) == wanted
 
 
 def _tests(name: str, code: str, values: list[Any], failing: list[Any]) -> Iterator[_Test]:

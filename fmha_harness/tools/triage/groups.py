@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from fmha_harness.cases.args import Case
+from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.cases.geometry import flops
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
@@ -27,6 +27,7 @@ class Basis(Enum):
     CONDITION = ""
     LIST = "no simple condition"
     EVERYTHING = "no case passed, so nothing sets these apart"
+    HINT = "one hint covers them"
     FLAKY = "the same case also passed"
     STALE = "an XFail rule is stale"
     UNLAUNCHED = "not launched: a rule raised, or a worker was lost"
@@ -42,6 +43,11 @@ class Group:
     """The smallest first. A failure may meet two conditions, and is then in both groups."""
     out_of: int
     """The kernel's failures, of any outcome."""
+    evidence: str = "unconfirmed: no new case was launched to test it"
+    """For the condition, if there is one."""
+
+    def holds(self, case: FmhaArgs, cap: int) -> bool:
+        return all(atom.holds(case, cap) for atom in self.atoms)
 
     @property
     def condition(self) -> str:
@@ -60,8 +66,10 @@ class Group:
         return self.failures[shapes.index(Counter(shapes).most_common(1)[0][0])].message
 
 
-def group_failures(results: Sequence[Result], cases: Sequence[Case | None]) -> list[Group]:
-    """The largest group first."""
+def group_failures(
+    results: Sequence[Result], cases: Sequence[Case | None], new: Sequence[Entry] = ()
+) -> list[Group]:
+    """The largest group first. The `new` cases bear on the conditions, but are members of no group."""
     failed = Counter(result.kernel for result in results if result.outcome.fails)
     launched: defaultdict[str, list[Entry]] = defaultdict(list)
     aside: defaultdict[tuple[str, Outcome, Basis], list[Result]] = defaultdict(list)
@@ -76,15 +84,16 @@ def group_failures(results: Sequence[Result], cases: Sequence[Case | None]) -> l
             launched[result.kernel].append((result, case))
     groups = [Group(*key, (), members, failed[key[0]]) for key, members in aside.items()]
     for kernel, entries in launched.items():
-        groups += _of_one_kernel(kernel, entries, failed[kernel])
-    return sorted(groups, key=lambda group: -len(group.failures))
+        more = [entry for entry in new if entry[0].kernel == kernel and _tells(entry[0].outcome)]
+        groups += _of_one_kernel(kernel, [*entries, *more], len(entries), failed[kernel])
+    return sorted((group for group in groups if group.failures), key=lambda group: -len(group.failures))
 
 
 def _tells(outcome: Outcome) -> bool:
     return outcome.fails or outcome in (Outcome.PASSED, Outcome.UNVERIFIED)
 
 
-def _of_one_kernel(kernel: str, entries: list[Entry], out_of: int) -> Iterator[Group]:
+def _of_one_kernel(kernel: str, entries: list[Entry], reported: int, out_of: int) -> Iterator[Group]:
     outcomes = [result.outcome for result, _ in entries]
     failing = [outcome.fails and outcome not in _PASSES for outcome in outcomes]
     if not any(failing):
@@ -97,7 +106,9 @@ def _of_one_kernel(kernel: str, entries: list[Entry], out_of: int) -> Iterator[G
     flaky = as_bits([place in passed for place in places])
 
     def group(outcome: Outcome, basis: Basis, members: int, tests: tuple[Atom, ...] = ()) -> Group:
-        chosen = sorted((entries[at] for at in members_of(members)), key=lambda entry: flops(entry[1]))
+        chosen = sorted(
+            (entries[at] for at in members_of(members) if at < reported), key=lambda entry: flops(entry[1])
+        )
         return Group(kernel, outcome, basis, tests, [result for result, _ in chosen], out_of)
 
     for outcome in (kind for kind in bits if kind.fails and kind not in _PASSES):

@@ -24,6 +24,15 @@ _CROSS_ID = re.compile(r"-skv\d")
 
 
 @dataclass(frozen=True)
+class Shrunk:
+    """A `shrunk` line: the smallest form of a failure. It is not a case of the run."""
+
+    of: str
+    finished: bool
+    result: Result
+
+
+@dataclass(frozen=True)
 class Run:
     path: Path
     results: list[Result]
@@ -34,6 +43,7 @@ class Run:
     failed_tests: tuple[str, ...] = ()
     """Those that failed outside of their cases, as in a fixture or an assertion of their own."""
     shards: tuple[ShardRecord, ...] = ()
+    shrunk: tuple[Shrunk, ...] = ()
     parts_missing: str = ""
     """What the user must be told if other shards of its run were not read with it."""
 
@@ -60,7 +70,7 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
 
 def _read(path: Path) -> Run:
     reader = ReportReader(path)
-    results, failed_tests, shards = [], [], []
+    results, failed_tests, shards, shrunk = [], [], [], []
     header: dict[str, object] = {}
     complete = earlier_complete = False  # reports may have been joined with `cat`
     for line in reader.lines():
@@ -70,6 +80,9 @@ def _read(path: Path) -> Run:
             failed_tests.append(str(line.get("test")))
         elif line["type"] == "shard":
             shards.append(reader.shard(line))
+        elif line["type"] == "shrunk":
+            smallest = reader.result(line.get("case", {}))
+            shrunk.append(Shrunk(str(line.get("of")), line.get("finished") is True, smallest))
         elif line["type"] == "run":
             earlier_complete = not header or (complete and earlier_complete)
             header, complete = line, False
@@ -96,6 +109,7 @@ def _read(path: Path) -> Run:
         bool(header.get("wrap")),
         tuple(failed_tests),
         tuple(shards),
+        tuple(shrunk),
     )
 
 

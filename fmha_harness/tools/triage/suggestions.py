@@ -20,7 +20,7 @@ _HEADER = '''"""Suggested by `fmha-harness rules suggest`. Review each rule befo
 
 from fmha_harness import Device, FmhaArgs, FmhcaArgs, {names}, rule
 '''
-_TRAITS_IMPORT = "from fmha_harness.tools.triage.traits import traits\n"
+_TRAITS_IMPORT = "from fmha_harness.tools.triage.traits import {}\n"
 
 
 def can_be_rule(group: Group) -> bool:
@@ -45,8 +45,12 @@ def rules_file(groups: Sequence[Group], taken: Collection[str], results: Sequenc
         names.add(name)
         bodies.append("\n\n" + "\n".join(_rule(group, name, by_path, with_epsilon)) + "\n")
     verdicts = ", ".join(sorted([*{_verdict(group) for group in groups}, *["Kernel"] * any(shared)]))
-    uses_traits = any(_uses_traits(group) for group in groups)
-    return _HEADER.format(names=verdicts) + _TRAITS_IMPORT * uses_traits + "".join(bodies)
+    codes = " ".join(atom.code for group in groups for atom in group.atoms)
+    used = [name for name in ("features_in_effect", "features_on") if f" in {name}(case)" in codes]
+    used += ["traits"] * any(map(_uses_traits, groups))
+    return (
+        _HEADER.format(names=verdicts) + _TRAITS_IMPORT.format(", ".join(used)) * bool(used) + "".join(bodies)
+    )
 
 
 def _has_namesake(group: Group, targets: Collection[tuple[str, str]]) -> bool:
@@ -85,6 +89,8 @@ def _rule(group: Group, name: str, by_path: bool, with_epsilon: Collection[str])
     parameters = "case: FmhaArgs | FmhcaArgs, hardware: Device" + ", kernel: Kernel" * by_path
     yield f"def {name}({parameters}) -> {verdict} | None:"
     yield f"    {_docstring(f'{group.headline}.')}"
+    if group.atoms:
+        yield f"    # {ascii(group.evidence[:300])[1:-1]}"
     if by_path:
         yield f"    if kernel.name != {group.kernel!r}:  # another kernel has the same file name"
         yield "        return None"

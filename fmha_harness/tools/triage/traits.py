@@ -2,8 +2,27 @@
 
 from typing import NamedTuple
 
+from fmha_harness.attention.feature import Role
+from fmha_harness.attention.features import FEATURES, OWNERS, switched_on
 from fmha_harness.cases.args import Case
 from fmha_harness.cases.geometry import masking, query_length
+
+OPTIONAL_FEATURES = tuple(
+    feature.name
+    for feature in FEATURES
+    if feature.fields and feature.role is Role.ATTENTION and feature is not OWNERS["precision"]
+)
+
+
+def features_on(case: Case) -> frozenset[str]:
+    """The names of those that the case asks for."""
+    return frozenset(feature.name for feature in switched_on(case.as_fmha()))
+
+
+def features_in_effect(case: Case) -> frozenset[str]:
+    """Of those, the ones without which the answer would be another, unlike a window wider than the keys."""
+    case = case.as_fmha()
+    return frozenset(feature.name for feature in switched_on(case) if feature.has_effect(case))
 
 
 class Traits(NamedTuple):

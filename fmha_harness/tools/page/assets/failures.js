@@ -40,7 +40,6 @@ function command(text) {
 }
 
 function evidence(at) {
-  const { output, diagnosis } = DATA.details[at] ?? {};
   const figures = [
     textOf("test", at),
     `${textOf("kernel", at)} on ${textOf("device", at)}`,
@@ -48,14 +47,32 @@ function evidence(at) {
     DATA.micros[at] !== null && `${DATA.micros[at]} µs`,
     DATA.tflops[at] !== null && `${DATA.tflops[at]} TFLOP/s`,
   ];
+  const place = figures.filter(Boolean).join(" · ");
+  return findings({ place, message: textOf("message", at), command: DATA.commands[at], ...DATA.details[at] });
+}
+
+function findings({ place, message, command: reproducer, diagnosis, output }) {
   return [
-    quiet(figures.filter(Boolean).join(" · ")),
-    el("p", {}, textOf("message", at)),
-    DATA.commands[at] && command(DATA.commands[at]),
+    quiet(place),
+    el("p", {}, message),
+    reproducer && command(reproducer),
     diagnosis && el("div", {}, diagnosis.lines.map((line) => el("p", { class: "finding" }, line))),
     diagnosis && el("div", { class: "row" }, diagnosis.maps.slice(0, 8).map(heatMap)),
     output && el("details", {}, el("summary", { class: "quiet" }, "The kernel's output"), el("pre", {}, output)),
   ];
+}
+
+// A shrunk case is shown for as long as the filter leaves the failure that it came from.
+function shrunkCases(cases) {
+  const ids = new Set(DATA.shrunk.length ? cases.map((at) => DATA.id[at]) : []);
+  const draw = (small) =>
+    card(
+      el("h3", {}, tag(small.outcome), el("code", {}, small.id)),
+      el("p", {}, "Shrunk from ", el("code", {}, small.of), small.finished ? "" : " until a limit was reached; a smaller case may exist"),
+      findings(small),
+    );
+  const shown = DATA.shrunk.filter((small) => ids.has(small.of) || cases.length === DATA.id.length);
+  return shown.length > 0 && paged(shown, 3, draw);
 }
 
 function failureGroups(cases, narrow) {
@@ -66,6 +83,7 @@ function failureGroups(cases, narrow) {
     const click = () => narrow("one group", (at) => members.has(at));
     return card(
       el("h3", {}, tag(group.outcome), group.headline),
+      group.evidence && el("p", { class: "quiet evidence" }, `This condition is ${group.evidence}.`),
       el("p", {}, "For example ", el("code", {}, DATA.id[example]), " ", el("button", { click }, "List all")),
       evidence(example),
     );

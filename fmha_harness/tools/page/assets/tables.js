@@ -1,4 +1,4 @@
-// The grids of outcomes, and the skips.
+// The grids of outcomes, the coverage, and the skips.
 const MOST_ALONG_AN_AXIS = 20;
 
 // Sizes as they are if they are few, or else in ranges up to each power of two.
@@ -36,6 +36,36 @@ function grids(cases, narrow) {
     return el("table", { class: "grid" }, head, widths.marks.map(line));
   };
   const key = "Green: cases passed. Red: failed, of those that passed or failed. Grey: nothing was verified. Click a cell to list it.";
+  return shaped.length > 0 && el("div", {}, quiet(key), perTarget(shaped, draw));
+}
+
+// For each name in a column of lists, the cases that have it.
+function byName(cases, column) {
+  const found = new Map();
+  for (const [code, own] of groupBy(cases, (at) => DATA[column].codes[at])) {
+    for (const name of DATA[column].values[code]) found.set(name, (found.get(name) ?? []).concat(own));
+  }
+  return found;
+}
+
+function coverage(cases, narrow) {
+  const shaped = cases.filter((at) => DATA.length[at] !== null);
+  const draw = (own) => {
+    const [features, regimes] = [byName(own, "feature"), byName(own, "regime")];
+    const line = (name, some) => {
+      const cells = byName(some, "regime");
+      return el("tr", {}, el("th", {}, name), DATA.regimes.map((regime) => gridCell(cells.get(regime), `${name}, ${regime}`, narrow)));
+    };
+    const head = el("tr", {}, el("th", {}), DATA.regimes.map((regime) => el("th", {}, regime)));
+    const rows = DATA.features.filter((name) => features.has(name)).map((name) => line(name, features.get(name)));
+    const gaps = (words, names, found) => {
+      const missing = names.filter((name) => !found.get(name)?.some((at) => textOf("outcome", at) === "passed"));
+      return missing.length > 0 && el("p", { class: "gaps" }, el("b", {}, `${words} in which no case passed: `), missing.join(", "));
+    };
+    const grid = el("table", { class: "grid coverage" }, head, line("all cases", own), rows);
+    return [grid, gaps("Regimes", DATA.regimes, regimes), gaps("Features", DATA.features, features)];
+  };
+  const key = "A feature counts where the case asks for it and it changes the answer. A case may lie in several regimes. An empty cell had no case.";
   return shaped.length > 0 && el("div", {}, quiet(key), perTarget(shaped, draw));
 }
 
