@@ -73,6 +73,7 @@ def test_check_and_the_projects_rules_drive_it(project, monkeypatch):
     assert project.cli("check", STANDIN, "--report", "report.jsonl").returncode == 1
     launched = [case for case in project.cases() if case["outcome"] != "skipped"]
     assert len(launched) > 50
+    assert any(word.startswith("-page_block_size") for case in launched for word in case["argv"])
     for case in launched:
         assert case["outcome"] == ("mismatch" if "-mask=b:0,0" in case["argv"] else "passed"), case
 

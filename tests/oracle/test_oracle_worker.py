@@ -229,6 +229,20 @@ def test_run_aborts_as_the_binary_on_a_case_that_the_kernel_lacks(project):
     assert "Unsupported config: it has no parameter named causal" in run.stderr
 
 
+def test_a_rule_knows_the_version_of_any_package_that_the_kernel_imports(project):
+    project.write("acme.py", "__version__ = '0.31.2'")
+    project.write("mine.py", "import acme\nfrom good import attention")
+    project.write(
+        "test_it.py",
+        """
+        from fmha_harness import *
+        test_it = Sweep([FmhaArgs()], rules=[lambda case, kernel: Skip(str(kernel.version("acme")))])
+        """,
+    )
+    project.pytest("test_it.py", "--fmha-kernel=mine.py:attention")
+    assert "(0, 31, 2)" in project.cases()[0]["message"]
+
+
 def test_a_kernel_can_be_named_through_an_entry_point(project):
     project.write("mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
     project.write("mine-1.dist-info/entry_points.txt", "[fmha_harness.kernels]\nmine = good:attention\n")

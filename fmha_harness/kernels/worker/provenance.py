@@ -20,7 +20,8 @@ class Provenance:
     """Made before the kernel is loaded, in the process that loads it."""
 
     def __init__(self) -> None:
-        self._modules = set(sys.modules)
+        self._before = frozenset(sys.modules)
+        self._modules = set(self._before)
         self._opened: set[str] = set()
         self._told: set[str] = set()
         sys.addaudithook(self._audit)
@@ -37,7 +38,10 @@ class Provenance:
         return [os.fsencode(file) for file in sorted(files) if os.path.isfile(file)]
 
     def versions(self) -> dict[str, str]:
-        return {name: _version(name) for name in _LIBRARIES if name in sys.modules}
+        """Of the frameworks, and of each package that came with the kernel."""
+        came = (name for name in sys.modules.keys() - self._before if "." not in name and not is_python(name))
+        found = {name: _version(name) for name in sorted({*_LIBRARIES, *came}) if sys.modules.get(name)}
+        return {name: number for name, number in found.items() if number != "0" or name in _LIBRARIES}
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "ctypes.dlopen" or (event == "open" and _only_reads(arguments[2])):
@@ -66,6 +70,6 @@ def _is_for_kernel(frame: FrameType | None) -> bool:
 
 def _version(name: str) -> str:
     try:
-        return str(getattr(sys.modules[name], "__version__", None) or version(name))
+        return str(getattr(sys.modules[name], "__dict__", {}).get("__version__") or version(name))
     except PackageNotFoundError:
         return "0"
