@@ -19,6 +19,7 @@ _SCORE, _PRODUCT = 1.6e-5, 1.3e-7
 _REPEATED = 1e-6
 """An element of K or V that such a kernel repeats for each head of a group."""
 _SAMPLED_ROWS = 24
+_SPARE_PAGES = 4
 
 
 def cost(sketch: Sketch, *, all_rows: bool = False) -> float:
@@ -31,7 +32,13 @@ def cost(sketch: Sketch, *, all_rows: bool = False) -> float:
     channels, rows = d + dv, queries if all_rows else min(queries, _SAMPLED_ROWS)
     elements = channels * ((heads * queries + kv_heads * keys) * _ELEMENT + heads * keys * _REPEATED)
     scores = heads * keys * (rows * _REFERENCE + queries * (_SCORE + channels * _PRODUCT))
-    return float(sketch["batch"] * (elements + scores))
+    return float(sketch["batch"] * (elements + scores) + page_cost(sketch, sketch.get("page", 0)))
+
+
+def page_cost(sketch: Sketch, page: int) -> float:
+    """The unused slots of each sequence's last page, and the spare pages, are poisoned and guarded too."""
+    slots = (sketch["batch"] + _SPARE_PAGES) * page
+    return float(slots * sketch["heads"][1] * sum(sketch["dims"]) * _ELEMENT / 3)
 
 
 def whole_cost(sketch: Sketch) -> float:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import CaseError
 from fmha_harness.search.axes import SIZES, Sketch
-from fmha_harness.search.cost import cost, dropout_cost
+from fmha_harness.search.cost import CALL, cost, dropout_cost, page_cost
 from fmha_harness.search.regimes import Regime, regimes_of
 from fmha_harness.search.space import Space
 from fmha_harness.search.spreads import Spread, carries, lacks
@@ -55,6 +55,9 @@ class Drawer:
         self._owed = {regime: Counter(dict.fromkeys(optional, _ATTEMPTS)) for regime in space.anchors}
         self.optional = optional
         """The features that can be on, and off."""
+        paged = [name for name in self._on if name not in optional or 0 not in space.values[name]]
+        pages = (self._page(name, value) for name in paged for value in self._on[name])
+        self._least_page = min(filter(None, pages), default=0)
         self._variants: list[Sketch] = []
         self._rival_regimes = self.regimes()
 
@@ -155,7 +158,7 @@ class Drawer:
         if lacks(spread, self.space.claims):
             spread = Spread.EVEN
         sketch = self.space.anchors[regime] | {axis: ladders[axis][0] for axis in SIZES} | pinned
-        sketch |= {"spread": spread, "seed": self.seed()}
+        sketch |= {"spread": spread, "seed": self.seed(), "page": self._least_page}
         # With a handful of keys the other sizes cost nothing, and would leave no room for more.
         self._put(sketch, regime, "keys", _above(ladders["keys"], 32 if regime.cached is not False else 16))
         free = [
@@ -203,6 +206,9 @@ class Drawer:
         exposed, case = suspects.exposed(sketch), space.sized(sketch)
         for name in names:
             feature, on = space.features[name], self._on[name]
+            if feature.key == "block_table":
+                most = max(CALL + cost(sketch) / 2, page_cost(sketch, min(self._page(name, v) for v in on)))
+                on = [value for value in on if page_cost(sketch, self._page(name, value)) <= most]
             is_mask = feature.hides and feature.key != "causal"
             needed = name == forced or carries(feature, sketch["spread"], space.claims)
             needed = needed or 0 not in space.values[name] or name not in self.optional
@@ -220,6 +226,9 @@ class Drawer:
             exposed = suspects.narrowed(exposed, name, value)
             masks -= is_mask and value > 0
         return sketch
+
+    def _page(self, name: str, value: int) -> int:
+        return int(self.space.settings[name][value].get("tokens_per_block", 0))
 
     def _is_dropout(self, name: str) -> bool:
         return self.space.features[name].key == "dropout_p"

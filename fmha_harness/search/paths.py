@@ -68,7 +68,8 @@ class Paths:
             return
         starts = [case for case in paths if cost(sketches[case]) < 2 * _LINE_COST and not case.dropout_p]
         starts.sort(key=lambda case: counts[paths[case]])
-        bases, self._spent = cycle(sketches[case] | {"spread": 0} for case in starts), 0.0
+        bases = cycle(sketches[case] | {"spread": 0, "page": case.tokens_per_block or 0} for case in starts)
+        self._spent = 0.0
         for _ in starts:
             lines = {line.name: line for _ in range(4) for line in _lines(drawer, next(bases))}
             scans = [self._scan(drawer, line, budget) for line in lines.values()]

@@ -7,7 +7,7 @@ from random import Random
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.search.axes import SIZES, Setting, Sketch
-from fmha_harness.search.cost import cost
+from fmha_harness.search.cost import cost, page_cost
 from fmha_harness.search.drawing import Drawer
 from fmha_harness.search.regimes import Regime
 
@@ -66,5 +66,8 @@ def _earlier(
     else:
         axis, values = kind, space.ladder(regime, kind) if kind in SIZES else space.values[kind]
     others = [value for value in values if value != later[axis]]
+    if axis in space.settings:
+        pages = {value: space.settings[axis][value].get("tokens_per_block", 0) for value in others}
+        others = [value for value in others if page_cost(later, pages[value]) < _MOST_COST]
     others = [value for value in others if cost(later | {axis: value}) < 2 * cost(later) + _MOST_COST]
     return later | {axis: draw.choice(others or [later[axis]])}, {}

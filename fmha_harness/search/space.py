@@ -34,6 +34,7 @@ _USUAL_HEADS = [
 ]
 """A kernel that was written for one model may take nothing else."""
 _TRIES_FOR_ANY, _TRIES_FOR_A_REGIME = 5000, 120
+_STEPS = ("batch", "heads", "dims", "spread", "seed")
 _MOST_REASONS = 12
 _MOST_COST = 2000
 """Beyond this, a refusal is more likely of the size of our question than of anything in the kernel."""
@@ -113,7 +114,7 @@ class Space:
         """As near to `wanted` as the kernel goes: from a case that it takes, each step that it takes too."""
         if not self.refusal(wanted):
             return wanted
-        steps = [(axis,) for axis in wanted if axis not in ("queries", "keys")] + [("queries", "keys")]
+        steps = [(axis,) for axis in _STEPS + tuple(self.settings)] + [("queries", "keys")]
         self._draw.shuffle(steps)
         steps.sort(key=lambda step: (step != (first,), step[0] in self.settings))
         most = 2 * max(cost(wanted), cost(anchor))
