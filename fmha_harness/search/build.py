@@ -161,9 +161,11 @@ class Builder:
             if not self._oracle and setting.get("probe") in ("quick", "noise"):
                 setting = setting | {"probe": None}
             forms = [setting | {name: own[name] for name in fields} for fields in _YIELDED]
-            taken = (form for form in forms if not space.refusal(plain, **form))
-            with suppress(CaseError):  # it excludes something that the kernel always has
-                yield space.case(plain, **next(taken, setting))
+            if taken := next((form for form in forms if not space.refusal(plain, **form)), None):
+                yield space.case(plain, **taken)
+            elif (reason := space.refusal(plain, **setting)) and "no parameter" not in reason:
+                with suppress(CaseError):  # it excludes something that the kernel always has
+                    space.refused.setdefault(reason, space.case(plain, **setting))
 
 
 _HEADS, _DIMS = ("num_head", "num_kv_heads"), ("head_dim", "head_dim_v")

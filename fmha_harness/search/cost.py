@@ -18,6 +18,8 @@ _SCORE, _PRODUCT = 1.6e-5, 1.3e-7
 """A plain kernel's work for a score, and for each channel of it."""
 _REPEATED = 1e-6
 """An element of K or V that such a kernel repeats for each head of a group."""
+_SEQUENCE = 0.1
+"""A kernel may loop over the batch in Python, which counts where a case has every probe."""
 _SAMPLED_ROWS = 24
 _SPARE_PAGES = 4
 
@@ -32,7 +34,10 @@ def cost(sketch: Sketch, *, all_rows: bool = False) -> float:
     channels, rows = d + dv, queries if all_rows else min(queries, _SAMPLED_ROWS)
     elements = channels * ((heads * queries + kv_heads * keys) * _ELEMENT + heads * keys * _REPEATED)
     scores = heads * keys * (rows * _REFERENCE + queries * (_SCORE + channels * _PRODUCT))
-    return float(sketch["batch"] * (elements + scores) + page_cost(sketch, sketch.get("page", 0)))
+    return float(
+        sketch["batch"] * (elements + scores + _SEQUENCE * all_rows)
+        + page_cost(sketch, sketch.get("page", 0))
+    )
 
 
 def page_cost(sketch: Sketch, page: int) -> float:

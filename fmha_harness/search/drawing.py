@@ -10,6 +10,7 @@ from itertools import islice, takewhile
 from random import Random
 from typing import Any, NamedTuple
 
+from fmha_harness.attention.feature import Feature
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import CaseError
 from fmha_harness.search.axes import SIZES, Sketch
@@ -28,8 +29,8 @@ _GREEDY_TURNS = (1, 1, 2, 2, 3, None)
 _SEEDS = 10_000
 _SPREADS = (*[Spread.EVEN] * 15, *[Spread.RAGGED] * 7, Spread.EMPTY)
 _DENSITIES = (0.2, 0.5, 0.8, 0.9, 1.0, 1.0)
-_MASKS_AT_ONCE = (0, 1, 1, 1, 2, 2)
-"""Beside `causal`. Each hides keys on which another would have gone wrong."""
+_MASKS_AT_ONCE = (0, 0, 0, 1, 1, 1, 2, 2, 2)
+"""Beside `causal`. Each hides keys on which another would go wrong. With 0, nothing dims the far keys."""
 
 
 class Drawn(NamedTuple):
@@ -42,7 +43,11 @@ class Drawer:
     def __init__(self, space: Space, draw: Random, *, seed: int | None, variants: int | None) -> None:
         """`seed` is for every case; with None each has its own. `variants` limits what is compiled."""
         self.space, self._draw, self._seed, self._most_variants = space, draw, seed, variants
-        self._suspects = Suspects({name: len(s) for name, s in space.settings.items()}, space.reach, draw)
+        counts = {name: len(settings) for name, settings in space.settings.items()}
+        dimming = [
+            name for name in counts if _dims_keys(space.features[name]) and not space.settings[name][0]
+        ]
+        self._suspects = Suspects(counts, dimming, space.reach, draw)
         self._ladders = {
             regime: {axis: space.ladder(regime, axis) or [anchor[axis]] for axis in SIZES}
             for regime, anchor in space.anchors.items()
@@ -68,10 +73,7 @@ class Drawer:
 
     def regimes(self) -> Iterator[Regime]:
         """For ever, each by its share."""
-        deck = []
-        for regime, ladders in self._ladders.items():
-            # Little is left of prefill for a kernel that takes one query.
-            deck += [regime] * (regime.share * min(len(ladders["keys"]), 8) // 4 or 1)
+        deck = [regime for regime in self._ladders for _ in range(regime.share)]
         while deck:
             self._draw.shuffle(deck)
             yield from deck
@@ -201,6 +203,7 @@ class Drawer:
         """Turns on several features, each at the setting that exposes the most."""
         draw, space, suspects = self._draw, self.space, self._suspects
         masks = draw.choice(_MASKS_AT_ONCE)
+        is_clear = not masks
         names = draw.sample(list(space.settings), len(space.settings))
         names.sort(key=lambda name: name != forced)
         exposed, case = suspects.exposed(sketch), space.sized(sketch)
@@ -213,8 +216,9 @@ class Drawer:
             needed = name == forced or carries(feature, sketch["spread"], space.claims)
             needed = needed or 0 not in space.values[name] or name not in self.optional
             too_dear = self._is_dropout(name) and dropout_cost(sketch) > _DROPOUT_COST * draw.random()
+            unwanted = too_dear or (is_mask and masks <= 0) or (is_clear and _dims_keys(feature))
             value = 0
-            if needed or not (too_dear or (is_mask and masks <= 0) or draw.random() > density):
+            if needed or not (unwanted or draw.random() > density):
                 values = draw.sample(on, min(len(on), 6 if name == forced else 3)) + [0] * (not needed)
                 gains = {
                     v: suspects.narrowed(exposed, name, v).bit_count() * draw.uniform(0.8, 1) for v in values
@@ -242,6 +246,12 @@ class Drawer:
                 if self.space.features[name].has_effect(tried[-1][1]):
                     return tried[-1]
         return tried[0] if tried else (0, case)
+
+
+def _dims_keys(feature: Feature) -> bool:
+    """Whether it can leave a key without weight: by a mask, or by a term that it adds to the score."""
+    adds = feature.overrides("score") and not feature.overrides("curvature")
+    return (feature.hides and feature.key != "causal") or adds
 
 
 def _doubled(ladder: list[Any], value: Any) -> Any:

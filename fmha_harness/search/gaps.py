@@ -40,7 +40,7 @@ class Gaps:
         )
         for key in (*regimes, *names, *((regime, name) for regime in regimes for name in names)):
             self._outcomes[key][result.outcome] += 1
-        self._passed.update(needed_parameters(case))
+        self._passed.update(needed_parameters(case), ["kv_lens"] * ("block_table" in self._passed))
         for feature in features:  # precision is always in force, but its scales are only for 8 bits
             names = [p.name for p in feature.parameters if feature.name != "precision"]
             self._passed.update(names, feature.needs(case) if feature.is_always_on(self._claims) else ())

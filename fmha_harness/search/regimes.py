@@ -52,13 +52,13 @@ REGIMES = (
     Regime("long decode", 4, queries=_ONE, keys=range(2048, _END)),
     Regime("large-batch decode", 3, queries=_ONE, keys=_SEVERAL, batch=range(32, _END)),
     Regime("ragged decode", 2, queries=_ONE, keys=_SEVERAL, batch=_SEVERAL, spread=Spread.RAGGED),
-    Regime("decode", 5, queries=_ONE, keys=_SEVERAL),
+    Regime("decode", 5, queries=_ONE),
     Regime("speculative decode", 9, queries=_FEW, cached=True),
     Regime("many short sequences", 2, keys=range(1, 65), batch=range(24, _END)),
     Regime("more tiles than SMs", 2, queries=_MANY, keys=_MANY, tiles=_MOST_SMS + 1),
     Regime("chunked prefill", 6, queries=_MANY, keys=range(256, _END), cached=True),
     Regime("training", 2, queries=range(128, _END), batch=_SEVERAL, cached=False),
-    Regime("prefill", 6, cached=False),
+    Regime("prefill", 6, queries=_SEVERAL, cached=False),
     Regime("cross attention", 5),
 )
 """From the most particular. The last holds every case."""

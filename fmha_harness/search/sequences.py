@@ -45,12 +45,12 @@ def _earlier(
     (heads, _), (d, _) = later["heads"], later["dims"]
     if kind == "strides":
         return later, {"probe": draw.choice(("noise", "strided"))}
-    if kind in ("other lengths", "same totals") and not (case.q_lens and case.kv_lens):
+    if kind in ("other lengths", "same totals") and not case.kv_lens:
         return later, {}
     if kind == "other lengths":
         return later | {"seed": later["seed"] + 1}, {}
-    if kind == "same totals" and case.q_lens and case.kv_lens:
-        return later, {"q_lens": case.q_lens[::-1], "kv_lens": case.kv_lens[::-1]}
+    if kind == "same totals" and case.kv_lens:
+        return later, {"q_lens": case.q_lens and case.q_lens[::-1], "kv_lens": case.kv_lens[::-1]}
     if kind == "one key fewer":
         return later | {"keys": max(later["keys"] - 1, 1)}, {}
     if kind in ("larger", "smaller"):

@@ -153,6 +153,8 @@ class Space:
         fields = lengths(sketch["queries"], sketch["keys"], sketch["batch"])
         if sketch["spread"] and len(set(batch := members(sketch, self.values, self.claims))) > 1:
             fields = ragged(*batch)
+            if all(sketch["queries"] == queries <= keys for queries, keys in batch):
+                del fields["q_lens"]
         return fields | heads(*sketch["heads"]) | dims(*sketch["dims"]) | {"seed": sketch["seed"] or None}
 
     def _find_plain(self) -> Sketch | None:
@@ -211,6 +213,8 @@ class Space:
         for regime in REGIMES:
             if regime.spread is not None:
                 self._find_anchor(regime, plain)
+        if reason := self.reasons.get("chunked prefill"):  # the plain case stands in for it
+            self.reasons[ANY_SIZES.name] = reason
 
     def _sift(self, axis: str, plain: Sketch, trials: Callable[..., Iterator[Sketch]]) -> None:
         """Keeps the values that the kernel takes in one of their `trials`."""

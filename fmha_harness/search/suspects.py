@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import islice
 from random import Random
@@ -71,7 +71,9 @@ def _measures(reach: Reach) -> dict[str, _Measure]:
 
 
 class Suspects:
-    def __init__(self, settings: Mapping[str, int], reach: Reach, draw: Random) -> None:
+    def __init__(
+        self, settings: Mapping[str, int], dimming: Sequence[str], reach: Reach, draw: Random
+    ) -> None:
         """`settings` has the number of each feature's settings. The first is off, or else the plainest."""
         self._draw, self._measures = draw, _measures(reach)
         self._holders: dict[str, dict[_Condition, int]] = defaultdict(lambda: defaultdict(int))
@@ -85,6 +87,12 @@ class Suspects:
         for number in range(_COUNT):
             for axis in (*islice(sizes, 2 + number % 2), *islice(extras, 1 + (number % 3 == 0))):
                 self._holders[axis][stock[axis][int(draw.random() * len(stock[axis]))]] |= 1 << number
+        # Some go wrong on a far key, which shows only if no feature dims it.
+        far = draw.getrandbits(_COUNT)
+        for holders in (holders for name in dimming for holders in self._holders[name].values()):
+            far &= ~holders
+        for name in dimming:
+            self._holders[name][_Condition(high=0)] |= far
         # Among a handful of keys, most faults do no harm.
         for least in _ENOUGH_KEYS:
             self._holders["keys"][_Condition(low=least)] |= draw.getrandbits(_COUNT) & draw.getrandbits(
