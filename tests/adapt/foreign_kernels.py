@@ -22,6 +22,22 @@ def attend(q, k, v, scale=None, visible=None, bias=None, cap=None, extra=None):
     return (weights @ v).to(q.dtype), scores.logsumexp(-1)
 
 
+def spoilt(attention, keys=1):
+    """The same function, but for the last value of a sequence of over 64, which is lost."""
+
+    def twin(*args, **keywords):
+        v = args[keys + 1]
+        if v.shape[2] > 64:
+            args = (
+                *args[: keys + 1],
+                v * (torch.arange(v.shape[2]) < v.shape[2] - 1)[:, None],
+                *args[keys + 2 :],
+            )
+        return attention(*args, **keywords)
+
+    return twin
+
+
 def distances(queries, keys):
     """How far each key lies before its query."""
     return torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
@@ -160,7 +176,3 @@ class Unscaled(torch.nn.Module):
             for t in (queries, keys, values)
         )
         return Result(None, attend(q, k, v, 1.0)[0].transpose(1, 2).flatten(2))
-
-
-def sdpa(*args, **kwargs):
-    return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)

@@ -46,7 +46,7 @@ def _unequal(size: int) -> dict[str, list[Setting]]:
 
 
 def _find_refusals(inquiry: Inquiry, name: str | None) -> None:
-    example, refused, complaint = inquiry.examples[name] if name else {}, [], ""
+    example, refused, complaint = inquiry.examples[name] if name else {}, list[str](), ""
     for relation, sizes in _unequal(inquiry.keys).items():
         if name:
             sizes = [size for size in sizes if inquiry.judge(size, compare=False).answered]

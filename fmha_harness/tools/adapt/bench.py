@@ -55,6 +55,8 @@ class Verdict:
     """The rows' mean relative error, each counted up to 1. Empty rows are left out."""
     share: float = 0.0
     """Of the rows, those that are right."""
+    likeness: float = 0.0
+    """The rows' mean cosine. Another scale or mask leaves some, and another layout none."""
     clean_empty_rows: bool = True
     dtype_kept: bool = True
 
@@ -146,7 +148,7 @@ class _Experiment:
                 return Verdict(malformed=True)
             lse = lse.detach().to(problem.oracle_device)
             sums = unpack((lse.T if packed else lse)[..., None], like, "thd" if packed else "bhsd")
-        errors, clean = [], True
+        errors, cosines, clean = [], [], True
         for got, got_lse, wanted in zip(outputs, sums, expected, strict=True):
             got, empty = got.double(), wanted.is_seeing[..., 0] == 0
             error = (got - wanted.out).norm(dim=-1) / wanted.out.norm(dim=-1)
@@ -156,11 +158,13 @@ class _Experiment:
                 error = error.maximum((got_lse - wanted_lse).abs() / 2)
                 clean &= bool(got_lse[empty].isclose(wanted_lse[empty], 0.02, 0.02).all())
             errors.append(error[~empty].nan_to_num(1).clamp(max=1))
+            cosines.append(torch.cosine_similarity(got, wanted.out, -1)[~empty].nan_to_num(0))
         rows = torch.cat(errors)
         right = int((rows < _CLOSE.get(problem.case.precision, 0.02)).sum())
         return Verdict(
             error=float(rows.sum()) / max(len(rows), 1),
             share=right / len(rows) if len(rows) else 1,
+            likeness=float(torch.cat(cosines).sum()) / max(len(rows), 1),
             clean_empty_rows=clean,
             dtype_kept=output.dtype == q.dtype,
         )

@@ -41,6 +41,19 @@ def find_scale_and_causal(inquiry: Inquiry) -> None:
     _find_default_scale(inquiry)
 
 
+def drop_unread_guesses(inquiry: Inquiry) -> None:
+    """Most keywords that `**kwargs` might take, it ignores or rejects. One absurd value shows which."""
+
+    def is_read(slot: Slot) -> bool:
+        absurd = Finding(passes={slot.name: "torch.ones(7, 7, 7, device=q.device)"})
+        verdict = inquiry.judge(inquiry.examples.get("causal", {}), absurd)
+        return not verdict.right and "keyword argument" not in str(verdict.raised)
+
+    passes = inquiry.draft.passes
+    slots = (s for s in inquiry.draft.slots if not s.guessed or s.name in passes or is_read(s))
+    inquiry.draft = replace(inquiry.draft, slots=tuple(slots))
+
+
 def find_features(inquiry: Inquiry) -> None:
     topics = [MASK, window_topic(inquiry), *other_topics()]
     for topic in [topic for topic in topics if not _find(inquiry, topic)]:

@@ -48,8 +48,10 @@ _SHAPES = [
 ]
 _SHAPES += [_SHAPES[1] | {"batch": 1}, _SHAPES[1] | {"head_dim": 192, "head_dim_v": 128}]
 _WEIGHTS = {" form": 0.5, " type": 0.5, " shape": 1, " tensors": 2, " scale": 2}
+_ORDERS = "both the form and the tensors"
 _PAGING = {"block_table", "page_indices", "last_page"}
 _PACKING = {"cu_seqlens_q", "cu_seqlens_kv", "starts"}
+Point = tuple[int, ...]
 
 
 class Attempt(NamedTuple):
@@ -64,10 +66,22 @@ class Attempt(NamedTuple):
         return self.verdict.error < 0.4 or self.verdict.share > 0.1
 
     @property
+    def is_alike(self) -> bool:
+        return self.verdict.likeness > 0.25 and not (self.case.causal or self.case.scale_bmm1)
+
+    def may_gain_from(self, axis: str) -> bool:
+        """No type or size mends an answer that is nothing like attention, and no scale mends an error."""
+        if axis == _ORDERS:
+            return self.verdict.answered and self.verdict.likeness < 0.25
+        if self.verdict.raised:
+            return axis != " scale"
+        return self.verdict.likeness > 0.25 or axis not in (" type", " shape")
+
+    @property
     def merit(self) -> tuple[float, ...]:
         verdict = self.verdict
         if verdict.answered:
-            return (3, round(1 - verdict.error, 1) if self.near else 0)
+            return (3, round(1 - verdict.error, 1) if self.near else 0, self.is_alike)
         return (2,) if verdict.malformed else (1, *verdict.depth) if verdict.raised else (0,)
 
 
@@ -79,13 +93,18 @@ class _Family:
     axes: dict[str, Sequence[Any]]
     handicap: float
 
-    def neighbours(self, point: tuple[int, ...], cost: float) -> Iterator[tuple[tuple[int, ...], float]]:
+    def neighbours(self, point: Point, cost: float) -> Iterator[tuple[str, Point, float]]:
+        """Each with the axis along which it lies, and its cost."""
         for axis, (name, values) in enumerate(self.axes.items()):
             for at in range(len(values)):
                 step = _WEIGHTS.get(name, 1) * math.log((1 + at) / (1 + point[axis]))
-                yield (*point[:axis], at, *point[axis + 1 :]), cost + step
+                yield name, (*point[:axis], at, *point[axis + 1 :]), cost + step
+        # Neither the right layout nor the right order of Q, K and V shows any progress without the other.
+        tensors = self.axes[" tensors"]
+        for at in (at for at, (names, _) in enumerate(tensors) if {*names} == {*tensors[point[1]][0]}):
+            yield from ((_ORDERS, (form, at, *point[2:]), cost + 0.1) for form in range(3))
 
-    def at(self, point: tuple[int, ...]) -> tuple[Draft, FmhaArgs]:
+    def at(self, point: Point) -> tuple[Draft, FmhaArgs]:
         chosen = {name: values[at] for (name, values), at in zip(self.axes.items(), point, strict=True)}
         form, (tensors, joint) = chosen.pop(" form"), chosen.pop(" tensors")
         setting = {
@@ -104,7 +123,7 @@ def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
         raise HarnessError("none of its parameters can take a tensor; name a function of Q, K and V")
     tried: dict[tuple[str, str, FmhaArgs], Attempt] = {}
 
-    def attempt(family: int, point: tuple[int, ...]) -> Attempt:
+    def attempt(family: int, point: Point) -> Attempt:
         draft, case = families[family].at(point)
         if (key := (functions(draft), draft.form.layout, case)) not in tried:
             tried[key] = _attempt(bench, draft, case)
@@ -112,10 +131,14 @@ def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
 
     starts = [(family.handicap, at, (0,) * len(family.axes)) for at, family in enumerate(families)]
     cheapest: list[Any] = sorted(((), *start) for start in starts)
-    furthest: list[Any] = []
-    seen, reached, best = set(), set(), None
+    ahead: list[list[Any]] = [[] for _ in families]  # a queue each: in a wrong family a call can come far too
+    seen: set[Any] = set()
+    reached, best = set(), None
     most, deadline = _MOST_TRIES, time.monotonic() + _MOST_SECONDS
-    for queue in itertools.cycle((cheapest, furthest, furthest, furthest)):
+    turns = [
+        queue for family, queue in zip(families, ahead, strict=True) for _ in range(1 + (not family.handicap))
+    ]
+    for queue in itertools.cycle((cheapest, *turns)):
         while queue and queue[0][2:] in seen:
             heapq.heappop(queue)
         if not cheapest or len(seen) >= most or (best and time.monotonic() > deadline):
@@ -136,9 +159,13 @@ def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
         merit = (*(-part for part in found.merit), math.inf)
         rank = (merit, (family, merit) in reached)
         reached.add((family, merit))
-        for other, its_cost in families[family].neighbours(point, cost):
-            heapq.heappush(cheapest, ((), its_cost, family, other))
-            heapq.heappush(furthest, (rank, its_cost, family, other))
+        for axis, other, its_cost in families[family].neighbours(point, cost):
+            if found.may_gain_from(axis):
+                is_likely = axis in ((" mask", " scale") if found.is_alike else (_ORDERS,))
+                heapq.heappush(cheapest, ((), its_cost, family, other))
+                heapq.heappush(
+                    ahead[family], ((merit, False) if is_likely else rank, its_cost, family, other)
+                )
     assert best
     found, family, point = best
     # A fault in how heads are indexed does no harm with one head, so a fuller form wins if it is even near.
@@ -205,6 +232,10 @@ def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
             else [{}],
         }
         axes |= {slot.name: plain_values(slot, forms[0]) for slot in slots if must_be_given(slot, forms[0])}
+        usual = [*forms[0].parameters, *("queries", "keys") * forms[0].packed]  # as flash-attn orders them
+        nameless = [slot.name for slot in slots if slot.required and role_of(slot) in (None, *"qkv")][3:]
+        for name, code in zip(nameless, usual, strict=False):
+            axes[name] = sorted(axes[name], key=lambda value: value != code)
         if axes[" tensors"]:
             yield _Family(slots, axes, handicap)
 
@@ -225,7 +256,7 @@ def _tensors(slots: tuple[Slot, ...]) -> list[tuple[tuple[str, ...], int | None]
 
 
 def _fitted(setting: dict[str, Any], form: Form) -> FmhaArgs:
-    ones = {
+    ones: dict[str, dict[str, Any]] = {
         "batches": {"batch": 1},
         "heads": {"num_head": 1, "num_kv_heads": None},
         "query_lens": {"seq_len_q": 1},

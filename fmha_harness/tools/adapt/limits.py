@@ -103,7 +103,7 @@ def find_sizes(inquiry: Inquiry) -> None:
 
 
 def _limit(name: str, spans: Spans, **more: Any) -> Finding:
-    return Finding(f"It takes {in_words(spans)} {LIMITS[name]}", declares={name: tuple(spans), **more})
+    return Finding(f"The {LIMITS[name]} must number {in_words(spans)}", declares={name: tuple(spans), **more})
 
 
 def _find_lengths(inquiry: Inquiry) -> None:

@@ -20,7 +20,7 @@ def source_file(name: str, base: Path) -> Path | None:
     if where.endswith(".py"):
         return absolute(where, base)
     spec = PathFinder.find_spec(where.partition(".")[0], [str(base)])
-    return spec and base.joinpath(*where.split(".")).with_suffix(".py")
+    return base.joinpath(*where.split(".")).with_suffix(".py") if spec else None
 
 
 def import_lines(name: str, base: Path, wrapper: Path, suffix: str) -> str:

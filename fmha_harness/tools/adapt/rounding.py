@@ -43,7 +43,7 @@ def _passes(inquiry: Inquiry, subject: Subject, setting: Setting) -> bool:
     try:
         if not fault:
             found = examine(subject, subject.problem(case))
-            fault, hint = found.fault and str(found.fault), found.hint or ""
+            fault, hint = str(found.fault or ""), found.hint or ""
     except KernelRaised as raised:
         fault = (
             None if isinstance(raised.__cause__, NotImplementedError) else f"it raised {raised.__cause__!r}"

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -54,7 +54,7 @@ def entry_of(found: Any) -> tuple[Callable[..., Any], str]:
     if issubclass(found, torch.autograd.Function):
         return found.apply, ".apply"
     try:
-        return found(), "()"
+        return cast(Any, found)(), "()"
     except Exception as error:
         raise HarnessError(
             f"it is a class that can't be made without arguments ({error}); make an instance, and name that"

@@ -13,14 +13,13 @@ def spans_taken(takes: Callable[[int], bool], sizes: Sequence[int], largest: int
     taken = [size for size in sizes if takes(size)]
     if not taken:
         return []
-    last_gap = max((size for size in sizes if size < taken[-1] and size not in taken), default=0)
-    run = [size for size in taken if size > last_gap]
-    if len(run) < 2:
+    for at in range(len(taken) - 1):
+        run = taken[at:]
+        start, step = run[0], math.gcd(*run)
+        if all(size in run for size in sizes if size in range(start, run[-1], step)):
+            break
+    else:
         return list(taken)
-    step = math.gcd(*run)
-    start = run[0]
-    while start > step and (start - step in taken or start - step not in sizes) and start > taken[0]:
-        start -= step
     low, high = run[-1] // step, next((s for s in sizes if s > run[-1] and not s % step), largest) // step
     if high <= low or takes(high * step):
         stop = NO_END

@@ -17,7 +17,7 @@ from fmha_harness.tools.adapt.axes import described
 from fmha_harness.tools.adapt.bench import Bench
 from fmha_harness.tools.adapt.combinations import try_empty_rows, try_pairs
 from fmha_harness.tools.adapt.draft import UNSURE, WRONG, Draft, Finding
-from fmha_harness.tools.adapt.features import find_features, find_scale_and_causal
+from fmha_harness.tools.adapt.features import drop_unread_guesses, find_features, find_scale_and_causal
 from fmha_harness.tools.adapt.first_call import PLAIN, Attempt, first_call, lacking_attribute
 from fmha_harness.tools.adapt.inquiry import Inquiry
 from fmha_harness.tools.adapt.limits import find_sizes, find_types
@@ -32,6 +32,7 @@ from fmha_harness.tools.adapt.signature import Slot, is_name, signature_of
 _STEPS = (
     try_padded_cache,
     find_scale_and_causal,
+    drop_unread_guesses,
     tell_sizes_apart,
     find_features,
     find_lse,
