@@ -129,7 +129,7 @@ def scale_in(line):
         (
             "whole tiles",
             case_of(2, 2, causal=True),
-            "causal_edge_tile_seen",
+            "mask",
         ),  # not "the causal mask is not applied"
         ("doubled window", case_of(3, 3, window=(1, None)), "mask"),  # not "one key too wide"
     ],

@@ -146,7 +146,12 @@ class Inquiry:
             forms = [formula for formula in offered[id(problem)] if formula.key == own[0].key]
             if not experiment.fails:  # that it lacks the other forms is no news
                 forms = [formula for formula in forms if any(formula.text == form.text for form in own)]
-            return _matching(forms, experiment) if forms else None
+            if forms or not experiment.fails:
+                return _matching(forms, experiment) if forms else None
+            # A feature lists a mistake only once where two give the same numbers, as with scales.
+            row = WorstRow(next(seen for seen in experiment.observations if seen.fails))
+            twins = (f for f in offered[id(problem)] if not f.rare and row.is_explained_by(f))
+            return None if _matching(twins, experiment) else []
 
         by_key: dict[Hashable, list[Formula]] = {}
         for formula in self._fitting(known_formulas(self._problem, rare=rare)):

@@ -78,7 +78,10 @@ def _lengths(case: FmhaArgs) -> Iterator[Variation]:
     def by(queries: int, keys: int, name: str = "") -> Variation:
         keys = _step(case, keys)
         offers = [longer(case, queries and _step(case, queries), keys), longer(case, 0, keys)]
-        words = f"{keys} more key{'s' * (keys > 1)}" + " and more queries" * (queries > 0)
+        words = f"{keys} more key{'s' * (keys > 1)}"
+        words += " and more queries" * (
+            query_length(case) != (offers[0]["seq_len_q"] or offers[0]["seq_len"])
+        )
         return Variation(name, words, offers, Change.LENGTH)
 
     yield from (by(0, 3), by(18, 18, "length"), by(300, 300, "length"), by(0, 1), by(2, 6), by(0, 128))

@@ -60,12 +60,12 @@ function coverage(cases, narrow) {
     const rows = DATA.features.filter((name) => features.has(name)).map((name) => line(name, features.get(name)));
     const gaps = (words, names, found) => {
       const missing = names.filter((name) => !found.get(name)?.some((at) => textOf("outcome", at) === "passed"));
-      return missing.length > 0 && el("p", { class: "gaps" }, el("b", {}, `${words} in which no case passed: `), missing.join(", "));
+      return missing.length > 0 && el("p", { class: "gaps" }, el("b", {}, `${words}: `), missing.join(", "));
     };
     const grid = el("table", { class: "grid coverage" }, head, line("all cases", own), rows);
-    return [grid, gaps("Regimes", DATA.regimes, regimes), gaps("Features", DATA.features, features)];
+    return [grid, gaps("Regimes in which no case passed", DATA.regimes, regimes), gaps("Features that no passing case asked for", DATA.features, features)];
   };
-  const key = "A feature counts where the case asks for it and it changes the answer. A case may lie in several regimes. An empty cell had no case.";
+  const key = "Green: cases passed. Red: failed, of all that ran. Empty: no case. A feature counts where a case asks for it and it changes the answer; a case may lie in several regimes.";
   return shaped.length > 0 && el("div", {}, quiet(key), perTarget(shaped, draw));
 }
 
