@@ -102,7 +102,7 @@ def _telling(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
         *({"head_dim": d, "head_dim_v": None} for d in (16, 256)),
     ]
     curved = [feature.choices(claims, False)[-1:] for feature in FEATURES if feature.overrides("curvature")]
-    ways = [
+    ways: list[tuple[list[Setting], list[Setting]]] = [
         *((short, [setting]) for setting in each("precision", *claims.precisions[:3])),
         (short, exact_root),
         *((short, settings) for settings in curved),
