@@ -5,6 +5,8 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 from fmha_harness.attention.parts import MASK_TYPE, Field, Fields
@@ -24,11 +26,10 @@ class Table:
         self._mask_types = {field.name: field.default for field in fields if MASK_TYPE in field.one_of}
         self._index = {name: index for index, name in enumerate(self.spellings)}
         self._always = [(self._index[name], self.spellings[name]) for name in always]
-        self._others = [
-            (self._index[name], spelling, self.defaults[name])
-            for name, spelling in self.spellings.items()
-            if name not in always
-        ]
+        self._spellings = list(self.spellings.values())
+        self._is_other = [name not in always for name in self.spellings]
+        self._defaults = list(self.defaults.values())
+        self._on_by_default = [field.place for field in fields if field.default is True]
         self._bare = {
             flag: (name, value)
             for name, spelling in self.spellings.items()
@@ -73,10 +74,8 @@ class Table:
         flags: list[str] = []
         for index, spelling in self._always:
             flags += spelling.render(values[index])
-        for index, spelling, _ in self._others:
-            value = values[index]
-            if value is not None and value is not False:
-                flags += spelling.render(value)
+        for index in sorted({*self._set(values), *self._on_by_default}):
+            flags += self._spellings[index].render(values[index])
         return flags
 
     def parse(self, flags: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
@@ -122,12 +121,13 @@ class Table:
 
     def identify(self, values: Sequence[Any]) -> str:
         tokens = [spelling.token(values[index]) for index, spelling in self._always]
-        tokens += [
-            spelling.token(values[index])
-            for index, spelling, default in self._others
-            if values[index] is not default and values[index] != default
-        ]
+        tokens += [self._spellings[index].token(values[index]) for index in self._set(values)]
         return "-".join(tokens)
+
+    def _set(self, values: Sequence[Any]) -> list[int]:
+        """The places, beyond those that are always spelt, of the values that are not the default."""
+        differing = compress(count(), map(ne, values, self._defaults))
+        return [index for index in differing if self._is_other[index]]
 
     def read_id(self, text: str) -> dict[str, Any]:
         return dict(self._read_token(token) for token in text.split("-"))
