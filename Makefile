@@ -3,6 +3,9 @@ BIN := .venv/bin
 ENVS := build/env
 ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 
+# The tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
@@ -61,6 +64,7 @@ tools:
 .venv/installed: pyproject.toml constraints.txt | tools
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torch,dev]'
+	$(BIN)/python -m compileall -q fmha_harness
 	touch $@
 
 # An environment for the heavy libraries. It borrows .venv's packages, so torch is installed only once.

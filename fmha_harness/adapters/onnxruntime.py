@@ -58,10 +58,8 @@ def _gqa_refusal(case: FmhaArgs) -> str | None:
         return "GroupQueryAttention needs dv = d, a multiple of 8"
     if any(not 0 < group.queries <= group.keys for group in sequence_groups(case)):
         return "GroupQueryAttention takes at least one query, and a new key with each"
-    if case.sinks and case.precision != "fp32":
-        return "GroupQueryAttention takes its sinks in the type of its inputs, not in fp32"
-    if case.rotary and (case.precision != "fp32" or rotated_channels(case) % 16 or case.head_dim % 16):
-        return "GroupQueryAttention rotates a multiple of 16 channels, by tables in the type of its inputs"
+    if case.rotary and (rotated_channels(case) % 16 or case.head_dim % 16):
+        return "GroupQueryAttention rotates a multiple of 16 channels"
     if case.rotary and not case.append and any(group.queries < group.keys for group in sequence_groups(case)):
         return "GroupQueryAttention rotates only the new keys"
     return None
@@ -109,6 +107,9 @@ def gqa(
             "sin": rotary_sin,
             **dict.fromkeys(("positions", "bias")),
             "sinks": sinks,
+        }
+        inputs |= {
+            name: given.to(q.dtype) for name in ("cos", "sin", "sinks") if (given := inputs[name]) is not None
         }
         out = _run(
             "GroupQueryAttention",

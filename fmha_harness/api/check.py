@@ -22,7 +22,6 @@ from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.results.shards import Job, Shard, assign, split_digest
-from fmha_harness.running.estimates import cost
 from fmha_harness.running.options import Option, read_count, read_options, read_seconds, require_known
 from fmha_harness.running.pool import Pool
 from fmha_harness.running.recorder import Recorder
@@ -135,7 +134,7 @@ class _Check:
         cases = next(rounds)
         size = f"{len(cases)} cases"
         if settings.shard:
-            cases = self._take_shard(cases, settings.shard, runner)
+            cases = self._take_shard(cases, settings.shard)
             size += f", of which shard {settings.shard} has {len(cases)}"
         self._progress.say(f"tier:   {self._tier.tier}, seed {self._tier.seed}, {size}")
         self._recorder.begin()
@@ -147,9 +146,9 @@ class _Check:
             self._round(later, search, pool)
         return not self._stopped()
 
-    def _take_shard(self, cases: list[FmhaArgs], shard: Shard, runner: Runner) -> list[FmhaArgs]:
-        device = runner.settings.mock or runner.host.machine.device
-        numbers = assign((Job(case.id, case.id, cost(case, device)) for case in cases), shard.of)
+    def _take_shard(self, cases: list[FmhaArgs], shard: Shard) -> list[FmhaArgs]:
+        """By number: the largest cases are those that rules may skip, and would then leave a shard empty."""
+        numbers = assign((Job(case.id, case.id, 1) for case in cases), shard.of)
         ours = [case for case in cases if numbers[case.id] == shard.number]
         split = {"split": split_digest(numbers), "total": len(numbers), "tests": [case.id for case in ours]}
         self._recorder.note("shard", shard._asdict() | split)

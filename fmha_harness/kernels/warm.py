@@ -131,6 +131,8 @@ class WarmKernel(Kernel):
         was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
         if self._is_shrinking or was_stopped or not reading.outcome.fails or self._is_expected(reading):
             return reading
+        if reading.hint:  # which says all that further experiments could
+            return reading
         reading = self._hunts.explain(
             reading, session.history[:-1], flags, partial(self._launch_fresh, hint=False)
         )

@@ -81,6 +81,10 @@ class Draw:
         """From 0 to count - 1."""
         return torch.randint(max(count, 1), shape, generator=self.generator, device=self.generator.device)
 
+    def rounded(self, values: Tensor) -> Tensor:
+        """Exact in the input format, for an fp32 argument that libraries take in that format."""
+        return values.to(dtype_of(self.problem.format)).float()
+
     def coin(self, shape: tuple[int, ...], odds: int) -> Tensor:
         """Booleans, false once in so many."""
         return (

@@ -35,7 +35,10 @@ def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool
         keywords = [f"allows={allows!r}".replace("'", '"')] * (allows != declared)
         keywords += ['empty_rows="undefined"'] * (_EMPTY_ROWS in names)
         meanings = ", and if ".join(_MEANINGS[name] for name in names)
-        return f"this passes if {meanings}. If that is meant, declare @kernel({', '.join(keywords)})"
+        return (
+            f"this and like failures pass if {meanings}. If that is meant, "
+            f"declare @kernel({', '.join(keywords)})"
+        )
     for other in _LAYOUTS.keys() - {problem.layout} if problem.layout in _LAYOUTS else ():
         if passes(spell_out(problem.case, replace(problem.claims, layouts=(other,)), problem.device)):
             line = f'@kernel(layout="{other}")'

@@ -56,7 +56,14 @@ class EarlierPasses:
 
 def _as_launch(result: Result) -> Launch:
     return Launch(
-        reading=Reading(Outcome.PASSED, metrics=result.metrics, exit_code=result.exit_code),
+        reading=Reading(
+            Outcome.PASSED,
+            metrics=result.metrics,
+            exit_code=result.exit_code,
+            path=result.path,
+            allows=result.allows,
+            needed=result.needed,
+        ),
         device=result.device,
         device_uuid=result.device_uuid,
         host=result.host,

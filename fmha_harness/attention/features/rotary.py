@@ -97,7 +97,10 @@ class Rotary(Feature):
             angle = draw.integers(size, 4) * (math.pi / 2)
             return {"rotary_cos": angle.cos().round(), "rotary_sin": angle.sin().round()}
         angle = draw.uniform(size, 0, 2 * math.pi)
-        return {"rotary_cos": angle.cos(), "rotary_sin": angle.sin()}
+        tables = {"rotary_cos": angle.cos(), "rotary_sin": angle.sin()}
+        if draw.problem.case.backward:  # gradients are compared after a rotation, which must keep lengths
+            return tables
+        return {name: draw.rounded(table) for name, table in tables.items()}
 
     def draw_values(self, draw: Draw, build: Callable[[Draw], Values]) -> Values:
         values = build(draw)

@@ -46,7 +46,7 @@ class Sinks(Feature):
     def draw(self, draw: Draw) -> Arguments:
         """From a small share of the denominator to most of it."""
         keys = max(group.keys for group in draw.problem.groups)
-        return {"sinks": draw.uniform((draw.problem.heads,), -2, 2 + math.log(keys + 1))}
+        return {"sinks": draw.rounded(draw.uniform((draw.problem.heads,), -2, 2 + math.log(keys + 1)))}
 
     def extra_logit(self, tile: Tile) -> Tensor:
         return tile["sinks"]

@@ -62,6 +62,8 @@ def loaded_file(module: str) -> Path | None:
 def _our_imports(file: Path) -> Iterator[Path]:
     """The worker has loaded most of this package for itself, so only the source can tell."""
     for node in ast.walk(ast.parse(file.read_bytes() if file.suffix == ".py" else "")):
+        if isinstance(node, ast.Name) and node.id == "__path__" and file.is_relative_to(_OURS):
+            yield from file.parent.glob("*.py")  # a package that finds its own modules
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for first, *rest in (f"{prefix}{alias.name}".split(".") for alias in node.names):
