@@ -74,6 +74,8 @@ def test_the_wrapper_passes_and_hides_no_fault(name, monkeypatch):
 def test_a_builtin_without_a_signature_and_with_a_top_left_mask():
     subject, source = adapted(torch.nn.functional.scaled_dot_product_attention)
     assert "top left" in source
+    no_keys = case(5, 0, head_dim=64, probe=None)  # some releases give NaN there, if Q is large
+    assert subject.refusal(no_keys) or passes(subject, no_keys)
     assert passes(subject, case(33, 70, causal=True, **GROUPED))
     assert passes(subject, case(70, 33, causal=True, mask_pattern="random", head_dim_v=16))
 

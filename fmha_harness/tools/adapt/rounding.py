@@ -25,11 +25,13 @@ def find_allowances(inquiry: Inquiry) -> None:
 
 
 def _settings(inquiry: Inquiry) -> list[list[Setting]]:
-    """Of each list, the first that the function takes. They are where rounding shows most."""
+    """Of each list, the first that the function takes. They show rounding most, or empty rows that
+    hold zeros on ordinary values only."""
     small: list[Setting] = [{"batch": 1, "num_head": 1, "num_kv_heads": None}, {}]
     changing = {name: s for name, s in inquiry.examples.items() if name not in ("scale", "mask", "window")}
     everything = {field: value for setting in changing.values() for field, value in setting.items()}
     kinds: list[list[Setting]] = [
+        [lengths(inquiry.queries, 0) | {"head_dim": 64, "head_dim_v": None}, lengths(inquiry.queries, 0)],
         [{"head_dim": dim, "head_dim_v": None} for dim in (40, 32, 128)] + [{}],
         [lengths(1, 1100), lengths(inquiry.queries, 1024), lengths(256, 256)],
         [everything | {"scale_bmm1": 1.0}, everything, {"scale_bmm1": 1.0}],
