@@ -1,4 +1,9 @@
-"""Draws the next case: the best of several at one cost, with features on top, fitted to the kernel."""
+"""Draws the next case: the best of several at one cost, with features on top, fitted to the kernel.
+
+Each case has an allowance of work. Most are small, and a few are many times that. The sizes take turns, in a
+random order, at any value that is still affordable, so two or three are large at once and the rest small.
+Few masks are stacked, since one hides the keys on which another would go wrong.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Finds the sizes at which a kernel takes another path, and tries both sides of each with every feature."""
+"""Finds the sizes at which a kernel takes another path, and tries both sides of each with every feature.
+
+It starts from cases on the rarest paths, and moves one size at a time. It compares odd lengths, so that a
+special case for whole tiles is not taken for a threshold. An interval whose two sides take the same path is
+left to the draws.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""The cases that one kernel takes, learnt by asking about them. A refusal gives a reason and nothing more."""
+"""The cases that one kernel takes, learnt by asking about them. A refusal gives a reason and nothing more.
+
+1. It wanders from a plain case until one is taken. A new reason counts as progress.
+2. It finds a small case for each regime, and tries every value of every size and feature on those.
+3. Cases are drawn only from the values that passed. One that is still refused is repaired: from the regime's
+   own case, it takes each step towards the drawn one that the kernel takes too.
+
+One refused case for each reason stays in the tier, so that the report shows it.
+"""
 
 from __future__ import annotations
 

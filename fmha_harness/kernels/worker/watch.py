@@ -1,4 +1,10 @@
-"""Watches what a call reaches: the kernel's Python branches, Triton's specializations, and operators."""
+"""Watches what a call reaches: the kernel's Python branches, Triton's specializations, and operators.
+
+A path leaves out how often a branch is taken; the code of Python, torch, Triton, JAX and the harness;
+imports, compiling and autotuning, which happen only once; and views, copies and elementwise GPU kernels. A
+miss in the kernel's own cache is a branch like any other. Only the first forward call of each shape is
+watched. Where a debugger or a profiler is in use, its part is done without.
+"""
 
 from __future__ import annotations
 

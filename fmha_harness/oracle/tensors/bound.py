@@ -1,6 +1,21 @@
-"""The worst case of what a correct kernel may do, on any values. docs/tensors.md derives it.
+"""The worst case of what a correct kernel may do, on any values.
 
-No error is taken to cancel another. The terms are worked out in fp32, which is enough for a bound.
+No error is taken to cancel another. The terms are worked out in fp32, which is enough for a bound. In the
+notation of oracle/bound.py:
+
+    e_j      = p_j * (expm1(A_j) + u + (n + 4) u32) + underflow_j
+    |error| <= 1.25 * (G * sum_j e_j (|v_j| + |o|) + u |o|)
+
+G, just above 1, is for a denominator that has shrunk by as much. A_j bounds the error of score j, measured
+from the key that has most of the weight, if one has. It is the sum of:
+
+- (d + 8) u32 * sum_c |scale q_c k_jc|, for an fp32 dot product in any order.
+- |r.k_j - sum_i p_i r.k_i|, for rounding scale * q, or that times log2 e. The residue r is computed for both,
+  not bounded, so a channel that all keys share costs nothing. Near a tie, both roundings count. This term is
+  left out for as long as the margin stays below 0.8 without it, which saves time and changes no verdict.
+- u * sum_c |scale q_c k_jc| for each rounding that is not known: of operands that are rotated, decoded, or
+  under `split_scale` or `tf32`.
+- Multiples of the score and of the LSE, for fp32 steps, the features' own terms, and `narrow_scores`.
 """
 
 from __future__ import annotations

@@ -112,7 +112,7 @@ def _first_on_any_device(bench: Bench, slots: tuple[Slot, ...], device: str | No
         f"The one that came furthest {how}. It had "
         f"{', '.join(f'{name}={code}' for name, code in passes.items())}. "
         "Give defaults to the parameters that are special to it, "
-        "or write the wrapper by hand: see docs/kernels.md"
+        "or write the wrapper by hand: see docs/contract.md"
     )
 
 
