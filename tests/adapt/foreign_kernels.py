@@ -83,6 +83,10 @@ def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, soft
     return torch.cat(outs), torch.cat(lses, 1)
 
 
+def nameless_varlen(a, b, c, d, e, f, g, h, i):
+    return varlen(a, b, c, e, d, g, f, h, i)[0]
+
+
 def kvcache(q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, softmax_scale=None, causal=False):
     parts = zip(q, k_cache, v_cache, cache_seqlens.tolist(), strict=True)
     return torch.stack([one(q, k[:n], v[:n], softmax_scale, -1, causal - 1)[0] for q, k, v, n in parts])

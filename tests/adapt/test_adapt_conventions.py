@@ -50,6 +50,7 @@ QUICK = {
 }
 OTHERS = {
     "varlen": case(40, 130, causal=True, save_softmax=True, **RAGGED),
+    "nameless_varlen": case(40, 130, causal=True, scale_bmm1=0.3, **RAGGED),
     "kvcache": case(5, 130, causal=True, kv_lens=(130, 23)),
     "paged_decode": case(1, 130, kv_lens=(130, 23), **GROUPED),
     "megatron": case(33, 70, mask_pattern="random"),
