@@ -12,7 +12,8 @@ Setting = dict[str, Any]
 """Some fields of a case."""
 Sketch = dict[str, Any]
 """A case in the search's terms: a value for each of `SIZES`, a `spread`, a `seed`, and under each feature's
-name the number of its setting. `heads` is a pair of query and KV heads, and `dims` a pair of d and dv."""
+name the number of its setting. `heads` is a pair of query and KV heads, and `dims` a pair of d and dv.
+`page` and `interpreted` only bear on its cost."""
 
 SIZES = ("queries", "keys", "batch", "heads", "dims")
 

@@ -57,7 +57,7 @@ _TAIL = 0.85
 _LARGE_SHARE = 0.2
 _BASE_BREADTH, _FEATURE_BREADTH, _MOST_BREADTH = 0.55, 0.11, 1.8
 """A kernel with more features gets more cases, and larger ones."""
-_THOROUGH_COST = 2.0
+_THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
 _GPU_SPEED = 16
 """A GPU affords larger cases in the same time. This is well below the ratio of memory bandwidths."""
 
@@ -74,10 +74,12 @@ class Builder:
         share: float = 1.0,
         oracle: bool = True,
         gpu: bool = False,
+        interpreted: bool = False,
     ) -> None:
         """`fixed` and `model` hold for every case. `share` scales their number. A binary has no `oracle`."""
         self._claims, self._ask, self._seed, self._model = claims, ask, seed, model
         self._fixed, self._share, self._oracle, self._gpu = (model or {}) | fixed, share, oracle, gpu
+        self._interpreted = interpreted
         self._quick = {"probe": "quick"} if oracle else {}
         self.drawers: list[Drawer] = []
         self.sketches: dict[FmhaArgs, Sketch] = {}
@@ -87,8 +89,9 @@ class Builder:
     def build(self, stage: Stage) -> list[FmhaArgs]:
         """Plain cases first, so that a gross fault has a plain failure. The rest follow by promise."""
         draw = Random(f"{self._seed} {len(self.drawers)} {self._model or None}")
+        varied = varied_features(bool(self._model))
         space = Space(
-            self._claims, self._ask, self._fixed, stage.reach, draw, varied_features(bool(self._model))
+            self._claims, self._ask, self._fixed, stage.reach, draw, varied, interpreted=self._interpreted
         )
         variants = stage.variants if self._claims.compiles else None
         drawer = Drawer(space, draw, seed=None if self._oracle else self._seed, variants=variants)
@@ -104,9 +107,10 @@ class Builder:
         )
         self.sketches = {space.case(one.sketch, **self._quick): one.sketch for one in drawn}
         self._earlier += self.sketches.values()
+        regimes = list(space.anchors) * stage.thorough * self._oracle
+        small = [drawer.best([regime] * 3, _THOROUGH_COST, all_rows=True) for regime in regimes]
         thorough = [
-            space.case(drawer.best([regime] * 3, _THOROUGH_COST, all_rows=True))
-            for regime in list(space.anchors) * stage.thorough * self._oracle
+            space.case(sketch) for sketch in small if cost(sketch, all_rows=True) < _MOST_THOROUGH_COST
         ]
         sequences = list(pairs(drawer, draw, stage.pairs)) if self._oracle else []
         particular = [] if self._model else list(self._specials(space, space.plain, stage))

@@ -20,6 +20,8 @@ _REPEATED = 1e-6
 """An element of K or V that such a kernel repeats for each head of a group."""
 _SEQUENCE = 0.1
 """A kernel may loop over the batch in Python, which counts where a case has every probe."""
+_TILE, _INTERPRETED_TILE = 64, 0.5
+"""Triton's interpreter pays for each tile, whatever its size. This rate keeps a case to some hundreds."""
 _SAMPLED_ROWS = 24
 _SPARE_PAGES = 4
 
@@ -34,6 +36,8 @@ def cost(sketch: Sketch, *, all_rows: bool = False) -> float:
     channels, rows = d + dv, queries if all_rows else min(queries, _SAMPLED_ROWS)
     elements = channels * ((heads * queries + kv_heads * keys) * _ELEMENT + heads * keys * _REPEATED)
     scores = heads * keys * (rows * _REFERENCE + queries * (_SCORE + channels * _PRODUCT))
+    if sketch.get("interpreted"):
+        scores += _INTERPRETED_TILE * heads * -(-queries // _TILE) * (keys // _TILE + 3)
     return float(
         sketch["batch"] * (elements + scores + _SEQUENCE * all_rows)
         + page_cost(sketch, sketch.get("page", 0))

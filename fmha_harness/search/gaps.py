@@ -88,7 +88,7 @@ class Gaps:
 
     def _why(self, name: str, whole: bool) -> str:
         reasons = (space.reasons[name] for space in self._spaces if name in space.reasons)
-        return self._ended(name) or next(reasons, "no case has it" if whole else "not reached")
+        return self._ended(name) or next(reasons, "no case has it" if whole else "not in the part that ran")
 
     def _has_pass(self, key: object) -> bool:
         return key in self._outcomes and self._outcomes[key][Outcome.PASSED] > 0

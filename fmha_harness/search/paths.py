@@ -21,8 +21,10 @@ from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Drawer
 from fmha_harness.wording import counted
 
-_MOST_STEPS = 32
+_MOST_STEPS = 64
 """Of one scan. A kernel that is built anew for each length has no end of thresholds."""
+_OVERRUN = 2.5
+"""No scan starts once the budget is spent, but one under way may go on to this multiple of it."""
 _LINE_COST = 20.0
 _SHOWN = 8
 
@@ -94,7 +96,7 @@ class Paths:
         gaps = [(odd[0], odd[-1])] if odd else []
         found = []
         for _ in range(_MOST_STEPS):
-            if not gaps or self._spent > budget:
+            if not gaps or self._spent > _OVERRUN * budget:
                 break
             low, high = gaps.pop()
             ends = yield from self._try(drawer, [line.at(low), line.at(high)])
@@ -108,6 +110,8 @@ class Paths:
         for edge in found:
             self._thresholds.setdefault(line.name, set()).add(edge)
             sides = [line.at(size) for size in edge]
+            if self._spent > (_OVERRUN + 1) * budget:
+                continue
             yield from self._try(
                 drawer, [side | change for change in drawer.crossings(sides[1]) for side in sides]
             )

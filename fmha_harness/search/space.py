@@ -57,6 +57,8 @@ class Space:
         reach: Reach,
         draw: Random,
         varied: Sequence[Feature],
+        *,
+        interpreted: bool = False,
     ) -> None:
         """`fixed` holds for every case, and `varied` are the features to move."""
         self.claims, self.reach, self._ask, self._fixed, self._draw = claims, reach, ask, fixed, draw
@@ -83,7 +85,7 @@ class Space:
         """A case for each reason, so that the report shows what was left out."""
         self._partners: dict[tuple[str, Any], Sketch] = {}
         """The features without which the kernel refuses a value, as some do a window without `causal`."""
-        self.plain = self._find_plain()
+        self.plain = self._find_plain(interpreted)
         if self.plain:
             self._survey(self.plain)
 
@@ -165,9 +167,13 @@ class Space:
                 del fields["q_lens"]
         return fields | heads(*sketch["heads"]) | dims(*sketch["dims"]) | {"seed": sketch["seed"] or None}
 
-    def _find_plain(self) -> Sketch | None:
+    def _find_plain(self, interpreted: bool) -> Sketch | None:
         plain = {axis: _nearest(self.values[axis], _PLAIN[axis]) for axis in SIZES}
-        plain |= dict.fromkeys(self.settings, 0) | {"spread": Spread.EVEN, "seed": 0}
+        plain |= dict.fromkeys(self.settings, 0) | {
+            "spread": Spread.EVEN,
+            "seed": 0,
+            "interpreted": interpreted,
+        }
         stops: dict[str, Sketch] = {}
         for trial in islice(self._wander(plain, stops), _TRIES_FOR_ANY):
             if not (reason := self.refusal(trial)):

@@ -31,9 +31,9 @@ _BINARY_CLAIMS = Claims(
     precisions=("fp16_fp32", "bf16", "fp32", "fp16"),
 )
 """A binary claims nothing. Every value is offered to it, and its rules decide."""
-_BINARY_SHARE, _MODEL_SHARE = 0.2, 0.2
-"""A binary's case is a process, and a model has few sizes to vary."""
-_PATH_SHARE = 0.12
+_BINARY_SHARE, _INTERPRETED_SHARE, _MODEL_SHARE = 0.2, 0.4, 0.2
+"""A binary's case is a process, Triton's interpreter is slow, and a model has few sizes to vary."""
+_PATH_SHARE = 0.08
 _FURTHER = (
     replace(SMOKE, specials=(), thorough=2),
     replace(STANDARD, cases=300, specials=(), thorough=1, pairs=2),
@@ -86,8 +86,20 @@ def start_search(
         layers = [{name: layer[name] for name in layer if name != "causal"} for layer in layers]
     share = (_MODEL_SHARE / len(layers) if layers else 1) * (1 if oracle else _BINARY_SHARE)
     gpu = runner.device(kernel, FmhaArgs(**fixed)).is_gpu
+    interpreted = "triton" in kernel.versions and not gpu
+    share *= _INTERPRETED_SHARE if interpreted else 1
     builders = [
-        Builder(claims, ask, seed=seed, fixed=fixed, model=layer, share=share, oracle=oracle, gpu=gpu)
+        Builder(
+            claims,
+            ask,
+            seed=seed,
+            fixed=fixed,
+            model=layer,
+            share=share,
+            oracle=oracle,
+            gpu=gpu,
+            interpreted=interpreted,
+        )
         for layer in layers or [{}]
     ]
     return _Fitted(builders, TIERS[tier], claims, deadline, declared=kernel.claims is not None)

@@ -31,10 +31,10 @@ def tier_of(function, name="smoke", seed=0, **fixed):
     return tier(name, declaration.claims, seed, declaration.refuses, **fixed)
 
 
-def failures(function, cases=None):
+def failures(function, cases=None, *, hint=True):
     """The case and the answer of each that does not pass, as they come. By default, of the smoke tier."""
     subject = Subject(function)
     for case in tier_of(function) if cases is None else cases:
-        answer = execute(subject, case.to_flags())
+        answer = execute(subject, case.to_flags(), hint=hint)
         if answer.code or answer.outcome == "unverified":
             yield case, answer
