@@ -1,4 +1,4 @@
-"""Follows each page of the manual as a reader would: saves its files, and runs its examples as written.
+"""Follows each page of the manual as a reader would: saves its files, and runs its examples.
 
 A block that starts with `# NAME` is that file. Other Python and shell blocks are run. In a console block,
 each command must print what is shown, with anything in place of `...`.
@@ -29,24 +29,23 @@ SMALL_SWEEP = """
 
     test_few = Sweep(grid(seq_len=[32, 64]), marks="fmha")
 """
-FEW_CASES = """
-    from zlib import crc32
-
-    from fmha_harness import Skip, rule
-
-    @rule(kernels="*")
-    def few_cases(case):
-        if case.seq_len > 130 or crc32(case.id.encode()) % 4:
-            return Skip("this is a test of the manual")
-"""
+ONE_SHARD = {
+    "--tier standard": "--tier standard --shard 1/200",
+    "fmha-harness check": "fmha-harness check --shard 1/20",
+    'tier="smoke"': 'tier="smoke", shard="1/20"',
+}
+"""The page on kernels has six whole searches, which would take many minutes."""
 _NOTE_FAILURES = """trap 'echo "$? $BASH_COMMAND" >&3' ERR; exec 3>&2 2>&1\n"""
 
 
 class Reader:
     def __init__(self, page, folder, scripts, stand_ins):
-        self.blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.S | re.M)
+        text = page.read_text()
+        for written, used in stand_ins.items():
+            text = text.replace(written, used)
+        self.blocks = re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M)
         self.failing = FAILING.get(page.name, ())
-        self.folder, self.stand_ins = folder, stand_ins
+        self.folder = folder
         self.env = {**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", "FMHA_CUDA": "0"}
 
     def follow(self):
@@ -70,8 +69,6 @@ class Reader:
                 assert found, f"{command} did not print {part!r}, but {printed}"
 
     def sh(self, script):
-        for placeholder, path in self.stand_ins.items():
-            script = script.replace(placeholder, str(path))
         command = ["bash", "-c", _NOTE_FAILURES + script]
         done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True)
         # On a busy machine, one run may truly be slower than another.
@@ -90,14 +87,12 @@ class Reader:
         if "```" in page.read_text()
     ],
 )
-def test_a_pages_examples_run_as_written(project, page):
+def test_a_pages_examples_run(project, page):
     project.use_bundled_kernel()
     shutil.copy(ROOT / "docs/examples/my_kernel.cpp", project.path)
     if page.name == "sweeps.md":
         project.write("tests/sweeps/test_fmha.py", SMALL_SWEEP)
-    if page.name == "kernels.md":
-        project.write("rules/few_cases.py", FEW_CASES)
-    stand_ins = {"/path/to/fmha.exe": ROOT / "bin/fmha.exe"}
+    stand_ins = ONE_SHARD if page.name == "kernels.md" else {"/path/to/fmha.exe": str(ROOT / "bin/fmha.exe")}
     Reader(page, project.path, sysconfig.get_path("scripts"), stand_ins).follow()
 
 
