@@ -1,16 +1,43 @@
-"""The conventions that flash-attn 2 and 3 share."""
+"""The conventions that flash-attn 2 and 3 share, and torch's copy of them."""
 
 import math
 from typing import Any
 
 from torch import Tensor
 
+from fmha_harness import FmhaArgs
 from fmha_harness.adapters._band import Window, band
+from fmha_harness.cases.geometry import masking, rotated_channels, sequence_groups
+
+ALLOWS = ("approximate_tanh",)
+"""Their softcap uses the hardware's tanh. Their split-KV partials are fp32."""
+SPLITS = {"num_splits": (0, 1, 2, 7)}
+"""With 0, the library chooses."""
 
 
 def options(scale: float, softcap: float | None, causal: bool, window: Window | None) -> dict[str, Any]:
     sides = tuple(-1 if side is None else side for side in band(causal, window))
     return {"softmax_scale": scale, "softcap": softcap or 0.0, "causal": causal, "window_size": sides}
+
+
+def rotation(q: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> dict[str, Any]:
+    """The tables must have q's type."""
+    if cos is None or sin is None:
+        return {}
+    return {"rotary_cos": cos.to(q.dtype), "rotary_sin": sin.to(q.dtype), "rotary_interleaved": interleaved}
+
+
+def rotary_refusal(case: FmhaArgs) -> str | None:
+    if not case.rotary:
+        return None
+    if not case.append:
+        return "flash-attn rotates only while it appends"
+    if rotated_channels(case) % 16:
+        return "flash-attn rotates a multiple of 16 channels"
+    _, right = band(masking(case).causal, masking(case).window)
+    if right != 0 and any(group.queries > 1 for group in sequence_groups(case)):
+        return "without a causal mask, flash-attn may rotate all queries by the first one's position"
+    return None
 
 
 def longest(cu_seqlens: Tensor) -> int:

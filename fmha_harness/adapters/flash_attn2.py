@@ -1,4 +1,4 @@
-"""FlashAttention-2, the package flash-attn: dense, packed and paged."""
+"""FlashAttention-2, the package flash-attn: dense, packed, and with a paged or a padded cache."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
-from fmha_harness.adapters._flash import answer, longest, options
+from fmha_harness.adapters._flash import ALLOWS, SPLITS, answer, longest, options, rotary_refusal, rotation
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -16,7 +16,7 @@ def _refusal(case: FmhaArgs) -> str | None:
         return "flash-attn 2 needs dv = d, up to 256"
     if case.softcap and case.dropout_p:
         return "flash-attn 2 has no dropout beside a softcap"
-    return None
+    return rotary_refusal(case)
 
 
 def _mask(causal: bool, window: Window | None, longest_keys: int) -> tuple[bool, Window]:
@@ -32,7 +32,7 @@ def _unshifted(result: Any, slopes: Tensor, positions: Tensor) -> tuple[Tensor, 
     return out, (lse - slopes.double()[:, None] * positions[..., None, :]).float()
 
 
-@kernel(layout="bshd", devices="cuda", refuses=_refusal)
+@kernel(layout="bshd", devices="cuda", allows=ALLOWS, refuses=_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -59,7 +59,7 @@ def attention(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", refuses=_refusal)
+@kernel(devices="cuda", allows=ALLOWS, refuses=_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -89,7 +89,9 @@ def varlen(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", page_sizes=(256, 512), differentiable=False, refuses=_refusal)
+@kernel(
+    devices="cuda", page_sizes=(256, 512), differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal
+)
 def paged(
     q: Tensor,
     k: Tensor,
@@ -102,17 +104,73 @@ def paged(
     causal: bool = False,
     window: Window | None = None,
     return_lse: bool = False,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    num_splits: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    causal, window = _mask(causal, window, int(kv_lens.max()))
-    result = flash_attn.flash_attn_with_kvcache(
-        *(q, k, v),
-        cache_seqlens=kv_lens,
+    return _with_cache(
+        *(q, k, v, k_new, v_new, kv_lens, scale, softcap, alibi_slopes, causal, window, return_lse),
         block_table=block_table,
+        num_splits=num_splits,
+        **rotation(q, rotary_cos, rotary_sin, rotary_interleaved),
+    )
+
+
+@kernel(layout="bshd", devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal)
+def kvcache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    return_lse: bool = False,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    num_splits: int = 0,
+) -> Tensor | tuple[Tensor, Tensor]:
+    return _with_cache(
+        *(q, k, v, k_new, v_new, kv_lens, scale, softcap, alibi_slopes, causal, window, return_lse),
+        num_splits=num_splits,
+        **rotation(q, rotary_cos, rotary_sin, rotary_interleaved),
+    )
+
+
+def _with_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None,
+    v_new: Tensor | None,
+    kv_lens: Tensor,
+    scale: float,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    causal: bool,
+    window: Window | None,
+    return_lse: bool,
+    **others: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    keys = kv_lens if k_new is None else kv_lens + q.shape[1]
+    causal, window = _mask(causal, window, int(keys.max()))
+    result = flash_attn.flash_attn_with_kvcache(
+        *(q, k, v, k_new, v_new),
+        cache_seqlens=kv_lens,
         alibi_slopes=alibi_slopes,
         return_softmax_lse=return_lse,
         **options(scale, softcap, causal, window),
+        **others,
     )
     if causal and return_lse and alibi_slopes is not None:
-        positions = kv_lens[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
+        positions = keys[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
         result = _unshifted(result, alibi_slopes, positions)
     return answer(result, return_lse)

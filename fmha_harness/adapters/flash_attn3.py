@@ -1,4 +1,4 @@
-"""FlashAttention-3, built from the `hopper` folder of flash-attention: dense, packed and paged."""
+"""FlashAttention-3, built from the `hopper` folder of flash-attention: dense, packed, and with a cache."""
 
 import inspect
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window
-from fmha_harness.adapters._flash import answer, longest, options
+from fmha_harness.adapters._flash import ALLOWS, SPLITS, answer, longest, options, rotary_refusal, rotation
 
 _HAS_LSE = "return_attn_probs" in inspect.signature(flash_attn_interface.flash_attn_func).parameters
 """Up to v2.8.3, only the function for a KV cache returns it."""
@@ -22,7 +22,7 @@ def _refusal(case: FmhaArgs) -> str | None:
         return "flash-attn 3 has no backward pass for chunks"
     if case.backward and case.head_dim > 192:
         return "flash-attn 3 has no deterministic backward pass above d = 192"
-    return None
+    return rotary_refusal(case)
 
 
 def _unpaged_refusal(case: FmhaArgs) -> str | None:
@@ -31,7 +31,7 @@ def _unpaged_refusal(case: FmhaArgs) -> str | None:
     return _refusal(case)
 
 
-@kernel(layout="bshd", devices="cuda", refuses=_unpaged_refusal)
+@kernel(layout="bshd", devices="cuda", allows=ALLOWS, refuses=_unpaged_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -53,7 +53,7 @@ def attention(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", refuses=_unpaged_refusal)
+@kernel(devices="cuda", allows=ALLOWS, refuses=_unpaged_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -77,7 +77,7 @@ def varlen(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", differentiable=False, refuses=_refusal)
+@kernel(devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal)
 def paged(
     q: Tensor,
     k: Tensor,
@@ -91,15 +91,55 @@ def paged(
     window: Window | None = None,
     chunk_size: int | None = None,
     return_lse: bool = False,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    num_splits: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     result = flash_attn_interface.flash_attn_with_kvcache(
-        *(q, k, v),
+        *(q, k, v, k_new, v_new),
         cache_seqlens=kv_lens,
         page_table=block_table,
         cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=None if k_new is None else cu_seqlens_q,
         max_seqlen_q=longest(cu_seqlens_q),
         attention_chunk=chunk_size or 0,
+        num_splits=num_splits,
         return_softmax_lse=return_lse,
+        **rotation(q, rotary_cos, rotary_sin, rotary_interleaved),
+        **options(scale, softcap, causal, window),
+    )
+    return answer(result, return_lse)
+
+
+@kernel(layout="bshd", devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal)
+def kvcache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    chunk_size: int | None = None,
+    return_lse: bool = False,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    num_splits: int = 0,
+) -> Tensor | tuple[Tensor, Tensor]:
+    result = flash_attn_interface.flash_attn_with_kvcache(
+        *(q, k, v, k_new, v_new),
+        cache_seqlens=kv_lens,
+        attention_chunk=chunk_size or 0,
+        num_splits=num_splits,
+        return_softmax_lse=return_lse,
+        **rotation(q, rotary_cos, rotary_sin, rotary_interleaved),
         **options(scale, softcap, causal, window),
     )
     return answer(result, return_lse)

@@ -1,4 +1,4 @@
-"""FlashInfer's batched prefill, on packed and on paged keys."""
+"""FlashInfer's batched prefill, on packed and on paged keys, and its batched decode."""
 
 import math
 from functools import cache
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
-from fmha_harness.adapters._band import Window, band
+from fmha_harness.adapters._band import Window, band, band_mask
 from fmha_harness.cases.geometry import masking
 
 _WORKSPACE_BYTES = 256 << 20
+_ALLOWS = ("approximate_tanh", "narrow_partials")
+"""Its softcap uses the hardware's tanh, and it stores split-KV partials in the output's type."""
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -21,7 +23,12 @@ def _refusal(case: FmhaArgs) -> str | None:
 
 
 _declared = kernel(
-    devices="cuda", head_dims=(64, 128, 256, (192, 128)), differentiable=False, refuses=_refusal
+    devices="cuda",
+    head_dims=(64, 128, 256, (192, 128)),
+    differentiable=False,
+    compiles=True,
+    allows=_ALLOWS,
+    refuses=_refusal,
 )
 
 
@@ -37,9 +44,15 @@ def attention(
     causal: bool = False,
     window: Window | None = None,
     return_lse: bool = False,
+    tree_mask: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(q.device), "NHD")
-    wrapper.plan(cu_seqlens_q, cu_seqlens_kv, **_options(q, v, scale, softcap, causal, window))
+    wrapper.plan(
+        cu_seqlens_q,
+        cu_seqlens_kv,
+        custom_mask=_custom_mask(tree_mask, cu_seqlens_q.diff(), cu_seqlens_kv.diff(), causal, window),
+        **_options(q, v, scale, softcap, causal, window),
+    )
     return _answer(wrapper.run(q, k, v, return_lse=return_lse), return_lse)
 
 
@@ -56,17 +69,91 @@ def paged(
     causal: bool = False,
     window: Window | None = None,
     return_lse: bool = False,
+    tree_mask: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    # Its page table is one list of the pages in use, with where each sequence's begin.
-    size = k.shape[1]
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(q.device), "NHD")
+    wrapper.plan(
+        cu_seqlens_q,
+        *_page_list(block_table, kv_lens, k.shape[1]),
+        page_size=k.shape[1],
+        custom_mask=_custom_mask(tree_mask, cu_seqlens_q.diff(), kv_lens, causal, window),
+        **_options(q, v, scale, softcap, causal, window),
+    )
+    return _answer(wrapper.run(q, (k, v), return_lse=return_lse), return_lse)
+
+
+def _decode_refusal(case: FmhaArgs) -> str | None:
+    group = case.num_head // (case.num_kv_heads or case.num_head)
+    if group not in (1, 2, 3, 4, 8) and ("use_tensor_cores", "False") in (case.vary or ()):
+        return "without tensor cores, only groups of 1, 2, 3, 4 and 8 heads are in every FlashInfer"
+    return None
+
+
+@kernel(
+    devices="cuda",
+    query_lens=1,
+    head_dims=(64, 128, 256),
+    differentiable=False,
+    compiles=True,
+    allows=_ALLOWS,
+    vary={"use_tensor_cores": (True, False)},
+    refuses=_decode_refusal,
+)
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    return_lse: bool = False,
+    use_tensor_cores: bool = True,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The one query is at the last key, so only the left of its band hides anything."""
+    left, _ = band(causal, window)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        _workspace(q.device), "NHD", use_tensor_cores=use_tensor_cores
+    )
+    wrapper.plan(
+        *_page_list(block_table, kv_lens, k.shape[1]),
+        num_qo_heads=q.shape[2],
+        num_kv_heads=k.shape[2],
+        head_dim=q.shape[3],
+        page_size=k.shape[1],
+        window_left=-1 if left is None else left,
+        sm_scale=scale,
+        logits_soft_cap=softcap,
+        q_data_type=q.dtype,
+        kv_data_type=k.dtype,
+    )
+    result = wrapper.run(q[:, 0], (k, v), return_lse=return_lse)
+    out, lse = result if return_lse else (result, None)
+    return out[:, None] if lse is None else (out[:, None], lse[..., None] * math.log(2))
+
+
+def _page_list(block_table: Tensor, kv_lens: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each sequence begins in one list of the pages in use, that list, and the last pages' lengths."""
     pages = (kv_lens + size - 1) // size
     starts = torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int()
-    used = block_table[torch.arange(block_table.shape[1], device=q.device) < pages[:, None]]
-    in_last_page = kv_lens - (pages - 1).clamp(min=0) * size
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(q.device), "NHD")
-    options = _options(q, v, scale, softcap, causal, window)
-    wrapper.plan(cu_seqlens_q, starts, used, in_last_page, page_size=size, **options)
-    return _answer(wrapper.run(q, (k, v), return_lse=return_lse), return_lse)
+    used = block_table[torch.arange(block_table.shape[1], device=pages.device) < pages[:, None]]
+    return starts, used, kv_lens - (pages - 1).clamp(min=0) * size
+
+
+def _custom_mask(
+    trees: Tensor | None, q_lens: Tensor, kv_lens: Tensor, causal: bool, window: Window | None
+) -> Tensor | None:
+    """Each sequence's [queries, keys], flat and end to end. It replaces `causal`, so it has the band."""
+    if trees is None:
+        return None
+    masks = []
+    for tree, queries, keys in zip(trees, q_lens.tolist(), kv_lens.tolist(), strict=True):
+        visible = band_mask(queries, keys, band(causal, window), trees.device)
+        visible[:, keys - queries :] &= tree[:queries, :queries]
+        masks.append(visible.flatten())
+    return torch.cat(masks)
 
 
 @cache

@@ -1,18 +1,23 @@
 """The adapters of GPU libraries, on CPU stand-ins that have those libraries' signatures and conventions."""
 
-import importlib
+import importlib.util
+import inspect
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from fmha_harness import FmhaArgs
+from fmha_harness.errors import SetupError
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.kernels.worker.loader import load
 
 STANDINS = Path(__file__).parent / "standins"
-LIBRARIES = {"flash_attn2": "flash_attn", "flash_attn3": "flash_attn_interface", "flashinfer": "flashinfer"}
+LIBRARIES = {"flash_attn", "flash_attn_interface", "flashinfer", "xformers"}
+ADAPTERS = {"flash_attn2", "flash_attn3", "flash_attn4", "flashinfer", "torch_varlen", "xformers"}
 CASES = {
     "plain": {"precision": "bf16"},
     "scale": {"scale_bmm1": 0.3, "softcap": 2.0, "num_kv_heads": 2},
@@ -29,26 +34,52 @@ CASES = {
     "chunk": {"chunk_size": 4},
     "dv": {"head_dim": 192, "head_dim_v": 128},
     "pages": {"seq_len": 515, "q_lens": (1, 2), "kv_lens": (512, 515)},
+    "grouped": {"num_kv_heads": 2, "causal": True, "q_lens": (3, 3), "kv_lens": (9, 5)},
+    "sinks": {"sinks": True, "save_softmax": True, "causal": True, "q_lens": (9, 9), "kv_lens": (5, 5)},
+    "bias": {"bias": "hiding", "num_kv_heads": 2},
+    "tree": {"tree_mask": "any", "causal": True, "q_lens": (4, 5), "kv_lens": (9, 5)},
+    "append": {"append": True, "causal": True, "q_lens": (3, 3), "kv_lens": (9, 3), "num_kv_heads": 2},
+    "append alibi": {"append": True, "alibi": True, "save_softmax": True, "q_lens": (3, 3)},
+    "rotary": {"append": True, "rotary": "half", "causal": True, "q_lens": (3, 3), "kv_lens": (9, 3)},
+    "rotary decode": {"append": True, "rotary": "full", "rotary_interleaved": True, "q_lens": (1, 1)},
+    "rotary in place": {"append": True, "rotary": "full", "q_lens": (3, 3)},
+    "decode": {
+        "q_lens": (1, 1),
+        "kv_lens": (9, 2),
+        "window": (3, 1),
+        "save_softmax": True,
+        "num_kv_heads": 2,
+    },
+    "capped decode": {"q_lens": (1, 1), "causal": True, "scale_bmm1": 0.3, "softcap": 2.0},
 }
-ALIBI = {name for name in CASES if "alibi" in name}
-LACKS = {
-    "flash-attn2": {"chunk", "dv"},
-    "flash-attn3": ALIBI,
-    "flashinfer": {"right", "chunk", *ALIBI},
-}
-VARIANTS = [
-    *(
-        (library, suffix)
-        for library in ("flash-attn2", "flash-attn3")
-        for suffix in ("", "-varlen", "-paged")
+ALIBI = {"alibi", "causal alibi", "local alibi", "wide alibi"}
+APPEND = {"append", "rotary", "rotary decode"}
+SOFTCAP = {"scale", "capped decode"}
+WITHOUT_LSE = {"plain", "pages", "grouped"}
+BANDS = WITHOUT_LSE | {"causal", "empty", "left", "local", "causal window", "right", "decode"}
+FLASH2, FLASH3 = BANDS | SOFTCAP | ALIBI, BANDS | SOFTCAP | {"chunk", "dv"}
+TAKES = {
+    **dict.fromkeys(["flash-attn2", "flash-attn2-varlen"], FLASH2),
+    **dict.fromkeys(["flash-attn2-paged", "flash-attn2-kvcache"], FLASH2 | APPEND | {"append alibi"}),
+    **dict.fromkeys(["flash-attn3", "flash-attn3-varlen"], FLASH3),
+    **dict.fromkeys(["flash-attn3-paged", "flash-attn3-kvcache"], FLASH3 | APPEND),
+    **dict.fromkeys(
+        ["flash-attn4", "flash-attn4-varlen", "flash-attn4-paged"], BANDS | SOFTCAP | {"dv", "sinks"}
     ),
-    ("flashinfer", ""),
-    ("flashinfer", "-paged"),
-]
+    **dict.fromkeys(
+        ["flashinfer", "flashinfer-paged"], BANDS - {"right", "decode"} | SOFTCAP | {"dv", "tree"}
+    ),
+    "flashinfer-decode": {"decode", "capped decode"},
+    **dict.fromkeys(["torch-varlen", "torch-varlen-paged"], BANDS),
+    "xformers": WITHOUT_LSE | {"left", "local", "causal window", "right", "dv", "bias"},
+    "xformers-varlen": WITHOUT_LSE | {"local", "causal window", "dv"},
+    "xformers-paged": WITHOUT_LSE,
+}
 
 
-def case(name):
-    return FmhaArgs(**{"precision": "fp16_fp32", "seq_len": 9, "batch": 2, "num_head": 4} | CASES[name])
+def case(name, **others):
+    usual = {"precision": "fp16_fp32", "seq_len": 9, "batch": 2, "num_head": 4, "probe": "quick"}
+    return FmhaArgs(**usual | CASES[name] | others)
 
 
 @pytest.fixture
@@ -60,21 +91,73 @@ def on_standin(monkeypatch):
         return loaded
 
     monkeypatch.syspath_prepend(STANDINS)
-    names = [*LIBRARIES.values(), *(f"fmha_harness.adapters.{adapter}" for adapter in LIBRARIES)]
-    for name in names:
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    for name in imported():
+        monkeypatch.delitem(sys.modules, name)
     yield subject
-    for name in names:
-        sys.modules.pop(name, None)
+    for name in imported():
+        del sys.modules[name]
 
 
-@pytest.mark.parametrize(("library", "suffix"), VARIANTS)
-def test_every_convention_is_translated(on_standin, library, suffix):
-    subject = on_standin(library + suffix)
-    assert {name for name in CASES if subject.refusal(case(name))} == LACKS[library]
-    for name in CASES.keys() - LACKS[library]:
+def imported():
+    return [
+        name
+        for name in sys.modules
+        if name.partition(".")[0] in LIBRARIES or name.removeprefix("fmha_harness.adapters.") in ADAPTERS
+    ]
+
+
+@pytest.mark.parametrize("adapter", TAKES)
+def test_every_convention_is_translated(on_standin, monkeypatch, adapter):
+    if adapter.startswith("torch-varlen"):
+        varlen = pytest.importorskip("torch.nn.attention.varlen")
+        if "num_splits" not in inspect.signature(varlen.varlen_attn).parameters:
+            pytest.skip("the stand-in is for the operator of torch 2.13")
+        operator = importlib.import_module("varlen_operator").varlen_attn
+        monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", operator)
+    subject = on_standin(adapter)
+    assert {name for name in CASES if not subject.refusal(case(name))} == TAKES[adapter]
+    for name in sorted(TAKES[adapter]):
         answer = execute(subject, case(name).to_flags())
         assert answer.code == 0, (name, answer.stdout, answer.stderr)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "owner", "function", "parameter", "value"),
+    [
+        ("flash-attn2-kvcache", "flash_attn", "flash_attn_with_kvcache", "num_splits", 7),
+        ("flash-attn2-paged", "flash_attn", "flash_attn_with_kvcache", "num_splits", 7),
+        ("flash-attn3-kvcache", "flash_attn_interface", "flash_attn_with_kvcache", "num_splits", 7),
+        ("flash-attn3-paged", "flash_attn_interface", "flash_attn_with_kvcache", "num_splits", 7),
+        ("flash-attn4-paged", "flash_attn.cute", "flash_attn_varlen_func", "num_splits", 7),
+        ("flashinfer-decode", "flashinfer", "BatchDecodeWithPagedKVCacheWrapper", "use_tensor_cores", False),
+    ],
+)
+def test_a_varied_value_reaches_the_library(
+    on_standin, monkeypatch, adapter, owner, function, parameter, value
+):
+    standin = importlib.import_module(owner)
+    monkeypatch.setattr(standin, function, spy := Mock(wraps=getattr(standin, function)))
+    varied = case("capped decode", vary=((parameter, str(value)),))
+    assert execute(on_standin(adapter), varied.to_flags()).code == 0
+    assert {call.kwargs[parameter] for call in spy.call_args_list} == {value}
+
+
+@pytest.mark.parametrize(
+    ("fields", "refusing"),
+    [
+        ({"head_dim": 160}, {10}),
+        ({"head_dim": 256}, set()),
+        ({"head_dim": 20}, {8, 9, 10, 12}),
+        ({"backward": True}, {8, 12}),
+        ({"backward": True, "head_dim": 192, "head_dim_v": 128, "num_kv_heads": 2}, {8, 9, 12}),
+    ],
+)
+def test_flash_attn4_has_the_limits_of_its_gpu(on_standin, monkeypatch, fields, refusing):
+    subject = on_standin("flash-attn4")
+    for major in (8, 9, 10, 12):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda major=major: (major, 0))
+        assert bool(subject.refusal(case("plain", **fields))) == (major in refusing)
 
 
 def test_a_library_with_another_convention_fails(on_standin, monkeypatch):
@@ -140,6 +223,14 @@ def test_flex_knows_that_it_was_sent_to_the_cpu(project):
 
 def test_without_a_gpu_the_error_says_so(project, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(STANDINS))
-    result = project.cli("check", "flash-attn3-paged")
+    result = project.cli("check", "flash-attn4-paged")
     assert result.returncode == 2
     assert "the kernel needs cuda" in result.stderr
+
+
+@pytest.mark.parametrize(("adapter", "package"), [("flash-attn4", "flash-attn-4"), ("xformers", "xformers")])
+def test_a_missing_library_names_its_package(adapter, package):
+    if importlib.util.find_spec({"flash-attn4": "flash_attn"}.get(adapter, adapter)):
+        pytest.skip("it is installed")
+    with pytest.raises(SetupError, match=f"is missing; run `pip install .*{package}`"):
+        load(adapter, Path.cwd())

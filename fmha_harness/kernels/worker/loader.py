@@ -44,6 +44,8 @@ _FIXES = {
     # These are compiled against the installed torch, which an extra can't ask for.
     "flash_attn": "run `pip install flash-attn --no-build-isolation`",
     "flash_attn_interface": "build it from the `hopper` folder of the flash-attention repository",
+    "flash_attn.cute": "run `pip install --pre flash-attn-4`",
+    "xformers": "run `pip install xformers`",
 }
 
 

@@ -1,6 +1,6 @@
 """Stands in for flash-attn 3, with the parameters of its hopper/flash_attn_interface.py."""
 
-from plain_attention import flash, gather, split
+from plain_attention import cached, flash, split
 
 
 def flash_attn_func(
@@ -34,10 +34,12 @@ def flash_attn_with_kvcache(
     rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, sm_margin=0,
     return_softmax_lse=False,
 ):  # fmt: skip
-    assert max_seqlen_q is not None
-    qkv = (
-        split(q, cu_seqlens_q, max_seqlen_q),
-        *(gather(c, page_table, cache_seqlens) for c in (k_cache, v_cache)),
-    )
-    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=True)
+    if packed := cu_seqlens_q is not None:
+        assert max_seqlen_q is not None
+        q = split(q, cu_seqlens_q, max_seqlen_q)
+    if cu_seqlens_k_new is not None:
+        k, v = split(k, cu_seqlens_k_new), split(v, cu_seqlens_k_new)
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, causal or window_size != (-1, -1)
+    qkv = cached(q, (k_cache, v_cache), (k, v), page_table, cache_seqlens, *rotary)
+    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=packed)
     return (out, lse, None, None) if return_softmax_lse else out

@@ -15,9 +15,15 @@ class _Wrapper:
         assert q.dtype == plan["q_data_type"]
         assert q.shape[1:] == (plan["num_qo_heads"], plan["head_dim_qk"])
         assert vs[0].shape[1:] == (plan["num_kv_heads"], plan["head_dim_vo"] or plan["head_dim_qk"])
-        options = plan["sm_scale"], plan["causal"], (plan["window_left"], -1), plan["logits_soft_cap"] or 0
-        members = zip(split(q, plan["qo_indptr"]), ks, vs, strict=True)
-        outs, lses = zip(*(attend(*qkv, *options) for qkv in members), strict=True)
+        qs, biases, causal = split(q, plan["qo_indptr"]), [None] * len(ks), plan["causal"]
+        if plan["custom_mask"] is not None:
+            shapes = [(len(q), len(k)) for q, k in zip(qs, ks, strict=True)]
+            masks = plan["custom_mask"].split([math.prod(shape) for shape in shapes])
+            biases = [mask.view(shape).double().log() for mask, shape in zip(masks, shapes, strict=True)]
+            causal = False
+        options = plan["sm_scale"], causal, (plan["window_left"], -1), plan["logits_soft_cap"] or 0
+        members = zip(qs, ks, vs, biases, strict=True)
+        outs, lses = zip(*(attend(*qkv, *options, bias=bias) for *qkv, bias in members), strict=True)
         return (torch.cat(outs), torch.cat(lses, 1).T / math.log(2)) if return_lse else torch.cat(outs)
 
 
@@ -51,3 +57,21 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         lengths = (pages - 1).clamp(min=0) * plan["page_size"] + last
         table = split(plan["paged_kv_indices"], plan["paged_kv_indptr"])
         return self._run(q, *(gather(pool, table, lengths) for pool in paged_kv_cache), return_lse)
+
+
+class BatchDecodeWithPagedKVCacheWrapper:
+    def __init__(self, float_workspace_buffer, kv_layout="NHD", use_cuda_graph=False, use_tensor_cores=False):
+        self.prefill = BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout)
+        self.use_tensor_cores, self.run = use_tensor_cores, self.prefill.run
+
+    def plan(
+        self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, *,
+        pos_encoding_mode="NONE", window_left=-1, window_right=0, logits_soft_cap=None,
+        q_data_type=torch.float16, kv_data_type=None, o_data_type=None, data_type=None, sm_scale=None,
+    ):  # fmt: skip
+        assert self.use_tensor_cores or num_qo_heads // num_kv_heads in (1, 2, 3, 4, 6, 8, 16)
+        self.prefill.plan(
+            torch.arange(len(indptr), dtype=torch.int32), indptr, indices, last_page_len, num_qo_heads,
+            num_kv_heads, head_dim, page_size, sm_scale=sm_scale, window_left=window_left,
+            logits_soft_cap=logits_soft_cap, q_data_type=q_data_type,
+        )  # fmt: skip

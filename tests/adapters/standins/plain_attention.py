@@ -5,7 +5,7 @@ import math
 import torch
 
 
-def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, longest=0):
+def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, longest=0, bias=None, sinks=None):
     """One sequence, as [tokens, heads, dim]. A side of -1 is open. The LSE is [heads, tokens]."""
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
@@ -23,9 +23,12 @@ def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, longes
     hidden = ((left >= 0) & (key < position - left)) | ((right >= 0) & (key > position + right))
     if chunk:
         hidden |= key // chunk != position // chunk
-    scores = scores.masked_fill(hidden, -math.inf)
-    out = torch.einsum("hqk,khd->qhd", scores.softmax(-1).masked_fill(hidden, 0), v)
-    return out.to(q.dtype), scores.logsumexp(-1).float()
+    scores = (scores if bias is None else scores + bias).masked_fill(hidden, -math.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = lse.logaddexp(sinks.double()[:, None])
+    weights = (scores - lse[..., None]).exp().masked_fill(scores == -math.inf, 0)
+    return torch.einsum("hqk,khd->qhd", weights, v).to(q.dtype), lse.float()
 
 
 def split(packed, starts, longest=None):
@@ -40,9 +43,43 @@ def gather(pool, table, lengths):
     return [pool[pages.long()].flatten(0, 1)[:length] for pages, length in zip(table, lengths, strict=True)]
 
 
-def flash(qs, ks, vs, *options, packed):
-    """A batch, with flash-attn's LSE: +inf for a row that sees nothing."""
+def cached(qs, caches, news, table, lengths, cos, sin, interleaved, moves):
+    """Rotate, append and gather, as flash-attn does. Unless it `moves`, all queries are at one place."""
+    table = torch.arange(len(lengths), dtype=torch.int32)[:, None] if table is None else table
+    size, qs = caches[0].shape[1], list(qs)
+    if news[0] is None:
+        assert cos is None
+        return qs, *(gather(cache, table, lengths) for cache in caches)
+    for b, (k, v) in enumerate(zip(*news, strict=True)):
+        at = lengths[b] + torch.arange(len(k))
+        if cos is not None:
+            assert cos.dtype == sin.dtype == k.dtype
+            assert cos.shape[1] % 8 == 0
+            assert len(cos) >= table.shape[1] * size
+            q_at = at if moves else at[:1]
+            qs[b], k = (
+                rotate(qs[b], cos[q_at], sin[q_at], interleaved),
+                rotate(k, cos[at], sin[at], interleaved),
+            )
+        for cache, new in zip(caches, (k, v), strict=True):
+            cache[table[b, at // size].long(), at % size] = new
+    lengths = lengths + lengths.new_tensor([len(k) for k in news[0]])
+    return qs, *(gather(cache, table, lengths) for cache in caches)
+
+
+def rotate(x, cos, sin, interleaved):
+    first = torch.arange(cos.shape[1]) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else cos.shape[1])
+    turned = torch.complex(x[..., first].float(), x[..., second].float())
+    turned = turned * torch.complex(cos.float(), sin.float())[:, None]
+    x = x.clone()
+    x[..., first], x[..., second] = turned.real.to(x.dtype), turned.imag.to(x.dtype)
+    return x
+
+
+def flash(qs, ks, vs, *options, packed, sinks=None, empty=math.inf):
+    """A batch, with flash-attn's LSE: before version 4, +inf for a row that sees nothing."""
     members, longest = zip(qs, ks, vs, strict=True), max(map(len, ks))
-    outs, lses = zip(*(attend(*qkv, *options, longest=longest) for qkv in members), strict=True)
+    outs, lses = zip(*(attend(*qkv, *options, longest=longest, sinks=sinks) for qkv in members), strict=True)
     out, lse = (torch.cat(outs), torch.cat(lses, 1)) if packed else (torch.stack(outs), torch.stack(lses))
-    return out, lse.masked_fill(lse == -math.inf, math.inf)
+    return out, lse.masked_fill(lse == -math.inf, empty)

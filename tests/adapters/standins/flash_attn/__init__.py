@@ -1,6 +1,6 @@
 """Stands in for flash-attn 2, with the parameters of its flash_attn_interface.py."""
 
-from plain_attention import flash, gather, split
+from plain_attention import cached, flash, split
 
 
 def flash_attn_func(
@@ -30,7 +30,8 @@ def flash_attn_with_kvcache(
     window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0,
     return_softmax_lse=False,
 ):  # fmt: skip
-    assert k_cache.shape[1] % 256 == 0
-    kv = (gather(cache, block_table, cache_seqlens) for cache in (k_cache, v_cache))
-    out, lse = flash(q, *kv, softmax_scale, causal, window_size, softcap, alibi_slopes, packed=False)
+    assert block_table is None or k_cache.shape[1] % 256 == 0
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, causal or window_size != (-1, -1)
+    qkv = cached(q, (k_cache, v_cache), (k, v), block_table, cache_seqlens, *rotary)
+    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, alibi_slopes, packed=False)
     return (out, lse) if return_softmax_lse else out
