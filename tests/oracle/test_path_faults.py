@@ -1,8 +1,12 @@
 """Each one-path fault is real, and is its dispatcher's alone. Whether a tier finds it is tested elsewhere."""
 
 import pytest
+import zoo_paths
+import zoo_paths_unseen
 from in_process import failures
-from zoo_paths import CORRECT, FAULTS
+from zoo_paths import CORRECT
+
+FAULTS = zoo_paths.FAULTS | zoo_paths_unseen.FAULTS
 
 
 @pytest.mark.parametrize("name", FAULTS)
