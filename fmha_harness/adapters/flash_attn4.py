@@ -3,7 +3,6 @@
 Its `score_mod` and `mask_mod` are CuTe functions, for which the contract's torch functions can't stand.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(name="flash_attn.cute") from None
 
 _HOPPER, _BLACKWELL = (9,), (10, 11)
+_ALLOWS = ("approximate_tanh",)
+"""Its softcap uses the hardware's tanh."""
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -49,11 +50,7 @@ def _paged_refusal(case: FmhaArgs) -> str | None:
     return _refusal(case)
 
 
-# Its softcap uses the hardware's tanh.
-_declared = partial(kernel, devices="cuda", compiles=True, allows=("approximate_tanh",), refuses=_refusal)
-
-
-@_declared(layout="bshd")
+@kernel(devices="cuda", compiles=True, allows=_ALLOWS, layout="bshd", refuses=_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -69,7 +66,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@_declared()
+@kernel(devices="cuda", compiles=True, allows=_ALLOWS, refuses=_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -96,7 +93,14 @@ def varlen(
     return (out, lse) if return_lse else out
 
 
-@_declared(differentiable=False, vary={"num_splits": (1, 0, 2, 7)}, refuses=_paged_refusal)
+@kernel(
+    devices="cuda",
+    compiles=True,
+    allows=_ALLOWS,
+    differentiable=False,
+    vary={"num_splits": (1, 0, 2, 7)},
+    refuses=_paged_refusal,
+)
 def paged(
     q: Tensor,
     k: Tensor,

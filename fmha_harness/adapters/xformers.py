@@ -3,7 +3,6 @@
 The LSE is left out, since its shape and padding depend on that back end.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -58,10 +57,7 @@ def _paged_refusal(case: FmhaArgs) -> str | None:
 
 
 # Its back ends differ in what an empty row holds, and add dQ up with atomics.
-_declared = partial(kernel, devices="cuda", empty_rows="undefined", deterministic_backward=False)
-
-
-@_declared(layout="bshd", refuses=_refusal)
+@kernel(devices="cuda", empty_rows="undefined", deterministic_backward=False, layout="bshd", refuses=_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -81,7 +77,7 @@ def attention(
     return _attend(q, k, v, bias, scale, dropout_p)
 
 
-@_declared(refuses=_packed_refusal)
+@kernel(devices="cuda", empty_rows="undefined", deterministic_backward=False, refuses=_packed_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -103,7 +99,13 @@ def varlen(
     return _attend(q[None], k[None], v[None], mask, scale, dropout_p)[0]
 
 
-@_declared(page_sizes=(256, 512), differentiable=False, refuses=_paged_refusal)
+@kernel(
+    devices="cuda",
+    empty_rows="undefined",
+    page_sizes=(256, 512),
+    differentiable=False,
+    refuses=_paged_refusal,
+)
 def paged(
     q: Tensor,
     k: Tensor,
