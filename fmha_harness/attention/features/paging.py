@@ -98,7 +98,7 @@ class Paging(Feature):
         )
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        sizes = claims.page_sizes or (16, 1, 64, 256, 48, 1024, *(2, 8, 32, 128, 512) * wide)
+        sizes = claims.page_sizes or (16, 1, 64, 256, 48, 1024, *(2, 7, 8, 32, 96, 128, 200, 384, 512) * wide)
         return [{"layout": "paged_kv", "tokens_per_block": size} for size in sizes]
 
     def cache(self, call: Call) -> Cache:
