@@ -123,7 +123,7 @@ def test_the_readme_works_on_an_installed_package(tmp_path, monkeypatch, source)
     else:
         commit = "git -c user.name=test -c user.email=test@example.com commit -qm all"
         reader.sh(f"cd copy; git init -q; git add .; {commit}")
-        package = f"git+file://{copy}"
+        package = f"git+file://localhost{copy}"  # beside an extra, older pip insists on a host
         with_torch = f"fmha-harness[torch] @ {package}"
     reader.sh(f"pip install -q {package}")
     assert "bin/fmha.exe" in reader.sh("fmha-harness init bare; cd bare; pytest -m debug --dry-run")
