@@ -162,6 +162,8 @@ class Drawer:
         """Each size in turn takes any value still affordable, so a few are large and the rest small."""
         draw, ladders = self._draw, self._ladders[regime]
         spread = draw.choice(_SPREADS) if regime.spread is None else regime.spread
+        if regime.tiles and draw.random() < 0.5:  # a scheduler has least to do with an even batch
+            spread = Spread.RAGGED
         if lacks(spread, self.space.claims):
             spread = Spread.EVEN
         sketch = self.space.anchors[regime] | {axis: ladders[axis][0] for axis in SIZES} | pinned
@@ -171,7 +173,9 @@ class Drawer:
         free = [
             axis for axis in SIZES if axis not in pinned and (axis != "queries" or regime.cached is not False)
         ]
-        for axis in draw.choices(("batch", "heads", "queries"), (5, 5, 1), k=40) if regime.tiles else ():
+        if regime.tiles and spread and "queries" in free:
+            sketch |= {"queries": _above(ladders["queries"], 128), "batch": _above(ladders["batch"], 2)}
+        for axis in draw.choices(("batch", "heads", "queries"), (3, 3, 2), k=40) if regime.tiles else ():
             if axis in free and not regime.has_sizes(sketch):
                 sketch[axis] = _doubled(ladders[axis], sketch[axis])
         allowance += cost(sketch, all_rows=all_rows)
