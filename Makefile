@@ -76,6 +76,8 @@ $(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.tx
 touch $@
 endef
 
+include field/field.mk
+
 $(ENVS)/adapters/installed: .venv/installed
 	$(call environment,--editable '.[$(ADAPTER_EXTRAS)]')
 

@@ -12,7 +12,7 @@ FIELD := mlx openvino onnxruntime onnxruntime-old vllm sglang
 field: $(FIELD:%=$(ENVS)/field-%/installed) ## Check production kernels, and rewrite docs/field.md's tables
 	$(BIN)/python field/trial.py --write
 
-field-quick: $(ENVS)/field-mlx/installed ## The part of that trial that CI runs
+field-quick: $(ENVS)/field-mlx/installed ## Only MLX
 	$(BIN)/python field/trial.py mlx
 
 $(ENVS)/field-%/installed: .venv/installed field/field.mk
