@@ -165,6 +165,6 @@ def _middles(low: int, high: int, line: _Line) -> Iterator[int]:
                 mark for bit in range(high.bit_length() + 1) if low < (mark := (1 << bit) + beside) < high
             ]
             yield from marks[len(marks) // 2 :][:1]
-        yield from (size for size in ((low + high) // 2 | 1, low + 1) if size < high)
+        yield from (size for size in ((low + high) // 2 | 1, low + 1) if low < size < high)
     between = line.ladder[bisect_right(line.ladder, low) : bisect_left(line.ladder, high)]
     yield from between[len(between) // 2 :][:1]

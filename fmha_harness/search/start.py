@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, cycle, takewhile, zip_longest
+from itertools import chain, cycle, zip_longest
 from typing import Protocol
 
 from fmha_harness.attention.claims import Claims
@@ -176,4 +176,5 @@ class _Timed:
 
 
 def _until(deadline: float, rounds: Iterator[list[FmhaArgs]]) -> Iterator[list[FmhaArgs]]:
-    return takewhile(lambda _: time.monotonic() < deadline, rounds)
+    while time.monotonic() < deadline and (cases := next(rounds, None)) is not None:
+        yield cases
