@@ -29,7 +29,7 @@ class Table:
         self._spellings = list(self.spellings.values())
         self._is_other = [name not in always for name in self.spellings]
         self._defaults = list(self.defaults.values())
-        self._on_by_default = [field.place for field in fields if field.default is True]
+        self._spelt_by_default = [f.place for f in fields if f.default and f.name not in always]
         self._bare = {
             flag: (name, value)
             for name, spelling in self.spellings.items()
@@ -74,7 +74,7 @@ class Table:
         flags: list[str] = []
         for index, spelling in self._always:
             flags += spelling.render(values[index])
-        for index in sorted({*self._set(values), *self._on_by_default}):
+        for index in sorted({*self._set(values), *self._spelt_by_default}):
             flags += self._spellings[index].render(values[index])
         return flags
 

@@ -23,7 +23,7 @@ def test_plan_shows_recipes_against_devices(project):
         sweep = f"tests/sweeps/test_recipes.py::test_{recipe}"
         return {name for name, gpu in gpus.items() if gpu["sweeps"][sweep]["run"]}
 
-    assert running(MX) == {"sm100", "sm103"}
+    assert running(MX) == {"sm100", "sm103", "sm107", "sm110"}
     assert running(BLOCK) == running(MX) | {"sm90", "sm120", "sm121"}
     assert running(TENSOR) == running(BLOCK) | {"sm89", "Gaudi 2", "Gaudi 3", "Inferentia2", "Trainium"}
     assert running("hif8") == {"Ascend"}
