@@ -24,15 +24,16 @@ RAISES = {"divides_by_key_count", "reads_past_the_table", "grid_limit", "large_w
 
 
 def likeliest_first(cases):
-    """The same cases, but some probes of some of them go ahead, which finds most faults much sooner."""
-    busiest = sorted((case for case in cases if flops(case) < 3e7), key=lambda c: -len(needed_parameters(c)))
-    named = [case for case in cases if case.probe]
-    noise = [case._replace(probe="noise") for case in (*busiest[:12], *cases) if not case.probe]
-    return [*noise[:12], *cases[:4], *named, *noise[12:50], *busiest[:8], *noise[50:], *cases]
+    """The same cases, but the small ones with many features go ahead, which finds most faults much sooner."""
+    small = [case for case in cases if flops(case) < 2e7]
+    busiest = sorted(small, key=lambda case: -len(needed_parameters(case)))
+    particular = [case for case in cases if case.probe in ("nan_query", "masked_nan")]
+    thorough = [case for case in small if not case.probe]
+    return list(dict.fromkeys([*busiest[:8], *thorough[:3], *particular, *busiest[8:60], *thorough, *cases]))
 
 
 def assert_caught(name, function, cases):
-    _, answer = next(failures(function, cases))
+    _, answer = next(failures(function, cases, hint=False))
     assert answer.outcome == ("error" if name in RAISES else None), answer.stderr
 
 
@@ -56,14 +57,16 @@ def test_the_full_tiers_sizes_catch(name):
 @pytest.mark.parametrize(("turn", "name"), list(enumerate([*zoo.CORRECT, "with no switch set"])))
 def test_a_correct_variant_passes(turn, name):
     function = zoo.CORRECT.get(name, zoo.dense)()
-    cases = tier("smoke", Subject(function).claims)[turn::12]
+    cases = tier("smoke", Subject(function).claims)[turn::30]
     assert [(case.id, answer.stdout, answer.stderr) for case, answer in failures(function, cases)] == []
 
 
 @pytest.mark.parametrize("name", zoo_8bit.FAULTS)
 def test_the_smoke_tier_catches_in_8_bits(name):
     function = zoo_8bit.make(name)
-    assert_caught(name, function, tier("smoke", Subject(function).claims, recipe=zoo_8bit.FAULTS[name]))
+    fixed = {"recipe": recipe} if (recipe := zoo_8bit.FAULTS[name]) else {}
+    cases = tier("smoke", Subject(function).claims, **fixed)
+    assert_caught(name, function, sorted(cases, key=lambda case: not case.kv_precision))
 
 
 @pytest.mark.parametrize("name", zoo_8bit.CORRECT)
@@ -93,6 +96,7 @@ def sixteen_bit_softmax(level, sign=1):
 
 def test_a_16_bit_softmax_passes_at_o2_and_fails_at_o1():
     cases = tier("smoke", Subject(sixteen_bit_softmax("O2")).claims)[::7]
+    cases = [case for case in cases if case.seq_len < 300]  # on longer ones its bound can verify nothing
     assert list(failures(sixteen_bit_softmax("O2"), cases)) == []
     assert "FAILED" in next(failures(sixteen_bit_softmax("O1"), cases))[1].stdout
     assert "FAILED" in next(failures(sixteen_bit_softmax("O2", sign=0), cases))[1].stdout

@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
+import zoo_paths
+import zoo_paths_unseen
 from in_process import failures, tier_of
 from zoo_bases import BASES, Shape
-from zoo_paths import FAULTS
 
 from fmha_harness.cases.geometry import flops, query_length, sequence_groups
 from fmha_harness.contract.limits import needed_parameters
 
+FAULTS = zoo_paths.FAULTS | zoo_paths_unseen.FAULTS
 _UNTOUCHED = object()
 
 
