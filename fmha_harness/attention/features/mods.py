@@ -142,7 +142,7 @@ class _Mod(Feature):
 
 def _field(place: int, name: str, variants: Sequence[Callable[..., Tensor]]) -> Field:
     flags = {v.__name__: f"-x-{name}-{v.__name__}".replace("_", "-") for v in variants}
-    return Field(place, name, Choice(f"{name}_", **flags))
+    return Field(place, name, Choice(name.replace("_", "") + "_", **flags))
 
 
 class ScoreMod(_Mod):
