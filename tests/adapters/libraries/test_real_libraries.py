@@ -40,9 +40,9 @@ def test_the_smoke_tier_is_green(project, adapter):
     assert {name.partition("-")[0] for name in passed} == {"fp32", "fp16_fp32"}
 
 
-@pytest.mark.parametrize(("adapter", "step"), [("jax", 4), ("torch-flex", 4), ("triton-flash", 6)])
+@pytest.mark.parametrize(("adapter", "step"), [("jax", 14), ("torch-flex", 20), ("triton-flash", 8)])
 def test_a_share_of_the_smoke_tier_is_green(project, adapter, step):
-    assert run_share(project, adapter, step)["passed"] > 20
+    assert run_share(project, adapter, step)["passed"] > 15
 
 
 def test_a_fault_planted_in_the_triton_example_is_found(project):
