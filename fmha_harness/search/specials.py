@@ -13,6 +13,8 @@ SMOKE: list[Setting] = [
     # Long sums, which show a narrow accumulator.
     lengths(2, 16400) | heads(1) | dims(16),
     lengths(300, 300) | heads(1) | dims(32),
+    # A decode that is long, batched and grouped at once, which a drawn case of this tier can rarely afford.
+    lengths(1, 8300, 2) | heads(8, 2) | dims(16) | _QUICK,
     # Below and above the width of a vector.
     *(lengths(s, s) | {"probe": "nan_query"} for s in (3, 130)),
     lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)},

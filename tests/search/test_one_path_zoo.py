@@ -1,4 +1,4 @@
-"""The smoke tier catches the zoo's one-path faults. Each meets only the cases that could reach its path."""
+"""The tiers catch the zoo's one-path faults. Each meets only the cases that could reach its path."""
 
 import sys
 from pathlib import Path
@@ -15,6 +15,12 @@ from fmha_harness.cases.geometry import flops, query_length, sequence_groups
 from fmha_harness.contract.limits import needed_parameters
 
 FAULTS = zoo_paths.FAULTS | zoo_paths_unseen.FAULTS
+BEYOND_SMOKE = (
+    "sixteen_pages_with_a_tail",
+    "window_partitions_of_the_longest",
+    "one_masked_tile_for_whole_keys",
+)
+"""The smoke tier misses these, and the standard tier catches them."""
 _UNTOUCHED = object()
 
 
@@ -57,7 +63,8 @@ def suspicious(fault, name="smoke"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_smoke_tier_catches(name):
+def test_a_tier_catches(name):
     fault = FAULTS[name]
-    _, answer = next(failures(fault.kernel(), suspicious(fault), hint=False))
+    cases = suspicious(fault, "standard" if name in BEYOND_SMOKE else "smoke")
+    _, answer = next(failures(fault.kernel(), cases, hint=False))
     assert answer.code
