@@ -67,7 +67,8 @@ def test_a_pair_of_calls_differs_in_each_feature_alone():
         changed = {
             name for name, one, other in zip(later._fields, earlier, later, strict=True) if one != other
         }
-        differences.add(frozenset(changed - {"probe", "after"}))
+        follow = {"q_lens", "kv_lens"} if "batch" in changed else set()  # a ragged batch lists its members
+        differences.add(frozenset(changed - {"probe", "after"} - follow))
     alone = [(), ("causal",), ("softcap",), ("scale_bmm1",), ("precision",), ("batch",)]
     assert differences >= set(map(frozenset, alone))
 
