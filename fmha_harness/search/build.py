@@ -11,6 +11,7 @@ from random import Random
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.geometry import sequence_groups
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
 from fmha_harness.search import specials
@@ -115,7 +116,9 @@ class Builder:
         sequences = list(pairs(drawer, draw, stage.pairs)) if self._oracle else []
         particular = [] if self._model else list(self._specials(space, space.plain, stage))
         others = [case for turn in zip_longest(thorough, sequences, particular) for case in turn if case]
-        return list(dict.fromkeys([*opening, *_woven(list(self.sketches), others), *space.refused.values()]))
+        cases = dict.fromkeys([*opening, *_woven(list(self.sketches), others), *space.refused.values()])
+        # Fitting a case without keys to a kernel for self-attention leaves no output to compare.
+        return [case for case in cases if any(group.queries for group in sequence_groups(case))]
 
     def _opening(self, drawer: Drawer, plain: Sketch) -> Iterator[FmhaArgs]:
         """With every probe: the plainest case, each precision, and each feature alone."""

@@ -73,6 +73,15 @@ def test_a_pair_of_calls_differs_in_each_feature_alone():
     assert differences >= set(map(frozenset, alone))
 
 
+def test_a_kernel_for_self_attention_gets_no_case_without_a_query():
+    def refuses(case):
+        return None if all(group.queries == group.keys for group in sequence_groups(case)) else "only squares"
+
+    assert all(
+        any(group.queries for group in sequence_groups(case)) for case in tier("smoke", DENSE, 0, refuses)
+    )
+
+
 def test_a_kernel_that_compiles_gets_few_variants():
     fields = ("precision", "head_dim", "num_head", "num_kv_heads", "scale_bmm1", "softcap")
     cases = tier("smoke", replace(DENSE, compiles=True))
