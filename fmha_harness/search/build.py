@@ -167,7 +167,10 @@ class Builder:
             setting = {"seq_len_q": None} | setting
             if not self._oracle and setting.get("probe") in ("quick", "noise"):
                 setting = setting | {"probe": None}
-            forms = [setting | {name: own[name] for name in fields} for fields in _YIELDED]
+            # A few queries on many keys must not grow into self-attention of that length.
+            is_long = setting.get("seq_len", 0) > stage.reach.queries
+            yielded = [fields for fields in _YIELDED if not (is_long and "seq_len_q" in fields)]
+            forms = [setting | {name: own[name] for name in fields} for fields in yielded]
             if taken := next((form for form in forms if not space.refusal(plain, **form)), None):
                 yield space.case(plain, **taken)
             elif (reason := space.refusal(plain, **setting)) and "no parameter" not in reason:

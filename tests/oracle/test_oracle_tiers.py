@@ -73,13 +73,14 @@ def test_a_pair_of_calls_differs_in_each_feature_alone():
     assert differences >= set(map(frozenset, alone))
 
 
-def test_a_kernel_for_self_attention_gets_no_case_without_a_query():
+def test_a_kernel_for_self_attention_gets_neither_empty_nor_huge_squares():
     def refuses(case):
         return None if all(group.queries == group.keys for group in sequence_groups(case)) else "only squares"
 
-    assert all(
-        any(group.queries for group in sequence_groups(case)) for case in tier("smoke", DENSE, 0, refuses)
-    )
+    longest = [
+        max(group.queries for group in sequence_groups(case)) for case in tier("smoke", DENSE, 0, refuses)
+    ]
+    assert 0 < min(longest) < max(longest) < 4096
 
 
 def test_a_kernel_that_compiles_gets_few_variants():
