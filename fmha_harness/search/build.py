@@ -168,8 +168,8 @@ class Builder:
             if not self._oracle and setting.get("probe") in ("quick", "noise"):
                 setting = setting | {"probe": None}
             # A few queries on many keys must not grow into self-attention of that length.
-            is_long = setting.get("seq_len", 0) > stage.reach.queries
-            yielded = [fields for fields in _YIELDED if not (is_long and "seq_len_q" in fields)]
+            would_grow = own["seq_len_q"] is None and setting.get("seq_len", 0) > stage.reach.queries
+            yielded = [fields for fields in _YIELDED if not (would_grow and "seq_len_q" in fields)]
             forms = [setting | {name: own[name] for name in fields} for fields in yielded]
             if taken := next((form for form in forms if not space.refusal(plain, **form)), None):
                 yield space.case(plain, **taken)
