@@ -35,7 +35,7 @@ The allowances' terms are in attention/allowances.py.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,26 +89,26 @@ def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements
         drift = drift + arithmetic.weight_roundoff
     if inputs.worst:
         noise = over_values(block.dropped(errors.weights), block.v, torch.abs_)
-        noise += size * denominator
+        with_size = denominator
     else:
         squares = errors.weights.square_()
-        variance = over_values(block.dropped(block.dropped(squares)), block.v, torch.square)
-        variance += size.square() * squares.sum(-1, keepdim=True)
+        variance = over_values(block.dropped(block.dropped(squares)), block.v, Tensor.square_)
+        variance.addcmul_(size.square(), squares.sum(-1, keepdim=True))
         # Equal weights all round the same way, and so do all that underflow.
-        level = block.v.sum(2, dtype=torch.float32).abs()[:, :, None, None] / max(block.v.shape[2], 1)
-        noise = spread(elements) * variance.sqrt() + size * arithmetic.weight_roundoff
-        noise += errors.underflow * (size + level)
-    noise += size * drift
+        level = block.v.sum(2, dtype=torch.float32).abs_()[:, :, None, None] / max(block.v.shape[2], 1)
+        noise = variance.sqrt_().mul_(spread(elements)).addcmul_(errors.underflow, level.double())
+        with_size = errors.underflow + arithmetic.weight_roundoff
+    noise.addcmul_(size, with_size + drift)
     if arithmetic.partials:
         noise += (
             _of_partials(block, elements, worst=inputs.worst) * arithmetic.partials + arithmetic.output.tiny
         )
     if arithmetic.decoding:
         noise += arithmetic.output.tiny  # a decoded value may underflow
-    rounding = HEADROOM * ((size + noise) * arithmetic.output.roundoff).clamp(min=arithmetic.output.tiny)
+    rounding = size.add_(noise).mul_(arithmetic.output.roundoff).clamp_(min=arithmetic.output.tiny)
     lse = errors.summed + errors.drift + errors.underflow + arithmetic.weight_roundoff
     return Bound(
-        (noise + rounding) * block.visible.any(-1, keepdim=True),
+        noise.add_(rounding, alpha=HEADROOM).mul_(block.keys_seen.sign()),
         lse,
         drift + 2 * errors.underflow,
         denominator,
@@ -120,7 +120,7 @@ def _of_partials(block: Block, elements: int, *, worst: bool) -> Tensor:
     weights = block.dropped(block.weights)
     if worst:
         return over_values(weights, block.v, torch.abs_).mul_(HEADROOM)
-    scatter = over_values(weights.square(), block.v, torch.square).sqrt_()
+    scatter = over_values(weights.square(), block.v, Tensor.square_).sqrt_()
     return scatter.mul_(spread(elements)).add_(block.out.abs(), alpha=HEADROOM)
 
 
@@ -132,31 +132,30 @@ def weight_errors(
     score, common, reach = score_errors(problem, inputs, batch, block, elements)
 
     # Only differences of scores matter. Measured from a key that has most of the weight, its own is zero.
-    leading = score * (p > 0.5)
+    leading = p.round().float().mul_(score)
     lead = leading.sum(-1, keepdim=True)
     score = score.sub_(leading, alpha=2).add_(lead)
-    relative = score.mul_(2 * reach).clamp_(max=60).expm1_().mul_(0.5)  # covers renormalising as well
-    absolute = relative.mul_(p)
-    summed = absolute.sum(-1, keepdim=True) + common + reach * lead
+    # Half of expm1 of twice the error covers renormalising as well. In float64, exp - 1 will do, and is faster.
+    doubled = score.mul_(2 * reach).clamp_(max=60).double().exp_().sub_(1).mul_(p)
+    summed = (reach * lead + common).double().add_(doubled.sum(-1, keepdim=True), alpha=0.5)
 
-    steps = block.visible.sum(-1, keepdim=True).double() / (NARROW_STEP if arithmetic.narrow else 1)
+    steps = block.keys_seen / NARROW_STEP if arithmetic.narrow else block.keys_seen
     u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
     summing = u_sum * (4 + steps.sqrt()) * (spread(elements) if worst else 1)
     underflow = underflow_errors(arithmetic, block)
-    if not worst:
-        absolute /= reach
+    absolute = doubled.div_(2 if worst else 2 * reach.double())
     absolute.addcmul_(p, summing + arithmetic.weight_roundoff).add_(underflow)
-    drift = u_sum * steps / 2 + 4 * arithmetic.softmax.roundoff * (_lse_size(block) + 2)
+    drift = (block.lse_size + 2).mul_(4 * arithmetic.softmax.roundoff).add_(steps, alpha=u_sum / 2)
     return WeightErrors(absolute, underflow.sum(-1, keepdim=True), summed, drift)
 
 
 def underflow_errors(arithmetic: Arithmetic, block: Block) -> Tensor:
     """Each weight's absolute error beyond the roundoff, where it is small for its format."""
     p, format = block.weights, arithmetic.weights
-    unit = p.new_tensor(1 / (arithmetic.normalised_scale or 1))  # the weight that the format stores as 1
+    unit: Any = 1 / (arithmetic.normalised_scale or 1)  # the weight that the format stores as 1
     if arithmetic.weight_scale and not arithmetic.normalised_scale and p.shape[-1]:
         unit = p.amax(-1, keepdim=True).maximum(block.extra_weight) / arithmetic.weight_scale
-    error = p.minimum(format.tiny * unit).mul_(p < format.tiny / format.roundoff * unit)
+    error = p.clamp(max=format.tiny * unit).mul_(p.clone().lt_(format.tiny / format.roundoff * unit))
     for below, more in format.tapers:
         error.addcmul_(p, p < below * unit, value=more)
     return error.mul_(HEADROOM)
@@ -166,35 +165,35 @@ def score_errors(
     problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The half-width of each score's own error; the error that all scores of a row share; and each row's
-    factor from a half-width to the largest error."""
+    factor from a half-width to the largest error. fp32 has the range for these, and digits to spare."""
     arithmetic, u_q = problem.arithmetic, inputs.q_roundoff + inputs.operands
-    terms = (block.q != 0).sum(-1, keepdim=True).double()
-    reach = terms.sqrt().clamp(1, spread(elements))
-    q_size = (block.q * problem.scale).abs_().clamp_(min=arithmetic.query.tiny / u_q) * (block.q != 0)
-    shift = q_size.new_zeros(problem.d) if batch.k_shift is None else batch.k_shift.double()
-    common = u_q * (q_size @ shift.abs())[..., None]
-    size = against_keys(q_size.square_(), block.k, lambda k: k.sub_(shift).square_()).sqrt_()
+    q_size = block.q.float().abs_()
+    used = q_size.sign()
+    root_of_terms = used.sum(-1, keepdim=True).sqrt_()
+    reach = root_of_terms.clamp(1, spread(elements))
+    q_size.mul_(abs(problem.scale)).clamp_(min=arithmetic.query.tiny / u_q).mul_(used)
+    if batch.k_shift is None:
+        common, squared = torch.zeros_like(reach), Tensor.square_
+    else:
+        shift = batch.k_shift.float()
+        common, squared = u_q * (q_size @ shift.abs())[..., None], lambda k: k.sub_(shift).square_()
+    size = against_keys(q_size.square_(), block.k, squared).sqrt_()
 
-    steps = terms if arithmetic.accumulator is FP32 else terms / NARROW_STEP
-    u_dot = arithmetic.accumulator.roundoff * (2 + steps.sqrt())
+    step = 1 if arithmetic.accumulator is FP32 else NARROW_STEP
+    u_dot = root_of_terms.div_(math.sqrt(step)).add_(2).mul_(arithmetic.accumulator.roundoff)
     u_raw = u_dot
     if arithmetic.scores:  # before the scale and after it. Equal scores stay equal.
         differ = size.sum(-1, keepdim=True) > 0
         u_raw = u_dot + 2 * arithmetic.scores * differ
         common = common + 2 * arithmetic.scores * block.raw[..., :1].abs().sum(-1, keepdim=True) * ~differ
-    own = size.mul_(u_q + u_dot).addcmul_(block.raw.abs(), u_raw)
-    error = ScoreError(own, common, reach, 2 * _lse_size(block) + 4, HEADROOM * arithmetic.tanh)
+    score_size = block.raw.float().abs_()
+    own = size.mul_(u_q + u_dot).addcmul_(score_size, u_raw)
+    error = ScoreError(own, common, reach, 2 * block.lse_size + 4, HEADROOM * arithmetic.tanh)
     for feature, before, after in block.steps:
         feature.widen(error, before, block.tile)
+        score_size = after.float().abs_()
         if arithmetic.scores and arithmetic.output.bits == 16:
-            error.own.add_(after.abs(), alpha=3 * arithmetic.scores)
+            error.own.add_(score_size, alpha=3 * arithmetic.scores)
     u_softmax = arithmetic.softmax.roundoff
-    return (
-        error.own.add_(block.scores.abs(), alpha=2 * u_softmax).add_(u_softmax * error.size),
-        error.common,
-        reach,
-    )
-
-
-def _lse_size(block: Block) -> Tensor:
-    return block.lse.nan_to_num(neginf=0.0).abs()
+    own = error.own.float().add_(score_size, alpha=2 * u_softmax).add_(error.size.float(), alpha=u_softmax)
+    return own, error.common, reach

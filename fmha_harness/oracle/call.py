@@ -17,7 +17,14 @@ from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.layouts import pack, padded, stored, unpack
-from fmha_harness.oracle.memory import Guarded, bits, contiguous_strides, far_strides, scattered_strides
+from fmha_harness.oracle.memory import (
+    Guarded,
+    bits,
+    contiguous_strides,
+    far_strides,
+    same_bits,
+    scattered_strides,
+)
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.quantize import scale_block
 
@@ -154,13 +161,12 @@ class Call:
             self._require("its output", result, self._shape, (self._dtype,))
         if self._out is None:
             return result, lse
-        if result is not None and not torch.equal(bits(result.detach()), bits(self._out.view)):
+        if result is not None and not same_bits(result.detach(), self._out.view):
             raise Fault("return", "it returned one result, but left another in `out`")
         return self._out.view if result is None else result, lse
 
     def finish(self) -> None:
-        for guarded in self._guarded.values():  # first of all, since two may share a buffer
-            guarded.poison()
+        self._guarded.get("v", self._guarded["k"]).poison()  # first, since it may lie in K's buffer
         for guarded in self._guarded.values():
             guarded.check_surroundings()
 

@@ -79,7 +79,7 @@ class _Place:
 def excess(found: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
     """Each error over its bound: 0 where the two are alike, also as NaN or infinity, and never NaN."""
     ratio = (found - wanted).abs_().div_(limit)
-    if ratio.sum().isfinite():  # as it mostly is, and the rest costs more than all of this
+    if math.isfinite(ratio.sum()):  # as it mostly is, and the rest costs more than all of this
         return ratio
     ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
     return ratio.masked_fill_((found == wanted) | (found.isnan() & wanted.isnan()), 0)

@@ -71,7 +71,7 @@ class Draw:
 
     def normal(self, shape: tuple[int, ...], deviation: float = 1.0) -> Tensor:
         """Already in the input format, to keep long sequences small."""
-        values = self.zeros(shape).normal_(0, deviation, generator=self.generator)
+        values = self._between_ones(shape).erfinv_().mul_(math.sqrt(2) * deviation)
         return values.to(dtype_of(self.problem.format))
 
     def uniform(self, shape: tuple[int, ...], low: float, high: float) -> Tensor:
@@ -87,17 +87,25 @@ class Draw:
 
     def coin(self, shape: tuple[int, ...], odds: int) -> Tensor:
         """Booleans, false once in so many."""
-        return (
-            self.zeros((0,)).new_empty(shape, dtype=torch.uint8).random_(odds, generator=self.generator) > 0
-        )
+        return self._shorts(shape) > (1 << 16) // odds - (1 << 15) - 1
 
     def signs(self, shape: tuple[int, ...]) -> Tensor:
-        return self.zeros(shape).random_(2, generator=self.generator).mul_(2).sub_(1)
+        return self._between_ones(shape).sign_()
+
+    def whole_numbers(self, shape: tuple[int, ...], most: int) -> Tensor:
+        """From -most to most."""
+        return self._between_ones(shape).mul_(most + 0.5).round_()
 
     def noise_q(self) -> Tensor:
-        """Standard normal, unless the scale would push scores beyond a deviation of 16."""
+        """Standard normal, unless the scale would push scores beyond a deviation of 16.
+
+        Wide scores give all the weight to a few keys, so every other row keeps to a deviation of 1.
+        """
         deviation = abs(self.problem.scale) * math.sqrt(self.problem.d)
-        return self.normal(self.q_shape, min(1.0, 16 / deviation) if deviation else 1.0)
+        q = self.normal(self.q_shape, min(1.0, 16 / deviation) if deviation else 1.0)
+        if deviation > 1.25:
+            q *= self.by_row([1.0, 1 / min(deviation, 16)])[..., None].to(q.dtype)
+        return q
 
     def exact_q(self) -> Tensor:
         """Random signs, sized so that keys of deviation 1 give scores of deviation about 1."""
@@ -116,6 +124,16 @@ class Draw:
         channel = (code[:, None] + self.integers(heads, self.problem.dv)) % self.problem.dv
         amplitude = self.uniform(heads, size / 2, size).expand(channel.shape)
         return self.zeros(self.v_shape).scatter_(3, channel, amplitude)
+
+    def _shorts(self, shape: tuple[int, ...]) -> Tensor:
+        """Four from each step of the generator, which on a CPU costs more than all that is done with them."""
+        count = math.prod(shape)
+        words = torch.empty(count // 4 + 1, dtype=torch.int64, device=self.generator.device)
+        return words.random_(-1 << 63, None, generator=self.generator).view(torch.int16)[:count].view(shape)
+
+    def _between_ones(self, shape: tuple[int, ...]) -> Tensor:
+        """Uniform and symmetric, and never -1, 0 or 1."""
+        return self._shorts(shape).float().add_(0.5).mul_(2.0**-15)
 
 
 @lru_cache(maxsize=256)

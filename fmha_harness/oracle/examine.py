@@ -103,8 +103,10 @@ def _examine(subject: Subject, problem: Problem, probes: list[Probe]) -> Examina
             return Examination(evidence)
         if problem.case.dropout_p:
             evidence.probes.append(MASK_PROBE.name)
-            kept = recover_mask(subject, problem, evidence)
+            kept = recover_mask(subject, problem, evidence, seeding=_repeats(problem, MASK_PROBE))
         for probe in probes:
+            if probe.singles_out_keys and evidence.each_key_counted:
+                continue
             evidence.probes.append(probe.name)
             _try(subject, problem, probe, kept, evidence)
     except Fault as fault:
@@ -141,6 +143,8 @@ def _try(
     expected = expect(problem, inputs)
     if probe.name == "noise" and is_quantized(problem.case):
         evidence.recipe_error = recipe_error(problem, inputs, expected)
+    if probe.name == "noise" and problem.case.probe == QUICK and not problem.case.backward:
+        evidence.each_key_counted = all(e.counts_each_key() for e in expected if e.keys_seen.any())
     if problem.case.epsilon == 0:
         expected = [_exact(wanted) for wanted in expected]
     evidence.rows_checked = max(evidence.rows_checked, sum(wanted.lse.numel() for wanted in expected))
@@ -150,8 +154,12 @@ def _try(
         if differentiates
         else Trial(subject, problem, inputs)
     )
-    lucky = problem.case.probe != QUICK or random.Random(inputs.seed).random() < _QUICK_REPEATS
-    trial.check(expected, evidence, repeat=lucky and not is_large(problem))
+    trial.check(expected, evidence, repeat=_repeats(problem, probe) and not is_large(problem))
+
+
+def _repeats(problem: Problem, probe: Probe) -> bool:
+    luck = random.Random(f"{problem.case.seed} {probe.name}")
+    return problem.case.probe != QUICK or luck.random() < _QUICK_REPEATS
 
 
 def _exact(wanted: Expected) -> Expected:

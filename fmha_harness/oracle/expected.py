@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,10 @@ from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import blocks
 from fmha_harness.oracle.sampling import sample_rows
+
+_MOST_UNEVENNESS = 8
+"""Equal weights have 1, and scores of deviation s have exp(s^2)."""
+_ENOUGH_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,14 @@ class Expected:
     keys_seen: Tensor
     denominator: Tensor
 
+    def counts_each_key(self) -> bool:
+        """For a V of noise: whether one key more or less would break the bound, in rows enough to rely on."""
+        length = partial(torch.linalg.vector_norm, dim=-1, keepdim=True)
+        of_one_key = length(self.out) / (self.keys_seen * self.concentration.sqrt())
+        is_even = self.concentration * self.keys_seen < _MOST_UNEVENNESS
+        keys = self.keys_seen * (is_even & (of_one_key > 2 * length(self.bound)))
+        return bool(keys.count_nonzero() >= _ENOUGH_ROWS and 3 * keys.sum() >= self.keys_seen.sum())
+
 
 def expect(problem: Problem, inputs: Inputs) -> list[Expected]:
     rows = [sample_rows(problem, group, inputs.seed) for group in problem.groups]
@@ -45,13 +58,12 @@ def expect(problem: Problem, inputs: Inputs) -> list[Expected]:
 def _expect(
     problem: Problem, inputs: Inputs, group: Group, batch: Batch, rows: Tensor, elements: int
 ) -> Expected:
-    shape = (group.sequences, problem.heads, len(rows))
+    shape = (group.sequences, problem.kv_heads, problem.heads // problem.kv_heads, len(rows))
     widths = (problem.dv, problem.dv, 1, 1, 1, 1, 1, 1)
     wholes = [torch.empty(*shape, width, dtype=torch.float64, device=rows.device) for width in widths]
     for block in blocks(problem, batch, rows):
         limits = bound(problem, inputs, batch, block, elements)
         concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
-        seen = block.visible.sum(-1, keepdim=True).expand(block.lse.shape)
         parts = (
             block.out,
             limits.out,
@@ -59,12 +71,13 @@ def _expect(
             limits.lse,
             limits.drift,
             concentration,
-            seen,
+            block.keys_seen,
             limits.denominator,
         )
+        index = (block.tile.sequences, block.tile.kv_heads, slice(None), block.index[2])
         for whole, part in zip(wholes, parts, strict=True):
-            whole[block.index] = part.flatten(1, 2)
-    expected = Expected(rows, *wholes)
+            whole[index] = part
+    expected = Expected(rows, *(whole.flatten(1, 2) for whole in wholes))
     if batch.nan_rows is not None:
         spoilt = batch.nan_rows[rows] & (expected.keys_seen > 0)
         expected.out.masked_fill_(spoilt, math.nan)

@@ -35,4 +35,6 @@ class Evidence:
     """Whether an output of zeros would have failed."""
     all_zero: bool = True
     """Whether zeros were the right answer throughout."""
+    each_key_counted: bool = False
+    """Whether the noise was enough to show one wrong key."""
     recipe_error: float | None = None

@@ -26,7 +26,7 @@ def unpack(packed: Tensor, like: Sequence[Tensor], layout: str) -> list[Tensor]:
         parts = packed.split([len(tensor) * tensor.shape[2] for tensor in like])
         parts = tuple(part.unflatten(0, (len(t), t.shape[2])) for part, t in zip(parts, like, strict=True))
     else:
-        parts = packed.split([len(tensor) for tensor in like])
+        parts = packed.split_with_sizes([len(tensor) for tensor in like])
     return [part if layout == "bhsd" else part.transpose(1, 2) for part in parts]
 
 

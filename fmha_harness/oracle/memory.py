@@ -26,6 +26,11 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_BITS[tensor.element_size()])
 
 
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """On a CPU, `torch.equal` takes five times as long."""
+    return not one.numel() or not any((bits(one) ^ bits(other)).aminmax())
+
+
 def contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))]
 
@@ -141,7 +146,7 @@ class Guarded:
     def check_unchanged(self) -> None:
         if self._written:
             self._check_written(*self._written)
-        elif self._values is not None and not torch.equal(self._live, self._values):
+        elif self._values is not None and not same_bits(self._live, self._values):
             changed = int((self._live != self._values).sum())
             raise Fault("input", f"the kernel changed {changed} elements of its input {self.name}")
 
@@ -162,7 +167,7 @@ class Guarded:
         """This ends the tensor's use: it is poisoned again, so that all of the buffer must be poison."""
         self.poison()
         for part in self._poisoned:
-            if part.min() != POISON:
+            if int(part.min()) != POISON:
                 written = int((part != POISON).sum())
                 raise Fault("guard", f"the kernel wrote {written} bytes outside of {self.name}")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 import torch
@@ -48,6 +49,15 @@ class Block:
     lse: Tensor
     out: Tensor
 
+    @cached_property
+    def keys_seen(self) -> Tensor:
+        """For each row, or fewer if they are alike."""
+        return self.visible.sum(-1, keepdim=True, dtype=torch.int32).double()
+
+    @cached_property
+    def lse_size(self) -> Tensor:
+        return self.lse.nan_to_num(neginf=0.0).abs_()
+
     def dropped(self, values: Tensor) -> Tensor:
         return values if self.keep is None else values * self.keep
 
@@ -68,7 +78,7 @@ def blocks(problem: Problem, batch: Batch, rows: Tensor, *, holds_keys: bool = F
     for sequences, kv_heads, span in product(*reversed(spans)):
         tile = replace(whole, rows=rows[span], sequences=sequences, kv_heads=kv_heads)
         index = (sequences, tile.heads, span)
-        own_q = q[sequences, tile.heads][:, :, tile.rows].double().unflatten(1, (-1, group))
+        own_q = q[sequences, tile.heads].index_select(2, tile.rows).double().unflatten(1, (-1, group))
         own_k, v = k[sequences, kv_heads], batch.v[sequences, kv_heads]
         raw = against_keys(own_q * problem.scale, own_k)
         steps, scores, visible = list(tile.steps(raw)), raw, tile.visible()
@@ -118,25 +128,27 @@ def softmax(scores: Tensor, visible: Tensor, extra: Tensor) -> tuple[Tensor, Ten
 
 def _exp(exponents: Tensor) -> Tensor:
     """Zero below e^-200, far under any format's range. Underflow and subnormals are slow on a CPU."""
-    negligible = exponents < -200
-    return exponents.clamp_(min=-200).exp_().masked_fill_(negligible, 0)
+    return torch.threshold_(exponents.clamp_(min=-201).exp_(), math.exp(-200), 0)
 
 
 def against_keys(rows: Tensor, k: Tensor, transform: Transform | None = None) -> Tensor:
-    """[..., row, dim] times the keys, giving [..., row, key]."""
-    parts = [rows.flatten(2, 3) @ part.mT for _, part in _in_float64(k, transform)]
+    """[..., row, dim] times the keys, giving [..., row, key] in the type of the rows."""
+    parts = [rows.flatten(2, 3) @ part.mT for _, part in _converted(k, rows.dtype, transform)]
     return torch.unflatten(parts[0] if len(parts) == 1 else torch.cat(parts, -1), 2, rows.shape[2:4])
 
 
 def over_values(weights: Tensor, v: Tensor, transform: Transform | None = None) -> Tensor:
     """[..., row, key] times the values, giving [..., row, dim]."""
-    first, *rest = (weights.flatten(2, 3)[..., keys] @ part for keys, part in _in_float64(v, transform))
+    parts = _converted(v, weights.dtype, transform)
+    first, *rest = (weights.flatten(2, 3)[..., keys] @ part for keys, part in parts)
     return torch.unflatten(sum(rest, first), 2, weights.shape[2:4])
 
 
-def _in_float64(tensor: Tensor, transform: Transform | None) -> Iterator[tuple[slice, Tensor]]:
+def _converted(
+    tensor: Tensor, dtype: torch.dtype, transform: Transform | None
+) -> Iterator[tuple[slice, Tensor]]:
     batch, heads, keys, dim = tensor.shape
     step = max(256, _BLOCK_ELEMENTS[tensor.device.type] // (8 * batch * heads * dim))  # stays in the cache
     for start in range(0, max(keys, 1), step):
-        part = tensor[:, :, start : start + step].to(torch.float64, copy=True)
+        part = tensor[:, :, start : start + step].to(dtype, copy=True)
         yield slice(start, start + step), transform(part) if transform else part

@@ -15,7 +15,7 @@ from fmha_harness.oracle.compare import Output, compare
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
-from fmha_harness.oracle.memory import bits
+from fmha_harness.oracle.memory import bits, same_bits
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject
@@ -147,5 +147,7 @@ def repeated(occasion: str) -> Iterator[None]:
 def _changed(first: list[Output], second: list[Output]) -> int:
     pairs = (pair for outputs in zip(first, second, strict=True) for pair in zip(*outputs, strict=True))
     return sum(
-        int((bits(one) != bits(other)).sum()) for one, other in pairs if one is not None and other is not None
+        int((bits(one) != bits(other)).sum())
+        for one, other in pairs
+        if one is not None and other is not None and not same_bits(one, other)
     )

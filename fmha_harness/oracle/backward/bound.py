@@ -183,7 +183,9 @@ def _errors(
     # The backward pass may round `scale * k` where the forward pass rounded `scale * q`. So no choice
     # of Q makes its scores exact, and a shift of K does not cancel against the LSE.
     anew = replace(inputs, q_roundoff=arithmetic.query.roundoff)
-    score, _, reach = score_errors(problem, anew, replace(batch, k_shift=None), block, size)
+    score, _, reach = map(
+        Tensor.double, score_errors(problem, anew, replace(batch, k_shift=None), block, size)
+    )
     own = (score * reach).clamp_(max=30).expm1_().div_(reach)
     mean = (own * p).sum(-1, keepdim=True)
     shared = (drift + u).clamp_(max=30)

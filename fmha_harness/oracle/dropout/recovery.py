@@ -27,8 +27,13 @@ def _blank(draw: Draw) -> Values:
 MASK_PROBE = Probe(name="dropout", build=_blank, order=0)
 
 
-def recover_mask(subject: Subject, problem: Problem, evidence: Evidence) -> list[Tensor]:
-    """For each group, [batch, heads, checked row, key]: true where a visible key is kept."""
+def recover_mask(
+    subject: Subject, problem: Problem, evidence: Evidence, *, seeding: bool = True
+) -> list[Tensor]:
+    """For each group, [batch, heads, checked row, key]: true where a visible key is kept.
+
+    Checking the `seeding` takes up to four more calls.
+    """
     reader = _Reader(subject, problem)
     kept = [
         visible.new_zeros(group.sequences, problem.heads, *visible.shape)
@@ -40,7 +45,7 @@ def recover_mask(subject: Subject, problem: Problem, evidence: Evidence) -> list
         for whole, part in zip(kept, reader.read(reader.trial(start), start), strict=True):
             whole[..., start : start + problem.dv] = part
     check_randomness(problem, kept, reader.visible, evidence)
-    if any(pairs.values()):
+    if seeding and any(pairs.values()):
         start = max(starts, key=pairs.__getitem__)
         _check_seeding(reader, start, [whole[..., start : start + problem.dv] for whole in kept])
     return kept

@@ -33,6 +33,8 @@ class Probe:
     """Runs only when `-x-probe` names it."""
     when_large: bool = False
     """Runs even on cases that are too large for every probe."""
+    singles_out_keys: bool = False
+    """A quick case does without it where the noise has counted each key."""
     gradients: bool = False
     """In a backward case its gradients are checked too."""
     backward_only: bool = False

@@ -41,5 +41,14 @@ def _weights(draw: Draw) -> Values:
 
 
 FLAT = Probe(name="flat", build=_flat, order=10, exact_q=True, coded=True)
-EDGES = Probe(name="edges", build=_edges, order=20, exact_q=True, coded=True, when_large=True, gradients=True)
+EDGES = Probe(
+    name="edges",
+    build=_edges,
+    order=20,
+    exact_q=True,
+    coded=True,
+    when_large=True,
+    singles_out_keys=True,
+    gradients=True,
+)
 WEIGHTS = Probe(name="weights", build=_weights, order=35, exact_q=True, coded=True)

@@ -14,7 +14,7 @@ _MODERATE, _EXTREME = 0.25, 256.0
 
 
 def _small_integers(draw: Draw) -> tuple[Tensor, Tensor]:
-    return draw.exact_q(), draw.zeros(draw.k_shape).random_(-2, 3, generator=draw.generator)
+    return draw.exact_q(), draw.whole_numbers(draw.k_shape, 2)
 
 
 def _sizes(draw: Draw) -> tuple[float, float]:
