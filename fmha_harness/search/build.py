@@ -56,8 +56,8 @@ TIERS = {"smoke": (SMOKE,), "standard": (SMOKE, STANDARD), "full": (SMOKE, STAND
 _TAIL = 0.85
 """The exponent of the allowances' power law."""
 _LARGE_SHARE = 0.2
-_BASE_BREADTH, _FEATURE_BREADTH, _MOST_BREADTH = 0.55, 0.11, 1.8
-"""A kernel with more features gets more cases, and larger ones."""
+_FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
+"""A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
 _THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
 _GPU_SPEED = 16
 """A GPU affords larger cases in the same time. This is well below the ratio of memory bandwidths."""
@@ -137,7 +137,7 @@ class Builder:
 
     def _drawn(self, drawer: Drawer, stage: Stage, draw: Random) -> Iterator[Drawn]:
         space, backward = drawer.space, bool(self._fixed.get("backward"))
-        breadth = min(_BASE_BREADTH + _FEATURE_BREADTH * len(drawer.optional), _MOST_BREADTH)
+        breadth = min(max(_FEATURE_BREADTH * len(drawer.optional), _LEAST_BREADTH), _MOST_BREADTH)
         count = stage.cases * self._share * breadth / (1.3 if backward or self._claims.compiles else 1)
         # A kernel with only large heads, or many, would have nothing left for its lengths.
         least = {"queries": 1, "keys": 1024, "batch": 1, "heads": space.values["heads"][0]}

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import islice
+from operator import or_
 from random import Random
 from typing import NamedTuple
 
@@ -54,9 +55,12 @@ def _measures(reach: Reach) -> dict[str, _Measure]:
         "queries": _Measure(
             lambda s: s["queries"], 6, 2, reach.queries // 2, (2, 4, 16, 64, 128), (1, 1, 2, 4)
         ),
-        "keys": _Measure(lambda s: s["keys"], 7, 32, reach.keys // 2, (8, 16, 32, 64, 128, 256)),
+        "keys": _Measure(lambda s: s["keys"], 7, 12, reach.keys // 2, (8, 16, 32, 64, 128, 256)),
+        "cached keys": _Measure(
+            lambda s: _coarse(max(s["keys"] - s["queries"], -1)), 2, 16, 2048, (), (0, -1)
+        ),
         "batch": _Measure(lambda s: s["batch"], 4, 2, reach.batch // 2, (2, 4, 8), (1,)),
-        "heads": _Measure(lambda s: s["heads"][0], 2, 2, reach.heads // 2, (2, 4, 8, 16)),
+        "heads": _Measure(lambda s: s["heads"][0], 3, 2, reach.heads // 2, (2, 4, 8, 16)),
         "KV heads": _Measure(lambda s: s["heads"][1], 2, 2, 16, (2, 4), (1, 8)),
         "group": _Measure(lambda s: s["heads"][0] // s["heads"][1], 4, 2, 32, (2, 4, 8), (1, 4, 8, 16)),
         "d": _Measure(lambda s: s["dims"][0], 4, 32, 256, (16, 32, 64), (64, 128, 256)),
@@ -76,7 +80,6 @@ class Suspects:
     ) -> None:
         """`settings` has the number of each feature's settings. The first is off, or else the plainest."""
         self._draw, self._measures = draw, _measures(reach)
-        self._holders: dict[str, dict[_Condition, int]] = defaultdict(lambda: defaultdict(int))
         self._allowed = cache(self._allowed_by)
         features = [name for name in settings if settings[name] > 1]
         names, weights = list(self._measures), [measure.weight for measure in self._measures.values()]
@@ -84,9 +87,14 @@ class Suspects:
         stock |= {name: [self._on_feature(settings[name]) for _ in range(24)] for name in features}
         sizes = iter(draw.choices(names, weights, k=3 * _COUNT))
         extras = iter(draw.choices(features, k=2 * _COUNT) if features else ())
+        bitmaps = {axis: {one: bytearray(_COUNT // 8) for one in stock[axis]} for axis in stock}
+        dealt = {axis: [bitmaps[axis][one] for one in stock[axis]] for axis in stock}
         for number in range(_COUNT):
             for axis in (*islice(sizes, 2 + number % 2), *islice(extras, 1 + (number % 3 == 0))):
-                self._holders[axis][stock[axis][int(draw.random() * len(stock[axis]))]] |= 1 << number
+                dealt[axis][int(draw.random() * len(dealt[axis]))][number >> 3] |= 1 << (number & 7)
+        self._holders: dict[str, dict[_Condition, int]] = defaultdict(lambda: defaultdict(int))
+        for axis, by_condition in bitmaps.items():
+            self._holders[axis] |= {one: int.from_bytes(bits, "little") for one, bits in by_condition.items()}
         # Some go wrong on a far key, which shows only if no feature dims it.
         far = draw.getrandbits(_COUNT)
         for holders in (holders for name in dimming for holders in self._holders[name].values()):
@@ -117,11 +125,8 @@ class Suspects:
         self._at_large &= ~(found & (self._draw.getrandbits(_COUNT) | self._draw.getrandbits(_COUNT)))
 
     def _allowed_by(self, axis: str, value: int) -> int:
-        allowed = self._everyone
-        for condition, holders in self._holders[axis].items():
-            if not condition.holds(value):
-                allowed &= ~holders
-        return allowed
+        unmet = (holders for condition, holders in self._holders[axis].items() if not condition.holds(value))
+        return self._everyone ^ reduce(or_, unmet, 0)
 
     def _on_size(self, measure: _Measure) -> _Condition:
         draw = self._draw

@@ -69,7 +69,8 @@ def _check_independence(rate: float, kept: Tensor, known: Tensor) -> None:
     martingale, and the links left out are independent. So twice Azuma's bound holds for the sum.
     """
     known = known.double()
-    products, pairs = _at_every_shift((kept.double() - (1 - rate)) * known), _at_every_shift(known).round_()
+    products = _at_every_shift((kept.double() - (1 - rate)) * known)
+    pairs = (_at_every_shift(known[:, :1]).round_() * kept.shape[1]).expand(kept.shape)  # alike in all heads
     level = math.log(4 * kept.numel() / FALSE_ALARM)
     allowed = 2 * (max(rate, 1 - rate) + _RATE_STEP) * (pairs.clamp(min=1) * level / 2).sqrt()
     excess = (products.abs() / (allowed + pairs * _RATE_STEP**2)).flatten()
