@@ -153,7 +153,7 @@ class Real(Valued):
         self._least = least
 
     def check(self, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
             raise ValueError("must be a number")
         if not abs(value) <= 3.4e38:  # type: ignore[operator]
             raise ValueError("must be finite in float32")

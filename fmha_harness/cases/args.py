@@ -10,6 +10,7 @@ from fmha_harness.cases.table import Table
 from fmha_harness.errors import CaseError
 
 Self = TypeVar("Self", bound="_Case")
+_new_tuple: Any = tuple.__new__
 
 
 class _Case:
@@ -37,21 +38,21 @@ class _Case:
 
     @classmethod
     def _build(cls: type[Self], values: Any, changes: dict[str, Any]) -> Self:
-        case = cast(Self, tuple.__new__(cast(Any, cls), cls.table.changed(values, changes)))
-        cls.table.refuse_conflicts(cast(Any, case))
-        return case
+        case: Any = _new_tuple(cls, cls.table.changed(values, changes))
+        cls.table.refuse_conflicts(case)
+        return cast("Self", case)
 
     @property
     def id(self) -> str:
         """Made from the values alone, such as `fp16-s256-d64-b3-h4-causal`."""
-        return self.table.identify(cast(Sequence[Any], self))
+        return self.table.identify(cast("Sequence[Any]", self))
 
     @classmethod
     def from_id(cls: type[Self], text: str) -> Self:
         return cls._build(cls.table.defaults.values(), cls.table.read_id(text))
 
     def to_flags(self) -> list[str]:
-        return self.table.render(cast(Sequence[Any], self))
+        return self.table.render(cast("Sequence[Any]", self))
 
     @classmethod
     def from_flags(cls: type[Self], flags: Iterable[str]) -> Self:
@@ -62,10 +63,10 @@ class _Case:
 
     def with_flags(self: Self, flags: Iterable[str]) -> Self:
         """This case with more flags folded in. Those that we don't know go to `extra_flags`."""
-        return self._build(self, self.table.parse(_flag_list(flags), cast(Sequence[Any], self)))
+        return self._build(self, self.table.parse(_flag_list(flags), cast("Sequence[Any]", self)))
 
     def __repr__(self) -> str:
-        pairs = zip(self.table.defaults.items(), cast(Sequence[Any], self), strict=True)
+        pairs = zip(self.table.defaults.items(), cast("Sequence[Any]", self), strict=True)
         fields = ", ".join(f"{name}={value!r}" for (name, default), value in pairs if value != default)
         return f"{type(self).__name__}({fields})"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, count
-from operator import ne
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from fmha_harness.attention.parts import MASK_TYPE, Field, Fields
@@ -15,6 +15,32 @@ from fmha_harness.errors import CaseError, suggest
 
 VERBOSITY = "-v"
 """Belongs to the launch, not to the case, so parsing drops it."""
+_REMEMBERED = 2048
+
+
+class _Part:
+    """Some fields of a case. A sweep has few combinations of their values, so each is spelt only once."""
+
+    def __init__(self, fields: Sequence[Field], *, always: bool) -> None:
+        self.of = itemgetter(*(field.place for field in fields))
+        self._fields, self._always = fields, always
+        self.tokens = lru_cache(_REMEMBERED)(self._tokens)
+        self.flags = lru_cache(_REMEMBERED)(self._flags)
+
+    def _tokens(self, values: Sequence[Any]) -> tuple[str, ...]:
+        return tuple(
+            field.spelling.token(value)
+            for field, value in zip(self._fields, values, strict=True)
+            if self._always or value != field.default
+        )
+
+    def _flags(self, values: Sequence[Any]) -> tuple[str, ...]:
+        return tuple(
+            flag
+            for field, value in zip(self._fields, values, strict=True)
+            if self._always or field.default or value != field.default
+            for flag in field.spelling.render(value)
+        )
 
 
 class Table:
@@ -22,14 +48,13 @@ class Table:
         """`always` names the fields that open every id and that every command spells out."""
         self.spellings: dict[str, Spelling] = {field.name: field.spelling for field in fields}
         self.defaults: dict[str, Any] = {field.name: field.default for field in fields}
-        self._constrained = [field for field in fields if field.one_of or field.check]
+        self._constrained = [(field.place, field) for field in fields if field.one_of or field.check]
         self._mask_types = {field.name: field.default for field in fields if MASK_TYPE in field.one_of}
+        self._passed_through = [field.name for field in fields if isinstance(field.spelling, PassThrough)]
         self._index = {name: index for index, name in enumerate(self.spellings)}
-        self._always = [(self._index[name], self.spellings[name]) for name in always]
-        self._spellings = list(self.spellings.values())
-        self._is_other = [name not in always for name in self.spellings]
-        self._defaults = list(self.defaults.values())
-        self._spelt_by_default = [f.place for f in fields if f.default and f.name not in always]
+        self._head = _Part([fields[self._index[name]] for name in always], always=True)
+        self._tail = _Part([field for field in fields if field.name not in always], always=False)
+        self._read = lru_cache(_REMEMBERED)(self._read_flags)  # rules add the same few to every case
         self._bare = {
             flag: (name, value)
             for name, spelling in self.spellings.items()
@@ -62,7 +87,9 @@ class Table:
     def refuse_conflicts(self, case: Fields) -> None:
         """Combinations that have no meaning. What one kernel can't do is a rule, not a conflict."""
         chosen: dict[str, Field] = {}
-        for field in [field for field in self._constrained if case[field.place]]:
+        for place, field in self._constrained:
+            if not case[place]:
+                continue
             for group in field.one_of:
                 if (other := chosen.setdefault(group, field)) is not field:
                     first, second = (f"{one.name}={case[one.place]!r}" for one in (other, field))
@@ -71,24 +98,27 @@ class Table:
                 raise CaseError(reason)
 
     def render(self, values: Sequence[Any]) -> list[str]:
-        flags: list[str] = []
-        for index, spelling in self._always:
-            flags += spelling.render(values[index])
-        for index in sorted({*self._set(values), *self._spelt_by_default}):
-            flags += self._spellings[index].render(values[index])
-        return flags
+        head, tail = self._head, self._tail
+        return [*head.flags(head.of(values)), *tail.flags(tail.of(values))]
 
     def parse(self, flags: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
         """What the flags change in `values`. As in the binary, the last flag for a field, or of a mask,
         wins."""
+        changes = self._read(tuple(flags)).copy()
+        for name in self._passed_through:
+            if name in changes:
+                changes[name] = (*values[self._index[name]], *changes[name])
+        return changes
+
+    def _read_flags(self, flags: Sequence[str]) -> dict[str, Any]:
         changes: dict[str, Any] = {}
         words = self._words(flags)
 
         def take(name: str, value: Any) -> None:
             if name in self._mask_types:
                 changes.update(self._mask_types)
-            if isinstance(self.spellings[name], PassThrough):
-                value = (*changes.get(name, values[self._index[name]]), *value)
+            if name in self._passed_through:
+                value = (*changes.get(name, ()), *value)
             changes[name] = value
 
         for flag in words:
@@ -120,14 +150,8 @@ class Table:
             is_value = not is_value and flag in self._valued
 
     def identify(self, values: Sequence[Any]) -> str:
-        tokens = [spelling.token(values[index]) for index, spelling in self._always]
-        tokens += [self._spellings[index].token(values[index]) for index in self._set(values)]
-        return "-".join(tokens)
-
-    def _set(self, values: Sequence[Any]) -> list[int]:
-        """The places, beyond those that are always spelt, of the values that are not the default."""
-        differing = compress(count(), map(ne, values, self._defaults))
-        return [index for index in differing if self._is_other[index]]
+        head, tail = self._head, self._tail
+        return "-".join(head.tokens(head.of(values)) + tail.tokens(tail.of(values)))
 
     def read_id(self, text: str) -> dict[str, Any]:
         return dict(self._read_token(token) for token in text.split("-"))

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 GIB = 1 << 30
 HOST_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -26,16 +27,16 @@ class Device:
     preferred: str = "fp16"
     """The precision that it is built for."""
 
-    @property
+    @cached_property
     def is_gpu(self) -> bool:
         """Whether it is one of NVIDIA's."""
         return self.compute_cap > 0
 
-    @property
+    @cached_property
     def is_cpu(self) -> bool:
         return not (self.compute_cap or self.family)
 
-    @property
+    @cached_property
     def arch(self) -> str:
         return f"sm{self.compute_cap}" if self.is_gpu else self.family or "cpu"
 

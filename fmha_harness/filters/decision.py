@@ -18,6 +18,8 @@ from fmha_harness.filters.rule import Conditional, Constant, Rule
 from fmha_harness.filters.verdicts import IfSupported, Mock, Skip, Verdict, Warn, XFail
 from fmha_harness.results.outcome import Outcome
 
+_WORDS = (str, int, float)
+
 
 class Step(NamedTuple):
     """What one rule said."""
@@ -28,7 +30,7 @@ class Step(NamedTuple):
     reason: str = ""
 
 
-@dataclass
+@dataclass(slots=True)
 class Decision:
     case: Case
     """With every rule's changes folded in."""
@@ -131,7 +133,7 @@ def record(name: str, answer: Any, decision: Decision, context: dict[str, Any]) 
         decision.case = answer
     elif (flags := _as_flags(answer)) is not None:
         step = Step(name, "change", " ".join(flags)) if flags else Step(name, "none")
-        decision.case = _fold(decision.case, flags)
+        decision.case = decision.case.with_flags(flags)
     else:
         raise HarnessError(
             f"it returned {reprlib.repr(answer)}; return None, a list of flags, "
@@ -144,20 +146,16 @@ def _as_flags(answer: Any) -> tuple[str, ...] | None:
     """NVIDIA's rules were written for a shell, in which an empty string is no flag."""
     if isinstance(answer, str) and answer.lstrip()[:1] in ("", "-"):
         return tuple(answer.split())
-    if type(answer) in (list, tuple) and all(isinstance(flag, str | int | float) for flag in answer):
-        return tuple(word for flag in answer if (word := str(flag).strip()))
-    return None
+    if type(answer) not in (list, tuple):
+        return None
+    words = [str(flag).strip() for flag in answer if isinstance(flag, _WORDS)]
+    return tuple(filter(None, words)) if len(words) == len(answer) else None
 
 
 @lru_cache(maxsize=1024)
 def _silence(name: str) -> Step:
     """Most answers are this one, and a plan hears millions."""
     return Step(name, "none")
-
-
-@lru_cache(maxsize=256)
-def _fold(case: Case, flags: tuple[str, ...]) -> Case:
-    return case.with_flags(flags)
 
 
 def _pytest_verdict(error: BaseException) -> Verdict | None:

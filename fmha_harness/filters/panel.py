@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from fmha_harness.cases.args import Case
 from fmha_harness.filters.decision import Decision, Question, decide, record
@@ -10,6 +12,8 @@ from fmha_harness.filters.rule import Conditional, Rule
 from fmha_harness.filters.verdicts import IfSupported, Skip, Warn, XFail
 
 Labels = tuple[str, ...]
+_Groups = Sequence[tuple[int, Labels]]
+"""Labels that agree, each lot with the place of its first answer."""
 _ALIKE = frozenset({type(None), Skip, XFail, IfSupported, Warn})
 """Two answers of such a type have one effect, whatever their reasons."""
 
@@ -18,70 +22,108 @@ class _Unshared(Exception):
     """A mock has changed what the later rules see."""
 
 
+class _Stage(NamedTuple):
+    """A rule, made ready for one group of devices."""
+
+    at: int
+    rule: Rule
+    ask: Callable[[Case], list[object]]
+    """Gives an answer for each device, or one for all."""
+    silence: list[None]
+    """What `ask` gives if the rule has no opinion."""
+
+
 class Panel:
     def __init__(self, questions: Mapping[str, Question]) -> None:
         """The questions, by label, differ only in their device. Their case is of no account."""
         self.questions = questions
         self._labels = tuple(questions)
-        _, rules, _, context = questions[self._labels[0]]
+        _, rules, self._device, context = questions[self._labels[0]]
         self._rules = [rule for rule in rules if not rule.kinds or context["kernel"].kind in rule.kinds]
-        self._askers = [{label: rule.bound(each) for label, each in self._contexts()} for rule in self._rules]
+        self._contexts = {
+            label: {**context, "device": device, "gpu_compute_cap": device.compute_cap}
+            for label, (_, _, device, context) in questions.items()
+        }
+        self._stages = lru_cache(maxsize=256)(self._prepare)
 
     def decide(self, case: Case) -> list[tuple[Labels, Decision]]:
         """What `decide` gives for each device, less the steps of rules with no opinion.
 
         A shared decision holds the device and the reasons of its first label.
         """
+        decided: list[tuple[Labels, Decision]] = []
         try:
-            start = Decision(case, self.questions[self._labels[0]].device)
-            return list(self._go_on(start, self._labels, 0))
+            self._go_on(Decision(case, self._device, [], None, []), self._labels, 0, decided)
         except KeyboardInterrupt:
             raise
         except BaseException:  # whatever a rule means by raising, `decide` knows it
             return [((label,), decide(case, *each[1:])) for label, each in self.questions.items()]
+        return decided
 
-    def _contexts(self) -> Iterator[tuple[str, Mapping[str, object]]]:
-        for label, (_, _, device, context) in self.questions.items():
-            yield label, {**context, "device": device, "gpu_compute_cap": device.compute_cap}
-
-    def _go_on(self, so_far: Decision, labels: Labels, start: int) -> Iterator[tuple[Labels, Decision]]:
-        case = so_far.case
-        for at in range(start, len(self._rules)):
-            rule, askers = self._rules[at], self._askers[at]
+    def _prepare(self, labels: Labels) -> list[_Stage]:
+        stages = []
+        for at, rule in enumerate(self._rules):
             asked = labels if rule.sees_device else labels[:1]
             if isinstance(rule, Conditional):
-                answers: Sequence[object] = asked  # its inner rules may tell any two apart
-            elif (answers := [askers[label](case) for label in asked]).count(None) == len(asked):
+                ask = _tell_apart(asked)  # as its inner rules may
+            else:
+                ask = rule.asker([self._contexts[label] for label in asked])
+            stages.append(_Stage(at, rule, ask, [None] * len(asked)))
+        return stages
+
+    def _go_on(
+        self, decision: Decision, labels: Labels, start: int, decided: list[tuple[Labels, Decision]]
+    ) -> None:
+        for at, rule, ask, silence in self._stages(labels)[start:]:
+            answers = ask(decision.case)
+            if answers == silence:
                 continue
-            for answer, group in _agreeing(answers, labels):
-                decision = self._after(so_far, rule, answer, group[0])
-                yield from [(group, decision)] if decision.stop else self._go_on(decision, group, at + 1)
-            return
-        yield labels, so_far
+            if len(answers) > 1 and len(groups := _agreeing(answers, labels)) > 1:
+                for first, group in groups:
+                    device = self.questions[group[0]].device
+                    own = Decision(decision.case, device, decision.steps[:], None, decision.xfails[:])
+                    self._record(rule, answers[first], own, group[0])
+                    if own.stop:
+                        decided.append((group, own))
+                    else:
+                        self._go_on(own, group, at + 1, decided)
+                return
+            self._record(rule, answers[0], decision, labels[0])
+            if decision.stop:
+                break
+        decided.append((labels, decision))
 
-    def _after(self, so_far: Decision, rule: Rule, answer: object, label: str) -> Decision:
-        _, _, device, context = self.questions[label]
+    def _record(self, rule: Rule, answer: object, decision: Decision, label: str) -> None:
         if isinstance(rule, Conditional):
-            decision = decide(so_far.case, [rule], device, context)
-            decision.steps[:0], decision.xfails[:0] = so_far.steps, so_far.xfails
-        else:
-            decision = Decision(so_far.case, device, so_far.steps[:], None, so_far.xfails[:])
-            if answer is not None:
-                record(rule.name, answer, decision, {})
-        if any(step.effect == "mock" for step in decision.steps[len(so_far.steps) :]):
-            raise _Unshared
-        return decision
+            inner = decide(decision.case, [rule], *self.questions[label][2:])
+            decision.case, decision.stop = inner.case, inner.stop
+            decision.steps += inner.steps
+            decision.xfails += inner.xfails
+            if any(step.effect == "mock" for step in inner.steps):
+                raise _Unshared
+        elif answer is not None:
+            record(rule.__name__, answer, decision, {})
+            if decision.steps[-1].effect == "mock":
+                raise _Unshared
 
 
-def _agreeing(answers: Sequence[object], labels: Labels) -> list[tuple[object, Labels]]:
-    if len(answers) == 1:
-        return [(answers[0], labels)]
-    groups: dict[Hashable, tuple[object, list[str]]] = {}
-    for label, answer in zip(labels, answers, strict=True):
-        kind = type(answer)
-        key = kind if kind in _ALIKE else repr(answer) if kind is list else answer
-        if key in groups:
-            groups[key][1].append(label)
-        else:
-            groups[key] = answer, [label]
-    return [(answer, tuple(group)) for answer, group in groups.values()]
+def _tell_apart(labels: Labels) -> Callable[[Case], list[object]]:
+    return lambda case: list(labels)
+
+
+def _agreeing(answers: Sequence[object], labels: Labels) -> _Groups:
+    kinds = tuple(map(type, answers))
+    if _ALIKE.issuperset(kinds):
+        return _grouped_by_kind(kinds, labels)
+    pairs = zip(kinds, answers, strict=True)
+    return _grouped([kind if kind in _ALIKE else repr(a) if kind is list else a for kind, a in pairs], labels)
+
+
+def _grouped(keys: Sequence[Hashable], labels: Labels) -> _Groups:
+    groups: dict[Hashable, tuple[int, list[str]]] = {}
+    for at, key in enumerate(keys):
+        groups.setdefault(key, (at, []))[1].append(labels[at])
+    return [(first, tuple(group)) for first, group in groups.values()]
+
+
+_grouped_by_kind = lru_cache(maxsize=1024)(_grouped)

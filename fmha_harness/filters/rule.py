@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, overload
 
 from fmha_harness.errors import HarnessError, suggest
@@ -58,12 +59,16 @@ class Rule:
                 raise HarnessError(f"it asks for {name!r}, which nothing provides; {suggest(name, context)}")
         return self.function(case, **(context if self._takes_all else given))
 
-    def bound(self, context: Mapping[str, Any]) -> Callable[[Any], Any]:
-        """`ask`, for many cases in one context. What is missing shows as a TypeError of the call."""
-        given = (
-            context if self._takes_all else {name: context[name] for name in self._asks if name in context}
-        )
-        return partial(self.function, **given)
+    def asker(self, contexts: Sequence[Mapping[str, Any]]) -> Callable[[Any], list[Any]]:
+        """`ask`, for many cases, in each of the contexts. A call by position takes half the time."""
+        function, names = self.function, self._asks
+        if not (_takes_by_position(function) and all(name in each for name in names for each in contexts)):
+            return lambda case: [self.ask(case, context) for context in contexts]
+        columns = [[context[name] for context in contexts] for name in names]
+        if len(contexts) == 1:
+            row = [column[0] for column in columns]
+            return lambda case: [function(case, *row)]
+        return lambda case: [*map(function, repeat(case, len(contexts)), *columns)]
 
     def applies_to(self, kernel_names: Iterable[str]) -> bool:
         return any(fnmatchcase(name, glob) for name in kernel_names for glob in self.kernels)
@@ -154,6 +159,15 @@ def flatten(rules: RuleLike) -> list[Rule]:
     if rules is None:
         return []
     raise HarnessError(f"{rules!r} is not a rule; give a function of the case, or a list of them")
+
+
+def _takes_by_position(function: Callable[..., Any]) -> bool:
+    """A wrapper's signature may be that of the function inside it, and say nothing of its own parameters."""
+    function = function.__func__ if inspect.ismethod(function) else function
+    if not inspect.isfunction(function) or vars(function):
+        return False
+    parameters = inspect.signature(function).parameters.values()
+    return all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
 
 
 @lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.device import Device
@@ -94,5 +95,9 @@ def first_skip(*limits: tuple[object, str]) -> Skip | None:
     """A table of limits as one verdict: each row is a condition and the reason to skip when it holds."""
     for exceeded, reason in limits:
         if exceeded:
-            return Skip(reason)
+            return _skip(reason) if type(reason) is str else Skip(reason)
     return None
+
+
+_skip = lru_cache(maxsize=1024)(Skip)
+"""A plan hears the same few reasons a hundred thousand times."""

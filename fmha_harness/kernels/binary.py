@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from fmha_harness.cases.args import Case, FmhaArgs
@@ -18,7 +19,6 @@ from fmha_harness.kernels.fmha_dialect import FmhaDialect, join_output
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.process import Child, Completed, run_to_end
 from fmha_harness.kernels.stock import checker
-from fmha_harness.kernels.stock.table import kernel_name
 from fmha_harness.results.outcome import Outcome
 
 TABLE_RULE = "kernel_table"
@@ -66,10 +66,10 @@ class BinaryKernel(Kernel):
 
     def _beyond_the_table(self, case: Case, gpu_compute_cap: int) -> IfSupported | None:
         """Lets NVIDIA's binary lack a kernel that its table does not list for the GPU."""
-        if not gpu_compute_cap or self.holds(case, gpu_compute_cap):
+        table = self.host.table
+        if not gpu_compute_cap or table.find(case, gpu_compute_cap):
             return None
-        kernel = kernel_name(case, gpu_compute_cap)
-        return IfSupported(f"{self.host.table.name} has no {kernel} kernel for sm{gpu_compute_cap}")
+        return _unlisted(table.name, table.kernel_name(case, gpu_compute_cap), gpu_compute_cap)
 
     def _start(self, argv: list[str]) -> Child:
         try:
@@ -80,6 +80,11 @@ class BinaryKernel(Kernel):
                 f"{self.path} can't be started ({error.strerror}); "
                 "build it for this machine or, if it is a script, mend its #! line"
             ) from None
+
+
+@lru_cache(maxsize=4096)  # a plan hears each many times
+def _unlisted(table: str, kernel: str, compute_cap: int) -> IfSupported:
+    return IfSupported(f"{table} has no {kernel} kernel for sm{compute_cap}")
 
 
 def _checker_hint(case: Case) -> str | None:

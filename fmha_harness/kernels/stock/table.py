@@ -16,10 +16,12 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.cases.fields import LAYOUT
@@ -51,6 +53,11 @@ _SWITCHES = {
     "alibi": "ALiBi",
     "save_softmax": "saved softmax",
 }
+_SELECTING = """head_dim head_dim_v precision output_precision layout softcap alibi save_softmax use_tma v1
+    sage_block_q sage_block_k sage_block_v force_non_warp_specialization force_non_granular_tiling
+    force_non_flash_attention use_interleaved scale_max skip_softmax_threshold""".split()  # noqa: SIM905
+"""With the length, the fields by which the driver picks a kernel."""
+_selecting = attrgetter(*_SELECTING)
 
 HeadSize = tuple[int, int]
 Setting = dict[str, Any]
@@ -137,25 +144,60 @@ class Row(NamedTuple):
     head_sizes: tuple[HeadSize, ...]
 
 
+class _Selection(NamedTuple):
+    """The kernel that a case selects on each architecture."""
+
+    rows: Mapping[int, Sequence[Row]]
+    name: str
+    name_on_hopper: str
+
+
+_CROSS_ATTENTION = _Selection({}, "cross attention", "cross attention")
+
+
 class KernelTable:
     def __init__(self, name: str, rows: Iterable[Row]) -> None:
         self.name = name
         self.rows = tuple(dict.fromkeys(rows))
         self.compute_caps = frozenset(row.compute_cap for row in self.rows)
-        self._by_size: defaultdict[tuple[int, HeadSize, str], list[Row]] = defaultdict(list)
+        self._by_size: defaultdict[tuple[HeadSize, str], list[Row]] = defaultdict(list)
         for row in self.rows:
             for size in row.head_sizes:
-                self._by_size[row.compute_cap, size, row.family.layout].append(row)
+                self._by_size[size, row.family.layout].append(row)
+        self._remembered = lru_cache(maxsize=4096)(self._select)
+        self._last: tuple[Case | None, _Selection] = None, _CROSS_ATTENTION
 
-    def find(self, case: Case, compute_cap: int) -> list[Row]:
+    def find(self, case: Case, compute_cap: int) -> Sequence[Row]:
         """The rows that hold the kernel which the case selects."""
+        return self._selection(case).rows.get(compute_cap, ())
+
+    def kernel_name(self, case: Case, compute_cap: int) -> str:
+        """The kernel that the case selects, in words."""
+        selection = self._selection(case)
+        return selection.name_on_hopper if compute_cap == HOPPER else selection.name
+
+    def _selection(self, case: Case) -> _Selection:
+        """A plan asks about one case for each GPU in turn, and thousands of cases select the same kernel."""
+        last, selection = self._last
+        if case is last:
+            return selection
         if not isinstance(case, FmhaArgs):
-            return []
-        rows = self._by_size.get((compute_cap, head_size(case), case.layout))
-        if not rows or _beyond_tables(case):
-            return []
-        wanted = Family.of(case, compute_cap)
-        return [row for row in rows if row.family.includes(wanted)]
+            return _CROSS_ATTENTION
+        selection = self._remembered(min(case.seq_len, _SHORTEST_FLASH), _selecting(case))
+        self._last = case, selection
+        return selection
+
+    def _select(self, seq_len: int, values: Sequence[Any]) -> _Selection:
+        # With no other field to read, the answer can't depend on more than it is remembered by.
+        case = cast(FmhaArgs, SimpleNamespace(seq_len=seq_len, **dict(zip(_SELECTING, values, strict=True))))
+        if kind := _beyond_tables(case):
+            return _Selection({}, f"{kind} {case.precision}", f"{kind} {case.precision}")
+        size, plain, hopper = head_size(case), Family.of(case, 0), Family.of(case, HOPPER)
+        rows: dict[int, list[Row]] = {}
+        for row in self._by_size.get((size, case.layout), ()):
+            if row.family.includes(hopper if row.compute_cap == HOPPER else plain):
+                rows.setdefault(row.compute_cap, []).append(row)
+        return _Selection(rows, f"{plain} d={size_name(size)}", f"{hopper} d={size_name(size)}")
 
 
 def head_size(case: FmhaArgs) -> HeadSize:
@@ -164,15 +206,6 @@ def head_size(case: FmhaArgs) -> HeadSize:
 
 def size_name(size: HeadSize) -> str:
     return "/".join(map(str, dict.fromkeys(size)))
-
-
-def kernel_name(case: Case, compute_cap: int) -> str:
-    """The kernel that a case selects, in words."""
-    if not isinstance(case, FmhaArgs):
-        return "cross attention"
-    if kind := _beyond_tables(case):
-        return f"{kind} {case.precision}"
-    return f"{Family.of(case, compute_cap)} d={size_name(head_size(case))}"
 
 
 def tolerance(case: FmhaArgs) -> float | None:
