@@ -1,7 +1,10 @@
 """What each GPU architecture has kernels for."""
 
+from functools import lru_cache
+
 from fmha_harness import Device, FmhaArgs, Kernel, Skip, Warn, first_skip, rule
 from fmha_harness.devices.catalogue import ARCHITECTURES
+from fmha_harness.kernels.stock.table import KernelTable
 
 _BEFORE_HOPPER = (70, 72, 75, 80, 86, 89)
 _BLACKWELL = (100, 120)
@@ -97,13 +100,17 @@ def non_sm90_only(case: FmhaArgs, gpu_compute_cap: int) -> Skip | None:
 @rule(kernels="*")
 def unknown_capability_rule(case: FmhaArgs, device: Device, kernel: Kernel) -> Warn | None:
     """Warns once when neither the kernel table nor a rule knows the GPU. Its cases launch all the same."""
-    cap, table = device.compute_cap, kernel.host.table
-    if not device.is_gpu or cap == _MOCK_CAPABILITY:
+    return _warning(device.compute_cap, kernel.host.table, kernel.nvidia) if device.is_gpu else None
+
+
+@lru_cache(maxsize=64)  # it is the same for every case
+def _warning(cap: int, table: KernelTable, nvidia: bool) -> Warn | None:
+    if cap == _MOCK_CAPABILITY:
         return None
-    unknown = "" if cap in ARCHITECTURES else f"unknown compute capability {device.arch}: "
-    if kernel.nvidia and cap not in table.compute_caps:
+    unknown = "" if cap in ARCHITECTURES else f"unknown compute capability sm{cap}: "
+    if nvidia and cap not in table.compute_caps:
         return Warn(
-            f"{unknown}{table.name} lists no kernel for {device.arch}, so each case is probed: "
+            f"{unknown}{table.name} lists no kernel for sm{cap}, so each case is probed: "
             "one that the binary has no kernel for is a skip"
         )
     return Warn(f"{unknown}no rule knows its limits, so its cases launch") if unknown else None

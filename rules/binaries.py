@@ -5,6 +5,7 @@ from functools import lru_cache
 from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, Skip, first_skip, rule
 from fmha_harness.kernels.stock import checker
 
+_OURS = frozenset(flag for flag in FmhaArgs.table.flags if flag.startswith("-x-"))
 _BUNDLED_NAMES = "alibi chunk-size cpu fp32 kv-lens mask probe q-lens recipe s-q seed window"
 _FOR_BINARIES = frozenset(f"-x-{name}" for name in _BUNDLED_NAMES.split())
 """Our flags that can go to the bundled binary. Any other needs the oracle."""
@@ -65,4 +66,4 @@ def checker_rule(case: FmhaArgs, kernel: Kernel) -> Skip | FmhaArgs | None:
 @lru_cache(maxsize=4)
 def _our_flags(case: FmhaArgs | FmhcaArgs) -> frozenset[str]:
     """Those that NVIDIA's binary lacks. A flag that is passed through unread is the user's own."""
-    return frozenset(flag for flag in case.to_flags() if flag.startswith("-x-")).difference(case.extra_flags)
+    return _OURS.intersection(case.to_flags())

@@ -23,9 +23,10 @@ def avoid_oom_rule(case: FmhaArgs, device: Device | None = None) -> Skip | None:
     """Skips cases in which a buffer of the binary's check would be above 4 GiB, or the device's memory."""
     element = 1 if case.precision == "int8" else 2
     rows = case.batch * case.num_head * case.seq_len
-    largest = element * rows * max(case.seq_len, 4 * case.head_dim)
-    limit = min(_MEMORY_LIMIT, (device and device.memory) or _MEMORY_LIMIT)
-    return first_skip((largest > limit, f"the check needs a buffer above {limit >> 30} GiB"))
+    limit = device.memory if device and device.memory and device.memory < _MEMORY_LIMIT else _MEMORY_LIMIT
+    if element * rows * case.seq_len > limit or element * rows * 4 * case.head_dim > limit:
+        return Skip(f"the check needs a buffer above {limit >> 30} GiB")
+    return None
 
 
 @rule(kinds="binary")

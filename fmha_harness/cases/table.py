@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from fmha_harness.attention.parts import MASK_TYPE, Field, Fields
@@ -19,28 +18,22 @@ _REMEMBERED = 2048
 
 
 class _Part:
-    """Some fields of a case. A sweep has few combinations of their values, so each is spelt only once."""
+    """A run of fields. A sweep has few combinations of their values, so each is spelt only once."""
 
-    def __init__(self, fields: Sequence[Field], *, always: bool) -> None:
-        self.of = itemgetter(*(field.place for field in fields))
-        self._fields, self._always = fields, always
+    def __init__(self, fields: Sequence[Field], always: Sequence[str] = ()) -> None:
+        by_name = {field.name: (at, field) for at, field in enumerate(fields)}
+        self._always = [by_name.pop(name) for name in always]
+        self._others = list(by_name.values())
         self.tokens = lru_cache(_REMEMBERED)(self._tokens)
         self.flags = lru_cache(_REMEMBERED)(self._flags)
 
     def _tokens(self, values: Sequence[Any]) -> tuple[str, ...]:
-        return tuple(
-            field.spelling.token(value)
-            for field, value in zip(self._fields, values, strict=True)
-            if self._always or value != field.default
-        )
+        others = [(at, field) for at, field in self._others if values[at] != field.default]
+        return tuple([field.spelling.token(values[at]) for at, field in self._always + others])
 
     def _flags(self, values: Sequence[Any]) -> tuple[str, ...]:
-        return tuple(
-            flag
-            for field, value in zip(self._fields, values, strict=True)
-            if self._always or field.default or value != field.default
-            for flag in field.spelling.render(value)
-        )
+        others = [(at, field) for at, field in self._others if field.default or values[at] != field.default]
+        return tuple([flag for at, field in self._always + others for flag in field.spelling.render(values[at])])
 
 
 class Table:
@@ -52,8 +45,8 @@ class Table:
         self._mask_types = {field.name: field.default for field in fields if MASK_TYPE in field.one_of}
         self._passed_through = [field.name for field in fields if isinstance(field.spelling, PassThrough)]
         self._index = {name: index for index, name in enumerate(self.spellings)}
-        self._head = _Part([fields[self._index[name]] for name in always], always=True)
-        self._tail = _Part([field for field in fields if field.name not in always], always=False)
+        self._cut = max(self._index[name] for name in always) + 1
+        self._head, self._tail = _Part(fields[: self._cut], always), _Part(fields[self._cut :])
         self._read = lru_cache(_REMEMBERED)(self._read_flags)  # rules add the same few to every case
         self._bare = {
             flag: (name, value)
@@ -98,8 +91,7 @@ class Table:
                 raise CaseError(reason)
 
     def render(self, values: Sequence[Any]) -> list[str]:
-        head, tail = self._head, self._tail
-        return [*head.flags(head.of(values)), *tail.flags(tail.of(values))]
+        return [*self._head.flags(values[: self._cut]), *self._tail.flags(values[self._cut :])]
 
     def parse(self, flags: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
         """What the flags change in `values`. As in the binary, the last flag for a field, or of a mask,
@@ -150,8 +142,7 @@ class Table:
             is_value = not is_value and flag in self._valued
 
     def identify(self, values: Sequence[Any]) -> str:
-        head, tail = self._head, self._tail
-        return "-".join(head.tokens(head.of(values)) + tail.tokens(tail.of(values)))
+        return "-".join(self._head.tokens(values[: self._cut]) + self._tail.tokens(values[self._cut :]))
 
     def read_id(self, text: str) -> dict[str, Any]:
         return dict(self._read_token(token) for token in text.split("-"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
+from types import NoneType
 from typing import NamedTuple
 
 from fmha_harness.cases.args import Case
@@ -13,9 +14,10 @@ from fmha_harness.filters.verdicts import IfSupported, Skip, Warn, XFail
 
 Labels = tuple[str, ...]
 _Groups = Sequence[tuple[int, Labels]]
-"""Labels that agree, each lot with the place of its first answer."""
-_ALIKE = frozenset({type(None), Skip, XFail, IfSupported, Warn})
-"""Two answers of such a type have one effect, whatever their reasons."""
+"""Labels that agree, each lot with the place of the answer that stands for it."""
+_ALIKE: dict[Hashable, type] = {NoneType: NoneType, IfSupported: NoneType, Warn: NoneType, Skip: Skip, XFail: XFail}
+"""Answers of these types have one effect on a plan if they map to one type, whatever their reasons."""
+_VERDICTS = frozenset(_ALIKE)
 
 
 class _Unshared(Exception):
@@ -49,7 +51,8 @@ class Panel:
     def decide(self, case: Case) -> list[tuple[Labels, Decision]]:
         """What `decide` gives for each device, less the steps of rules with no opinion.
 
-        A shared decision holds the device and the reasons of its first label.
+        A shared decision holds the device and the reasons of its first label, and a warning or a probe
+        that any of its labels got.
         """
         decided: list[tuple[Labels, Decision]] = []
         try:
@@ -78,17 +81,18 @@ class Panel:
             answers = ask(decision.case)
             if answers == silence:
                 continue
-            if len(answers) > 1 and len(groups := _agreeing(answers, labels)) > 1:
-                for first, group in groups:
+            groups = _agreeing(answers, labels) if len(answers) > 1 else ((0, labels),)
+            if len(groups) > 1:
+                for place, group in groups:
                     device = self.questions[group[0]].device
                     own = Decision(decision.case, device, decision.steps[:], None, decision.xfails[:])
-                    self._record(rule, answers[first], own, group[0])
+                    self._record(rule, answers[place], own, group[0])
                     if own.stop:
                         decided.append((group, own))
                     else:
                         self._go_on(own, group, at + 1, decided)
                 return
-            self._record(rule, answers[0], decision, labels[0])
+            self._record(rule, answers[groups[0][0]], decision, labels[0])
             if decision.stop:
                 break
         decided.append((labels, decision))
@@ -113,17 +117,22 @@ def _tell_apart(labels: Labels) -> Callable[[Case], list[object]]:
 
 def _agreeing(answers: Sequence[object], labels: Labels) -> _Groups:
     kinds = tuple(map(type, answers))
-    if _ALIKE.issuperset(kinds):
-        return _grouped_by_kind(kinds, labels)
-    pairs = zip(kinds, answers, strict=True)
-    return _grouped([kind if kind in _ALIKE else repr(a) if kind is list else a for kind, a in pairs], labels)
+    if _VERDICTS.issuperset(kinds):
+        return _grouped(kinds, labels)
+    # Hashing a case would take longer than finding the first that equals it.
+    keys = [
+        kind if kind in _VERDICTS else repr(answer) if kind is list else answers.index(answer)
+        for kind, answer in zip(kinds, answers, strict=True)
+    ]
+    return _grouped(tuple(keys), labels)
 
 
-def _grouped(keys: Sequence[Hashable], labels: Labels) -> _Groups:
-    groups: dict[Hashable, tuple[int, list[str]]] = {}
+@lru_cache(maxsize=1024)
+def _grouped(keys: tuple[Hashable, ...], labels: Labels) -> _Groups:
+    places: dict[Hashable, list[int]] = {}
     for at, key in enumerate(keys):
-        groups.setdefault(key, (at, []))[1].append(labels[at])
-    return [(first, tuple(group)) for first, group in groups.values()]
-
-
-_grouped_by_kind = lru_cache(maxsize=1024)(_grouped)
+        places.setdefault(_ALIKE.get(key, key), []).append(at)
+    return [
+        (next((at for at in lot if keys[at] is not NoneType), lot[0]), tuple(labels[at] for at in lot))
+        for lot in places.values()
+    ]

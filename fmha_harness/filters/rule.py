@@ -38,6 +38,7 @@ class Rule:
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._asks = [p.name for p in parameters[1:] if p.kind in _NAMED]
         self._needs = {p.name for p in parameters[1:] if p.kind in _NAMED and p.default is p.empty}
+        self._by_position = _is_plain(function) and all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
         self.sees_device = self._takes_all or not _DEVICE_PARAMETERS.isdisjoint(self._asks)
 
     @property
@@ -62,7 +63,7 @@ class Rule:
     def asker(self, contexts: Sequence[Mapping[str, Any]]) -> Callable[[Any], list[Any]]:
         """`ask`, for many cases, in each of the contexts. A call by position takes half the time."""
         function, names = self.function, self._asks
-        if not (_takes_by_position(function) and all(name in each for name in names for each in contexts)):
+        if not (self._by_position and all(name in each for name in names for each in contexts)):
             return lambda case: [self.ask(case, context) for context in contexts]
         columns = [[context[name] for context in contexts] for name in names]
         if len(contexts) == 1:
@@ -161,13 +162,10 @@ def flatten(rules: RuleLike) -> list[Rule]:
     raise HarnessError(f"{rules!r} is not a rule; give a function of the case, or a list of them")
 
 
-def _takes_by_position(function: Callable[..., Any]) -> bool:
+def _is_plain(function: Callable[..., Any]) -> bool:
     """A wrapper's signature may be that of the function inside it, and say nothing of its own parameters."""
     function = function.__func__ if inspect.ismethod(function) else function
-    if not inspect.isfunction(function) or vars(function):
-        return False
-    parameters = inspect.signature(function).parameters.values()
-    return all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+    return inspect.isfunction(function) and not vars(function)
 
 
 @lru_cache(maxsize=1024)

@@ -19,6 +19,7 @@ from fmha_harness.kernels.fmha_dialect import FmhaDialect, join_output
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.process import Child, Completed, run_to_end
 from fmha_harness.kernels.stock import checker
+from fmha_harness.kernels.stock.table import Selection
 from fmha_harness.results.outcome import Outcome
 
 TABLE_RULE = "kernel_table"
@@ -67,9 +68,7 @@ class BinaryKernel(Kernel):
     def _beyond_the_table(self, case: Case, gpu_compute_cap: int) -> IfSupported | None:
         """Lets NVIDIA's binary lack a kernel that its table does not list for the GPU."""
         table = self.host.table
-        if not gpu_compute_cap or table.find(case, gpu_compute_cap):
-            return None
-        return _unlisted(table.name, table.kernel_name(case, gpu_compute_cap), gpu_compute_cap)
+        return _unless_listed(table.name, table.selection(case), gpu_compute_cap)
 
     def _start(self, argv: list[str]) -> Child:
         try:
@@ -83,8 +82,10 @@ class BinaryKernel(Kernel):
 
 
 @lru_cache(maxsize=4096)  # a plan hears each many times
-def _unlisted(table: str, kernel: str, compute_cap: int) -> IfSupported:
-    return IfSupported(f"{table} has no {kernel} kernel for sm{compute_cap}")
+def _unless_listed(table: str, selection: Selection, compute_cap: int) -> IfSupported | None:
+    if not compute_cap or compute_cap in selection.rows:
+        return None
+    return IfSupported(f"{table} has no {selection.name(compute_cap)} kernel for sm{compute_cap}")
 
 
 def _checker_hint(case: Case) -> str | None:

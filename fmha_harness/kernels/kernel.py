@@ -90,7 +90,7 @@ class Kernel(ABC):
 
     def holds(self, case: Case, compute_cap: int) -> bool:
         """Whether this is NVIDIA's binary, and its table lists the kernel that the case selects."""
-        return self.nvidia and bool(self.host.table.find(case, compute_cap))
+        return self.nvidia and compute_cap in self.host.table.selection(case).rows
 
     def version(self, library: str) -> tuple[int, ...]:
         """Such as (2, 13, 0), for comparing. Empty for a library that the kernel did not load."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 from collections.abc import Generator, Iterable
@@ -159,6 +160,15 @@ class Planning(_Inspection):
             name = item.sweep.exe_path if isinstance(item, WholeSweep) else None
             if isinstance(name, str) and name not in self._starting:
                 self._starting[name] = starter.submit(self.runner.kernel, name)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """All that is loaded by now stays, so the collector need not walk it over and over."""
+        gc.freeze()
+        try:
+            return (yield)
+        finally:
+            gc.unfreeze()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

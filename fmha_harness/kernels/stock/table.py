@@ -17,6 +17,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from operator import attrgetter
 from pathlib import Path
@@ -144,15 +145,20 @@ class Row(NamedTuple):
     head_sizes: tuple[HeadSize, ...]
 
 
-class _Selection(NamedTuple):
-    """The kernel that a case selects on each architecture."""
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The kernel that a case selects on each architecture. Cases that select the same one share this."""
 
     rows: Mapping[int, Sequence[Row]]
-    name: str
-    name_on_hopper: str
+    """Those that hold it, by compute capability."""
+    _name: str
+    _name_on_hopper: str
+
+    def name(self, compute_cap: int) -> str:
+        return self._name_on_hopper if compute_cap == HOPPER else self._name
 
 
-_CROSS_ATTENTION = _Selection({}, "cross attention", "cross attention")
+_CROSS_ATTENTION = Selection({}, "cross attention", "cross attention")
 
 
 class KernelTable:
@@ -165,39 +171,35 @@ class KernelTable:
             for size in row.head_sizes:
                 self._by_size[size, row.family.layout].append(row)
         self._remembered = lru_cache(maxsize=4096)(self._select)
-        self._last: tuple[Case | None, _Selection] = None, _CROSS_ATTENTION
+        self._recent: dict[int, tuple[Case, Selection]] = {}
+        """By identity, which is cheap: a plan asks about a few cases for each GPU in turn."""
 
     def find(self, case: Case, compute_cap: int) -> Sequence[Row]:
         """The rows that hold the kernel which the case selects."""
-        return self._selection(case).rows.get(compute_cap, ())
+        return self.selection(case).rows.get(compute_cap, ())
 
-    def kernel_name(self, case: Case, compute_cap: int) -> str:
-        """The kernel that the case selects, in words."""
-        selection = self._selection(case)
-        return selection.name_on_hopper if compute_cap == HOPPER else selection.name
-
-    def _selection(self, case: Case) -> _Selection:
-        """A plan asks about one case for each GPU in turn, and thousands of cases select the same kernel."""
-        last, selection = self._last
-        if case is last:
-            return selection
+    def selection(self, case: Case) -> Selection:
+        if recent := self._recent.get(id(case)):
+            return recent[1]
         if not isinstance(case, FmhaArgs):
             return _CROSS_ATTENTION
+        if len(self._recent) > 16:
+            self._recent.clear()
         selection = self._remembered(min(case.seq_len, _SHORTEST_FLASH), _selecting(case))
-        self._last = case, selection
+        self._recent[id(case)] = case, selection  # while the case is kept, no other can have its identity
         return selection
 
-    def _select(self, seq_len: int, values: Sequence[Any]) -> _Selection:
+    def _select(self, seq_len: int, values: Sequence[Any]) -> Selection:
         # With no other field to read, the answer can't depend on more than it is remembered by.
         case = cast(FmhaArgs, SimpleNamespace(seq_len=seq_len, **dict(zip(_SELECTING, values, strict=True))))
         if kind := _beyond_tables(case):
-            return _Selection({}, f"{kind} {case.precision}", f"{kind} {case.precision}")
+            return Selection({}, f"{kind} {case.precision}", f"{kind} {case.precision}")
         size, plain, hopper = head_size(case), Family.of(case, 0), Family.of(case, HOPPER)
         rows: dict[int, list[Row]] = {}
         for row in self._by_size.get((size, case.layout), ()):
             if row.family.includes(hopper if row.compute_cap == HOPPER else plain):
                 rows.setdefault(row.compute_cap, []).append(row)
-        return _Selection(rows, f"{plain} d={size_name(size)}", f"{hopper} d={size_name(size)}")
+        return Selection(rows, f"{plain} d={size_name(size)}", f"{hopper} d={size_name(size)}")
 
 
 def head_size(case: FmhaArgs) -> HeadSize:

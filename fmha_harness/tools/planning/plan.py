@@ -79,8 +79,9 @@ class Plan:
 
 def make_plan(scope: Scope, survey: Survey, on_launch: Listener | None = None) -> Plan:
     """`on_launch` sees each case that would be launched."""
-    counts: Counter[tuple[tuple[str, ...], str, str, int, Ruling]] = Counter()
-    digests: Counter[tuple[tuple[str, ...], str]] = Counter()
+    counts: defaultdict[tuple[tuple[str, ...], str, str, int, Ruling], int] = defaultdict(int)
+    digests: defaultdict[tuple[tuple[str, ...], str], int] = defaultdict(int)
+    digester = _Digester()
     opinions: set[str] = set()
     errors: list[str] = []
 
@@ -88,9 +89,11 @@ def make_plan(scope: Scope, survey: Survey, on_launch: Listener | None = None) -
         sweep, _, case, labels, decision, _ = planned
         ruling = ruling_of(decision)
         counts[labels, sweep, case.precision, case.head_dim, ruling] += 1
-        opinions.update([step.rule for step in decision.steps if step.effect != "none"])
+        for rule, effect, _reason in decision.steps:
+            if effect != "none":
+                opinions.add(rule)
         if ruling.effect in LAUNCHED:
-            digests[labels, sweep] += _digest(decision.case, ruling.effect)
+            digests[labels, sweep] += digester.digest(decision.case, ruling.effect)
             if on_launch:
                 on_launch(planned)
         elif ruling.effect == "error" and decision.stop and not errors:
@@ -110,6 +113,15 @@ def make_plan(scope: Scope, survey: Survey, on_launch: Listener | None = None) -
     return Plan(scope, gpus, notices + idle_notices(runner.waivers, opinions))
 
 
-@lru_cache(maxsize=16)  # a case comes once for each group of GPUs in turn
-def _digest(case: Case, effect: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"{effect} {case.id}".encode()).digest()[: _DIGEST_BITS // 8], "big")
+class _Digester:
+    """Remembers the last launch, since a case comes once for each group of GPUs in turn."""
+
+    _last: tuple[Case | None, str, int] = (None, "", 0)
+
+    def digest(self, case: Case, effect: str) -> int:
+        last_case, last_effect, number = self._last
+        if case is not last_case or effect != last_effect:
+            hashed = hashlib.sha256(f"{effect} {case.id}".encode()).digest()
+            number = int.from_bytes(hashed[: _DIGEST_BITS // 8], "big")
+            self._last = case, effect, number
+        return number
