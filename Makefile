@@ -6,7 +6,7 @@ ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu onnxruntime-faults lint bench clean tools
+.PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu lint bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -31,9 +31,6 @@ test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'
 	$(BIN)/pytest -n 2 tests/gpu
-
-onnxruntime-faults: $(ENVS)/onnxruntime-1.23.0/installed $(ENVS)/onnxruntime-1.28.0/installed ## Find four faults of an old release
-	$(BIN)/python benchmarks/_onnxruntime_faults.py $(^:installed=bin/python)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -76,10 +73,7 @@ $(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.tx
 touch $@
 endef
 
-include field/field.mk
+include field/field.mk field/old_releases.mk
 
 $(ENVS)/adapters/installed: .venv/installed
 	$(call environment,--editable '.[$(ADAPTER_EXTRAS)]')
-
-$(ENVS)/onnxruntime-%/installed: .venv/installed
-	$(call environment,onnxruntime==$*)

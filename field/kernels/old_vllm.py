@@ -1,0 +1,85 @@
+"""vLLM's unified Triton kernel, as every release from 0.10.1 takes it: causal, with pages of 16 or 32."""
+
+import enum
+import logging
+from importlib.metadata import files
+
+import torch
+from _interpreter import load
+
+from fmha_harness import kernel
+from fmha_harness.cases.geometry import masking, sequence_groups
+
+
+class _Platform:
+    """One with no special tuning."""
+
+    def fp8_dtype(self):
+        return torch.float8_e4m3fn
+
+    def __getattr__(self, question):
+        return lambda *arguments: False
+
+
+def _unified_attention():
+    import triton  # only once the interpreter is chosen
+
+    modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
+    stubs = {
+        "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
+        "vllm.logger": {"init_logger": logging.getLogger},
+        "vllm.platforms": {"current_platform": _Platform()},
+        "vllm.triton_utils": {"triton": triton, "tl": triton.language},
+        "vllm.v1.kv_cache_interface": {"KVQuantMode": enum.IntEnum("KVQuantMode", modes, start=0)},
+    }
+    (file,) = (file for file in files("vllm") if file.name == "triton_unified_attention.py")  # it has moved
+    return load(".".join(file.with_suffix("").parts), stubs).unified_attention
+
+
+_forward = _unified_attention()
+
+
+def _refusal(case):
+    causal, window, *_ = masking(case)
+    if not causal and (window is None or window[1] != 0):
+        return "it is causal"
+    if any(group.queries > group.keys for group in sequence_groups(case)):
+        return "each query's own key is in the cache"
+    return "it takes one head size" if case.head_dim_v not in (None, case.head_dim) else None
+
+
+# The type and the sizes are for the interpreter, which takes milliseconds for a tile.
+@kernel(
+    precisions="fp32",
+    batches=range(1, 3),
+    kv_heads=range(1, 3),
+    query_lens=range(6),
+    key_lens=range(100),
+    page_sizes=(16, 32),
+    ignores_masked_nan=True,  # the engine gives the pages behind a window to other sequences
+    devices="cpu",
+    differentiable=False,
+    refuses=_refusal,
+)
+def attention(
+    q,
+    k,
+    v,
+    out,
+    cu_seqlens_q,
+    block_table,
+    kv_lens,
+    max_seqlen_q,
+    max_seqlen_kv,
+    scale,
+    causal=False,
+    window=None,
+    softcap=None,
+    sinks=None,
+):
+    left = window[0] if window and window[0] is not None else -1
+    _forward(
+        *(q, k, v, out, cu_seqlens_q, max_seqlen_q, kv_lens, max_seqlen_kv, scale, True, (left, 0)),
+        *(block_table, softcap or 0, None, None, None),
+        sinks=sinks,
+    )
