@@ -50,7 +50,7 @@ class Fault(NamedTuple):
 
 
 ONNX = Subject("onnxruntime", "microsoft/onnxruntime", "onnxruntime", "1.28.0")
-JAX = Subject("jax", "jax-ml/jax", "jax", "0.8.0")
+JAX = Subject("jax", "jax-ml/jax", "jax", "0.8.1")
 OPENVINO = Subject(
     "openvino", "openvinotoolkit/openvino", "field/kernels/openvino_sdpa.py:attention", "2025.3.0"
 )
@@ -95,7 +95,7 @@ FAULTS = [
         [{"mask_pattern": None}],
     ),
     Fault(
-        *(JAX, "issues/32300", "0.7.2", "A window is ignored unless there is a mask too"),
+        *(JAX, "issues/32300", "0.8.0", "A window is ignored unless there is a mask too"),
         lambda case: case.window and not (case.causal or case.mask_pattern),
         [{"window": None}, {"mask_pattern": "random"}],
     ),
@@ -184,20 +184,23 @@ def outcomes(mended: Release, reuse: bool) -> dict[str, str]:
     return {line["id"]: line["outcome"] for line in lines if line["type"] == "case"}
 
 
-def witnesses(old: Release, faults: list[Fault], mended: dict[str, str]) -> dict[str, tuple[int, Line]]:
+def witnesses(old: Release, faults: list[Fault]) -> dict[str, tuple[int, Line]]:
     """For each fault, the first case that isolates it, and its place in the run. Stops when all have one."""
     found: dict[str, tuple[int, Line]] = {}
     tries: Counter[str] = Counter()
+    mended = old._replace(version=old.subject.mended)
+    mended.install()
     with closing(old.smoke()) as lines:
         cases = (line for line in lines if line["type"] == "case" and line["outcome"] != "skipped")
         for place, line in enumerate(cases, 1):
-            if line["outcome"] in NO_FAILURE or mended.get(line["id"]) != "passed":
+            if line["outcome"] in NO_FAILURE:
                 continue
             case = FmhaArgs.from_id(line["id"])
             for fault in faults:
                 if fault.name not in found and tries[fault.name] < MOST_TRIES and fault.triggers(case):
                     tries[fault.name] += 1
-                    if all(old.passes(case._replace(**change)) for change in fault.controls):
+                    controls = (case._replace(**change) for change in fault.controls)
+                    if all(map(old.passes, controls)) and mended.passes(case):
                         found[fault.name] = place, line
                         print(f"{fault.name}\n  {line['id']}\n  {line['message']}", flush=True)
             if all(fault.name in found or tries[fault.name] == MOST_TRIES for fault in faults):
@@ -229,7 +232,7 @@ def main() -> int:
             wrong.append(f"{subject.kernel} fails on {subject.library} {subject.mended}")
         for version in dict.fromkeys(fault.old for fault in faults if fault.subject == subject):
             sought = [fault for fault in faults if (fault.subject, fault.old) == (subject, version)]
-            found = witnesses(Release(subject, version), sought, mended)
+            found = witnesses(Release(subject, version), sought)
             for fault in sought:
                 address = f"https://github.com/{subject.repository}/{fault.report}"
                 place = found[fault.name][0] if fault.name in found else "NOT FOUND"

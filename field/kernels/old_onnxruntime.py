@@ -1,4 +1,4 @@
-"""Two uses of ONNX Runtime's `Attention` that the `onnxruntime` adapter never makes, for releases from 1.24."""
+"""Two uses of ONNX Runtime's `Attention` that the `onnxruntime` adapter never makes."""
 
 from functools import cache
 

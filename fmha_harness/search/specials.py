@@ -19,6 +19,8 @@ SMOKE: list[Setting] = [
     *(lengths(s, s) | {"probe": "nan_query"} for s in (3, 130)),
     lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)},
     lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)} | _PAGED,
+    # Decode has its own path. This window starts inside a tile of any size, and fits a short cache.
+    *(lengths(1, 90) | {"probe": "masked_nan", "window": (20, 0)} | layout for layout in ({}, _PAGED)),
     lengths(4, 40) | {"probe": "masked_nan", "mask_pattern": "prefix"},
 ]
 
