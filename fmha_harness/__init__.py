@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         reduced_combinations_bf16,
         reduced_combinations_fp16,
     )
+    from fmha_harness.cases.geometry import masking, rotated_channels, sequence_groups
     from fmha_harness.contract.claims import kernel
     from fmha_harness.devices.device import Device
     from fmha_harness.errors import CaseError, HarnessError
@@ -52,6 +53,7 @@ _MODULES = (
     "errors",
     "cases.args",
     "cases.builders",
+    "cases.geometry",
     "contract.claims",
     "devices.device",
     "results.outcome",
@@ -105,11 +107,14 @@ __all__ = [
     "grid",
     "idfn",
     "kernel",
+    "masking",
     "reduced2x_combinations_bf16",
     "reduced2x_combinations_fp16",
     "reduced_combinations_bf16",
     "reduced_combinations_fp16",
+    "rotated_channels",
     "rule",
+    "sequence_groups",
     "shadow",
     "unless",
     "when",

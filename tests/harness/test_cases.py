@@ -145,3 +145,13 @@ def test_more_queries_than_keys_need_our_own_flag():
 def test_builders_list_each_case_once(builder, count):
     built = getattr(fmha_harness, builder)()
     assert len(built) == len(set(built)) == count
+
+
+def test_what_a_case_implies_is_public():
+    from fmha_harness import masking, rotated_channels, sequence_groups
+
+    case = FmhaArgs(seq_len=9, min_seq_len=9, seq_len_q=2, batch=3, sliding_window_size=4, rotary="half")
+    assert sequence_groups(case) == ((3, 2, 9),)
+    assert masking(case).causal
+    assert masking(case).window[0] == 3
+    assert rotated_channels(case) == 32
