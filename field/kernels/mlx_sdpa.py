@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import torch
+from _masks import merged
 
 from fmha_harness import kernel
 
@@ -24,15 +25,11 @@ def _array(tensor):
     differentiable=False,
 )
 def attention(q, k, v, scale, causal=False, mask=None, bias=None, sinks=None):
-    if causal and (mask is not None or bias is not None):  # it has one parameter for all three
-        below = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-        mask, causal = below if mask is None else mask & below, False
-    if bias is not None:
-        mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
+    own = causal and mask is None and bias is None
     out = mx.fast.scaled_dot_product_attention(
         *map(_array, (q, k, v)),
         scale=scale,
-        mask="causal" if causal else _array(mask),
+        mask="causal" if own else _array(merged(q.shape[2], k.shape[2], causal, mask, bias)),
         **({} if sinks is None else {"sinks": _array(sinks.to(q.dtype))}),
     )
     return torch.from_numpy(np.array(out.astype(mx.float32))).to(q.dtype)

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import openvino as ov
 import torch
+from _masks import merged
 from openvino import opset13
 
 from fmha_harness import kernel
@@ -24,12 +25,9 @@ def _compiled(mask_type, causal):
 def attention(q, k, v, scale, causal=False, mask=None, bias=None):
     queries, keys = q.shape[2], k.shape[2]
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))  # it only broadcasts heads
-    if causal and (queries != keys or mask is not None or bias is not None):
-        # Its own causal mask starts at the top left, and replaces any other.
-        below = torch.ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries)
-        mask, causal = below if mask is None else mask & below, False
-    if bias is not None:
-        mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
+    # Its own causal mask starts at the top left, and replaces any other.
+    own = causal and queries == keys and mask is None and bias is None
+    mask = merged(queries, keys, causal and not own, mask, bias)
     mask = torch.zeros(1, 1, queries, keys) if mask is None else mask
     arrays = [tensor.contiguous().numpy() for tensor in (q, k, v, mask)]
-    return torch.from_numpy(_compiled(arrays[3].dtype, causal)([*arrays, np.float32(scale)])[0])
+    return torch.from_numpy(_compiled(arrays[3].dtype, own)([*arrays, np.float32(scale)])[0])

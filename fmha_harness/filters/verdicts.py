@@ -44,11 +44,13 @@ class XFail(Verdict):
     """Launch the case; it must fail in this way.
 
     `match` is a regular expression, searched for in the kernel's output. With no `outcome`, the
-    failure must be a mismatch, or any failure whose output has `match`.
+    failure must be a mismatch, or any failure whose output has `match`. With `strict=False` it may
+    also pass, for a fault that depends on the values drawn.
     """
 
     outcome: str | None = None
     match: str | None = None
+    strict: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

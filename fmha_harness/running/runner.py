@@ -294,7 +294,9 @@ def _settle(reading: Reading, decision: Decision) -> tuple[Outcome, str]:
     for name, xfail in decision.xfails:
         if xfail.accepts(reading.outcome, f"{reading.message}\n{reading.output}"):
             return Outcome.XFAILED, f"{name}: {xfail.reason}"
-    name, xfail = decision.xfails[0]
+    name, xfail = min(decision.xfails, key=lambda named: not named[1].strict)
+    if reading.outcome is Outcome.PASSED and not xfail.strict:
+        return reading.outcome, reading.message
     expected = f"{name} expected {xfail.expectation} ({xfail.reason})"
     if reading.outcome is Outcome.PASSED:
         return Outcome.XPASSED, f"the case passed, but {expected}; narrow or remove that rule"

@@ -45,6 +45,10 @@ test_xfail_other_text = Sweep(WRONG, rules=[XFail("known", match="column")])
 test_xfail_other_outcome = Sweep(CRASHES, rules=[XFail("known")])
 test_xfail_crash = Sweep(CRASHES, rules=[XFail("one"), XFail("two", outcome="crash")])
 test_xfail_stale = Sweep(GOOD, rules=[XFail("known")])
+test_lenient_passes = Sweep(GOOD, rules=[XFail("some values", strict=False)])
+test_lenient_fails = Sweep(WRONG, rules=[XFail("some values", strict=False)])
+test_lenient_crash = Sweep(CRASHES, rules=[XFail("some values", strict=False)])
+test_lenient_and_strict = Sweep(GOOD, rules=[XFail("some values", strict=False), XFail("known")])
 test_mock_device = Sweep(GOOD, rules=[Mock("pretend", device="H100"), needs_hopper])
 test_mock_device_later = Sweep(GOOD, rules=[needs_hopper, Mock("pretend", device="H100")])
 test_mock_nothing = Sweep(CRASHES, rules=[Mock("too slow")])
@@ -71,11 +75,11 @@ def test_each_verdict_has_its_effect(project):
     result = project.pytest("test_it.py")
     expected = {
         "skipped": "skip pytest_skip skip_beats_xfail mock_device_later when lacking",
-        "passed": "folding changed_case kwargs mock_device unless other_kind",
-        "xfailed": "xfail xfail_match xfail_crash lacking_expected",
+        "passed": "folding changed_case kwargs mock_device unless other_kind lenient_passes",
+        "xfailed": "xfail xfail_match xfail_crash lacking_expected lenient_fails",
         "mismatch": "xfail_other_text",
-        "crash": "xfail_other_outcome optional_crash",
-        "xpassed": "xfail_stale",
+        "crash": "xfail_other_outcome optional_crash lenient_crash",
+        "xpassed": "xfail_stale lenient_and_strict",
         "mocked": "mock_nothing mock_kernel",
         "error": "raises exits bad_return bad_parameter bad_flags",
     }

@@ -1,0 +1,17 @@
+"""ONNX Runtime's `Attention` of opset 24, over a padded cache."""
+
+import torch
+from _masks import merged
+from _onnx import DECLARED, NOT_EMPTY, run
+
+from fmha_harness import kernel
+
+
+# `zeroed` clears the unused slots, since the fault that NaN there shows would hide any other.
+@kernel(precisions=("fp32", "fp16_fp32"), vary={"zeroed": (True, False)}, **NOT_EMPTY, **DECLARED)
+def attention(q, k, v, scale, kv_lens, causal=False, softcap=None, mask=None, bias=None, zeroed=True):
+    if zeroed:
+        unused = (torch.arange(k.shape[2]) >= kv_lens[:, None])[:, None, :, None]
+        k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
+    inputs = {0: q, 1: k, 2: v, 3: merged(q.shape[2], k.shape[2], False, mask, bias), 6: kv_lens.long()}
+    return run("Attention", inputs, scale=float(scale), is_causal=int(causal), softcap=float(softcap or 0))
