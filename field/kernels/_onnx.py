@@ -11,7 +11,7 @@ DECLARED = {"devices": "cpu", "contiguous": True, "differentiable": False}
 
 
 def run(operator, inputs, in_place=(), **attributes):
-    """`inputs` are by position. Those at `in_place` are also the further outputs, as a cache is in serving."""
+    """`inputs` are by position. Those at `in_place` are also the further outputs, as a served cache is."""
     arrays = {f"in{at}": t.contiguous().numpy() for at, t in inputs.items() if t is not None}
     types = tuple((name, helper.np_dtype_to_tensor_dtype(array.dtype)) for name, array in arrays.items())
     session = _session(operator, types, in_place, **attributes)

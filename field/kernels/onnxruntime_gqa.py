@@ -10,7 +10,10 @@ def _refusal(case):
     causal, window, *_ = masking(case)
     continues = case.batch > 1 and any(1 < group.queries < group.keys for group in sequence_groups(case))
     skip = first_skip(
-        (case.head_dim % 8 or case.head_dim_v not in (None, case.head_dim), "it needs dv = d, a multiple of 8"),
+        (
+            case.head_dim % 8 or case.head_dim_v not in (None, case.head_dim),
+            "it needs dv = d, a multiple of 8",
+        ),
         (window and not causal, "it takes a window only if causal"),
         (continues and not causal, "it continues a batch of prompts only if causal"),
         (case.rotary and (rotated_channels(case) % 16 or case.head_dim % 16), "it rotates 16s of channels"),
@@ -40,7 +43,9 @@ def attention(
     past_k, past_v = (cache.transpose(1, 2).clone(memory_format=torch.contiguous_format) for cache in (k, v))
     inputs = dict(enumerate((q.flatten(2), k_new.flatten(2), v_new.flatten(2), past_k, past_v)))
     inputs |= {5: lengths - 1, 6: lengths.max(), 10: None if bias is None else bias[..., : lengths.max()]}
-    inputs |= {at: t.to(q.dtype) for at, t in ((7, rotary_cos), (8, rotary_sin), (11, sinks)) if t is not None}
+    inputs |= {
+        at: t.to(q.dtype) for at, t in ((7, rotary_cos), (8, rotary_sin), (11, sinks)) if t is not None
+    }
     if batch > 1 and queries > 1 and kv_lens.any():
         inputs[16] = torch.full_like(kv_lens, queries)
     out = run(
@@ -52,7 +57,9 @@ def attention(
         scale=float(scale),
         causal=int(causal),
         softcap=float(softcap or 0),
-        local_window_size=-1 if not window or window[0] is None else window[0] + 1,  # with the query's own key
+        local_window_size=-1
+        if not window or window[0] is None
+        else window[0] + 1,  # with the query's own key
         do_rotary=int(rotary_cos is not None),
         rotary_interleaved=int(rotary_interleaved),
     )

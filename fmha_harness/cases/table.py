@@ -33,7 +33,9 @@ class _Part:
 
     def _flags(self, values: Sequence[Any]) -> tuple[str, ...]:
         others = [(at, field) for at, field in self._others if field.default or values[at] != field.default]
-        return tuple([flag for at, field in self._always + others for flag in field.spelling.render(values[at])])
+        return tuple(
+            [flag for at, field in self._always + others for flag in field.spelling.render(values[at])]
+        )
 
 
 class Table:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import NoneType
 from typing import NamedTuple
@@ -15,7 +15,13 @@ from fmha_harness.filters.verdicts import IfSupported, Skip, Warn, XFail
 Labels = tuple[str, ...]
 _Groups = Sequence[tuple[int, Labels]]
 """Labels that agree, each lot with the place of the answer that stands for it."""
-_ALIKE: dict[Hashable, type] = {NoneType: NoneType, IfSupported: NoneType, Warn: NoneType, Skip: Skip, XFail: XFail}
+_ALIKE: dict[object, type] = {
+    NoneType: NoneType,
+    IfSupported: NoneType,
+    Warn: NoneType,
+    Skip: Skip,
+    XFail: XFail,
+}
 """Answers of these types have one effect on a plan if they map to one type, whatever their reasons."""
 _VERDICTS = frozenset(_ALIKE)
 
@@ -128,8 +134,8 @@ def _agreeing(answers: Sequence[object], labels: Labels) -> _Groups:
 
 
 @lru_cache(maxsize=1024)
-def _grouped(keys: tuple[Hashable, ...], labels: Labels) -> _Groups:
-    places: dict[Hashable, list[int]] = {}
+def _grouped(keys: tuple[object, ...], labels: Labels) -> _Groups:
+    places: dict[object, list[int]] = {}
     for at, key in enumerate(keys):
         places.setdefault(_ALIKE.get(key, key), []).append(at)
     return [

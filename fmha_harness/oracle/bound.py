@@ -35,6 +35,7 @@ The allowances' terms are in attention/allowances.py.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -135,7 +136,7 @@ def weight_errors(
     leading = p.round().float().mul_(score)
     lead = leading.sum(-1, keepdim=True)
     score = score.sub_(leading, alpha=2).add_(lead)
-    # Half of expm1 of twice the error covers renormalising as well. In float64, exp - 1 will do, and is faster.
+    # Half of expm1 of twice the error covers renormalising too. In float64, exp - 1 will do, and is faster.
     doubled = score.mul_(2 * reach).clamp_(max=60).double().exp_().sub_(1).mul_(p)
     summed = (reach * lead + common).double().add_(doubled.sum(-1, keepdim=True), alpha=0.5)
 
@@ -172,6 +173,7 @@ def score_errors(
     root_of_terms = used.sum(-1, keepdim=True).sqrt_()
     reach = root_of_terms.clamp(1, spread(elements))
     q_size.mul_(abs(problem.scale)).clamp_(min=arithmetic.query.tiny / u_q).mul_(used)
+    squared: Callable[[Tensor], Tensor]
     if batch.k_shift is None:
         common, squared = torch.zeros_like(reach), Tensor.square_
     else:

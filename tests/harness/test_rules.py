@@ -86,7 +86,7 @@ def test_each_verdict_has_its_effect(project):
     assert project.outcomes() == {
         f"test_{n}": outcome for outcome, names in expected.items() for n in names.split()
     }
-    assert result.parseoutcomes() == {"skipped": 6, "passed": 6, "xfailed": 4, "failed": 9, "mocked": 2}
+    assert result.parseoutcomes() == {"skipped": 6, "passed": 7, "xfailed": 5, "failed": 11, "mocked": 2}
     assert (project.path / "stand-in-ran").exists()
     cases = {case["test"].split("::test_")[1].split("[")[0]: case for case in project.cases()}
     assert "rule broken (" in cases["raises"]["message"]

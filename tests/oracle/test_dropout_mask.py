@@ -1,5 +1,9 @@
 """Reading a dropout mask off a kernel, and the tests of its randomness."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from in_process import failures
@@ -68,3 +72,22 @@ def test_fair_masks_pass(shape, rate):
         evidence, kept = Evidence(), (torch.rand(shape, generator=generator) >= rate) & visible
         check_randomness(problem, [kept], [visible], evidence)
         assert evidence.dropped == (int((~kept & visible).sum()), int(visible.expand(shape).sum()))
+
+
+def test_judging_masks_leaves_the_heap_intact():
+    """In a process of its own, since an overrun aborts a later call. torch's FFT overran on these shapes."""
+    source = f"""
+import torch
+from zoo_backward_kernel import training
+from fmha_harness import FmhaArgs
+from fmha_harness.oracle.dropout.randomness import check_randomness
+from fmha_harness.oracle.finding import Evidence
+from fmha_harness.oracle.subject import Subject
+torch.manual_seed(0)
+for shape in [(1, 24, 40, 40), (1, 4, 924, 25)] * 10:
+    case = FmhaArgs.from_id({CASE.id!r})._replace(num_head=shape[1], num_kv_heads=None, dropout_p=0.5)
+    masks = [torch.rand(shape) >= 0.5], [torch.ones(shape[2:], dtype=torch.bool)]
+    check_randomness(Subject(training()).problem(case), *masks, Evidence())
+"""
+    ended = subprocess.run([sys.executable, "-c", source], cwd=Path(__file__).parent, capture_output=True)
+    assert ended.returncode == 0, ended.stderr

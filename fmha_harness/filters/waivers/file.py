@@ -70,7 +70,7 @@ def _read_verdict(file: TomlFile, fields: dict[str, _Entry]) -> Verdict:
     if action not in ("skip", "xfail"):
         message = f"the action {action[:80]!r} is not known; {suggest(action, ['skip', 'xfail'])}"
         raise file.error(fields["action"].place, message)
-    expected: dict[str, str] = {}
+    expected: dict[str, Any] = {}
     for name in filter(fields.__contains__, _XFAIL_ONLY):
         if action == "skip":
             raise file.error(fields[name].place, f'{name} needs action = "xfail"; change one of them')

@@ -90,6 +90,6 @@ def _check_independence(rate: float, kept: Tensor, known: Tensor) -> None:
 
 
 def _at_every_shift(values: Tensor) -> Tensor:
-    """By numpy: on a CPU, torch's `irfftn` overruns the heap for some shapes, and a later call then crashes."""
+    """By numpy: on a CPU, torch's `irfftn` overruns the heap for some shapes, and a later call crashes."""
     power = np.abs(np.fft.rfftn(values.cpu().numpy())) ** 2
     return torch.from_numpy(np.fft.irfftn(power, values.shape, range(values.dim())))
