@@ -97,6 +97,17 @@ def test_what_has_no_name_is_described(spoil, words):
     assert (found["cause"], words in found["lines"][1]) == (None, True)
 
 
+@pytest.mark.parametrize(("most_queries", "cause"), [(1000, "last_query_tile_lost"), (9, None)])
+def test_a_lost_tile_is_named_only_beside_a_tile_that_is_right(most_queries, cause):
+    @kernel(devices="cpu", query_lens=range(most_queries))
+    def attention(q, k, v, scale):
+        out = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale)
+        out[:, :, q.shape[2] // 64 * 64 :] = torch.nan
+        return out.to(q.dtype)
+
+    assert diagnose(Subject(attention), case_of(3, 30))["cause"] == cause
+
+
 def test_an_inexact_exp_is_not_taken_for_a_rounded_scale():
     case = case_of(16, 64, head_dim=72, precision="bf16", save_softmax=True)
     assert diagnose(subject_of("log2e_to_three_digits"), case)["cause"] is None

@@ -19,7 +19,7 @@ from fmha_harness.oracle.diagnosis.formulas import known_formulas
 from fmha_harness.oracle.diagnosis.inference import INFERENCES, Inference
 from fmha_harness.oracle.diagnosis.observation import Observation, observe
 from fmha_harness.oracle.diagnosis.readback import MaskDifference, mask_difference
-from fmha_harness.oracle.diagnosis.symptoms import symptoms
+from fmha_harness.oracle.diagnosis.symptoms import Symptom, symptoms
 from fmha_harness.oracle.diagnosis.variations import Change, Varied, variations
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
@@ -168,15 +168,22 @@ class Inquiry:
                 yield _Suspect(self._causes([formula]), partial(explains, infer))
 
     def _symptoms(self) -> Iterator[_Suspect]:
-        def explains(name: str, experiment: Experiment) -> list[str] | None:
+        def explains(shown: list[Symptom], experiment: Experiment) -> list[str] | None:
             if not experiment.fails:
                 return None
-            return [s.text for s in symptoms(experiment.observations, whole=False) if s.name == name]
+            again = [s for s in symptoms(experiment.observations, whole=False) if s.name == shown[0].name]
+            shown += again
+            return [symptom.text for symptom in again]
+
+        def causes(shown: list[Symptom]) -> Iterator[Cause]:
+            if any(symptom.is_telling for symptom in shown):
+                yield Cause(shown[0].name, shown[0].text)
 
         probes = [seen.inputs.probe for seen in self._failed]
         for found in symptoms(self._observations, whole=True):
             if found.control is None or self._experiments.passes(found.control, probes):
-                yield _Suspect([Cause(found.name, found.text)], partial(explains, found.name), found.rare)
+                shown = [found]
+                yield _Suspect(causes(shown), partial(explains, shown), found.rare)
 
     def _in_memory(self) -> Iterator[_Suspect]:
         """Mistakes that are known by a change to the memory under which they vanish."""

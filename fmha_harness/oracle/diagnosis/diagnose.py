@@ -42,13 +42,17 @@ def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
         or any(f.expects_error for f in switched_on(case))
     ):
         return None
-    problem = subject.problem(case._replace(probe=None))  # a cause must explain the other probes too
-    observations = [seen for probe in probes_for(problem) if (seen := observe(subject, problem, probe))]
-    failed = [seen for seen in observations if seen.fails and case.probe in (None, seen.inputs.probe.name)]
-    if not failed:
+    probes = probes_for(subject.problem(case._replace(probe=None)))  # a cause must explain them all
+    # Every formula costs a reference, so a quick case's few rows will do, if the failure shows in them.
+    for sampling in (QUICK, None):
+        problem = subject.problem(case._replace(probe=sampling))
+        observations = [seen for probe in probes if (seen := observe(subject, problem, probe))]
+        if failed := [s for s in observations if s.fails and case.probe in (None, s.inputs.probe.name)]:
+            break
+    else:
         return None
     # Where the kernel raises on a probe, no formula explains all that it does.
-    inquiry = Inquiry(subject, observations) if len(observations) == len(probes_for(problem)) else None
+    inquiry = Inquiry(subject, observations) if len(observations) == len(probes) else None
     causes = inquiry.causes() if inquiry else []
     name = causes[0].name if len(causes) == 1 else None
     lines, maps = list(_verdict(causes)), error_maps(failed[0])
