@@ -73,7 +73,7 @@ def _write(path: Path, scope: Scope) -> None:
         )
     if scope.kernel and scope.cwd != scope.root:
         raise HarnessError(f"a plan file names its kernel from the project's root; run this in {scope.root}")
-    plan = make_plan(scope, survey)
+    plan = make_plan(scope, survey, for_file=True)
     tell(plan.notices)
     write_plan(path, plan)
     runs = sum(launched(gpu.rulings) for gpu in plan.gpus.values())
@@ -90,7 +90,7 @@ def _check(args: argparse.Namespace) -> int:
     scope = replace(saved.scope, gpus=read_scope(args, saved.scope).gpus)
     if missing := [gpu for gpu in scope.gpus if gpu not in saved.gpus]:
         raise HarnessError(f"{args.check} has no plan for {missing[0]}; choose from {', '.join(saved.gpus)}")
-    plan = make_plan(scope, survey)
+    plan = make_plan(scope, survey, for_file=True)
     tell(plan.notices)
     lines = [
         line for name, gpu in plan.gpus.items() for line in changes(name, saved.gpus[name], Coverage.of(gpu))

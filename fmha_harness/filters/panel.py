@@ -47,7 +47,8 @@ class Panel:
         self.questions = questions
         self._labels = tuple(questions)
         _, rules, self._device, context = questions[self._labels[0]]
-        self._rules = [rule for rule in rules if not rule.kinds or context["kernel"].kind in rule.kinds]
+        kind = context["kernel"].kind
+        self._rules = [rule for rule in rules if kind in (rule.kinds or [kind]) and not rule.only_probes]
         self._contexts = {
             label: {**context, "device": device, "gpu_compute_cap": device.compute_cap}
             for label, (_, _, device, context) in questions.items()
@@ -57,8 +58,8 @@ class Panel:
     def decide(self, case: Case) -> list[tuple[Labels, Decision]]:
         """What `decide` gives for each device, less the steps of rules with no opinion.
 
-        A shared decision holds the device and the reasons of its first label, and a warning or a probe
-        that any of its labels got.
+        A shared decision holds the device and the reasons of its first label, and a warning that any of
+        its labels got.
         """
         decided: list[tuple[Labels, Decision]] = []
         try:

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import repeat
 from typing import Any, overload
 
 from fmha_harness.errors import HarnessError, suggest
@@ -23,8 +22,12 @@ _DEVICE_PARAMETERS = frozenset({"device", "gpu_compute_cap", "hardware"})
 class Rule:
     """A function of the case that asks for more by parameter name. Calling it calls the function."""
 
-    def __init__(self, function: Callable[..., Any], *, name: str | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *, name: str | None = None, only_probes: bool = False
+    ) -> None:
         self.function = function
+        self.only_probes = only_probes
+        """Its answers matter only after a launch, so a plan need not ask it."""
         source = inspect.unwrap(getattr(function, "func", function))  # sees through partial and wraps
         self.__name__: str = name or getattr(source, "__name__", type(source).__name__)
         self.__doc__ = inspect.getdoc(source)
@@ -65,11 +68,18 @@ class Rule:
         function, names = self.function, self._asks
         if not (self._by_position and all(name in each for name in names for each in contexts)):
             return lambda case: [self.ask(case, context) for context in contexts]
-        columns = [[context[name] for context in contexts] for name in names]
-        if len(contexts) == 1:
-            row = [column[0] for column in columns]
-            return lambda case: [function(case, *row)]
-        return lambda case: [*map(function, repeat(case, len(contexts)), *columns)]
+        rows = [[context[name] for name in names] for context in contexts]
+        if len(rows) == 1:
+            return lambda case: [function(case, *rows[0])]
+        # Spelt out, a call stays within the interpreter, and costs half of one with a star or through `map`.
+        match len(names):
+            case 1:
+                return lambda case: [function(case, one) for (one,) in rows]
+            case 2:
+                return lambda case: [function(case, one, two) for one, two in rows]
+            case 3:
+                return lambda case: [function(case, one, two, three) for one, two, three in rows]
+        return lambda case: [function(case, *row) for row in rows]
 
     def applies_to(self, kernel_names: Iterable[str]) -> bool:
         return any(fnmatchcase(name, glob) for name in kernel_names for glob in self.kernels)

@@ -48,7 +48,7 @@ class BinaryKernel(Kernel):
                 self.bundled, self.can_use_gpu = True, has_cuda
         self.nvidia = not self.bundled and isinstance(self.dialect, FmhaDialect)
         if self.nvidia:
-            self.declarations = [Rule(self._beyond_the_table, name=TABLE_RULE)]
+            self.declarations = [Rule(self._beyond_the_table, name=TABLE_RULE, only_probes=True)]
 
     def command(self, case: Case) -> list[str]:
         return [str(self.path), *self.dialect.flags(case)]

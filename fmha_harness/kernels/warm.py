@@ -80,10 +80,9 @@ class WarmKernel(Kernel):
         self._device, self._warnings = description.device, list(description.warnings)
         self._refuses = description.refuses
         self.claims = Claims.from_json(description.claims)
-        self.versions = description.versions | {
-            "installed": installed_digest(),
-            "isolated": str(int(isolate)),
-        }
+        self.versions = description.versions | {"isolated": str(int(isolate))}
+        if not dry_run:
+            self.versions["installed"] = installed_digest()
         self.can_use_gpu = self._device == "cuda"
         self.bundled = self.kind == "library" and bundled_build(absolute(name, base)) is not None
 

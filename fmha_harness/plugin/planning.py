@@ -34,11 +34,18 @@ from fmha_harness.tools.planning.survey import Listener, PlannedCase, Surveyed
 
 PLANNING = "fmha-planning"
 _QUIET = ("-p", "fmha_harness.plugin", "-p", "no:cacheprovider", "--assert=plain", "--capture=no", "--tb=no")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+"""A plan makes millions of small objects and hardly a cycle. Looking for those would take a tenth of it."""
 
 
 def survey(scope: Scope, listener: Listener) -> Surveyed:
     planning = Planning(scope, listener)
-    code, complaints = planning.collect(scope.root, "-m", scope.marks, *scope.paths)
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        code, complaints = planning.collect(scope.root, "-m", scope.marks, *scope.paths)
+    finally:
+        gc.set_threshold(*usual)
     if planning.errors:
         raise SetupError(planning.errors[0])
     if code == pytest.ExitCode.INTERRUPTED:
@@ -160,15 +167,6 @@ class Planning(_Inspection):
             name = item.sweep.exe_path if isinstance(item, WholeSweep) else None
             if isinstance(name, str) and name not in self._starting:
                 self._starting[name] = starter.submit(self.runner.kernel, name)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
-        """All that is loaded by now stays, so the collector need not walk it over and over."""
-        gc.freeze()
-        try:
-            return (yield)
-        finally:
-            gc.unfreeze()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

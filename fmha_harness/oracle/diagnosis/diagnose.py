@@ -8,6 +8,7 @@ from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops
 from fmha_harness.oracle.diagnosis.causes import Cause, Inquiry
+from fmha_harness.oracle.diagnosis.experiments import work
 from fmha_harness.oracle.diagnosis.heatmaps import error_maps, mask_map
 from fmha_harness.oracle.diagnosis.location import by_place, by_probe, by_value
 from fmha_harness.oracle.diagnosis.observation import observe
@@ -19,6 +20,8 @@ from fmha_harness.results.diagnosis import Diagnosis
 
 MOST_FLOPS = 2e9
 """A larger case is better shrunk first."""
+_MOST_QUICK_WORK = 3e7
+"""A search has many larger cases, and the experiments for each would take longer than its whole tier."""
 _MOST_RIVALS = 3
 _MODELLED = ("fp16", "fp16_fp32", "bf16", "fp32")
 
@@ -31,6 +34,7 @@ def is_modelled(case: FmhaArgs) -> bool:
 
 def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
     """Calls the kernel again. None unless a value of its output is wrong, in a case that we can model."""
+    only_described = case.probe == QUICK and work(case) > _MOST_QUICK_WORK
     case = case._replace(probe=None) if case.probe == QUICK else case
     named = all_probes().get(case.probe or "noise")
     too_large = flops(case._replace(runs=None, warm_up_runs=None)) > MOST_FLOPS
@@ -52,7 +56,8 @@ def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
     else:
         return None
     # Where the kernel raises on a probe, no formula explains all that it does.
-    inquiry = Inquiry(subject, observations) if len(observations) == len(probes) else None
+    inquires = len(observations) == len(probes) and not only_described
+    inquiry = Inquiry(subject, observations) if inquires else None
     causes = inquiry.causes() if inquiry else []
     name = causes[0].name if len(causes) == 1 else None
     lines, maps = list(_verdict(causes)), error_maps(failed[0])

@@ -72,10 +72,10 @@ class Experiments:
 
     def _observe(self, case: FmhaArgs) -> list[Observation] | None:
         if case not in self._seen:
-            work = _work(case) * len(self._probes)
-            if work > min(_MOST_FLOPS * len(self._probes), self._flops_left) or self._subject.refusal(case):
+            needed = work(case) * len(self._probes)
+            if needed > min(_MOST_FLOPS * len(self._probes), self._flops_left) or self._subject.refusal(case):
                 return None
-            self._flops_left -= work
+            self._flops_left -= needed
             self._seen[case] = self._launch(case, self._probes)
         return self._seen[case]
 
@@ -85,7 +85,7 @@ class Experiments:
         return seen if len(seen) == len(probes) else None
 
 
-def _work(case: FmhaArgs) -> float:
+def work(case: FmhaArgs) -> float:
     drawn = case.batch * (case.num_kv_heads or case.num_head) * case.seq_len * case.head_dim
     return max(flops(case._replace(runs=None, warm_up_runs=None)), 4 * _LEAST_ROWS * drawn)
 

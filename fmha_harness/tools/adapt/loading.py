@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import importlib.util
+import keyword
 import os
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.names import absolute, adapter_target
-from fmha_harness.tools.adapt.signature import is_name
 
 _HERE = "Path(__file__).resolve().parent"
+
+
+def is_name(text: object) -> bool:
+    return type(text) is str and text.isidentifier() and not keyword.iskeyword(text)
 
 
 def source_file(name: str, base: Path) -> Path | None:

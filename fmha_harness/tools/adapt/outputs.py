@@ -11,7 +11,7 @@ from torch import Tensor
 from fmha_harness.tools.adapt.axes import shape_of
 from fmha_harness.tools.adapt.draft import Output
 from fmha_harness.tools.adapt.forms import Form
-from fmha_harness.tools.adapt.signature import is_name
+from fmha_harness.tools.adapt.loading import is_name
 
 _DENSE = ("b h s d", "b s h d", "s b h d", "bh s d", "b s hd", "s b hd", "bs h d", "b h d", "b hd")
 _PACKED = ("t h d", "t hd", "h t d")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import keyword
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any, cast
 import torch
 
 from fmha_harness.errors import HarnessError
+from fmha_harness.tools.adapt.loading import is_name
 
 _KINDS = {
     "Tensor": "tensor",
@@ -75,10 +75,6 @@ def signature_of(function: Any) -> Signature:
             if found.slots and all(is_name(slot.name) for slot in found.slots):
                 return found
     return Signature(tuple(Slot(name, by_position=True) for name in "qkv"), open_ended=True)
-
-
-def is_name(text: object) -> bool:
-    return type(text) is str and text.isidentifier() and not keyword.iskeyword(text)
 
 
 def _declared(function: Any) -> Signature:

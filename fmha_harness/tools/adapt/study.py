@@ -21,13 +21,14 @@ from fmha_harness.tools.adapt.features import drop_unread_guesses, find_features
 from fmha_harness.tools.adapt.first_call import PLAIN, Attempt, first_call, lacking_attribute
 from fmha_harness.tools.adapt.inquiry import Inquiry
 from fmha_harness.tools.adapt.limits import find_sizes, find_types
+from fmha_harness.tools.adapt.loading import is_name
 from fmha_harness.tools.adapt.look_alikes import tell_sizes_apart
 from fmha_harness.tools.adapt.lse import find_lse
 from fmha_harness.tools.adapt.memory import hand_over_buffer, try_gradients, try_padded_cache, try_views
 from fmha_harness.tools.adapt.readings import other_topics
 from fmha_harness.tools.adapt.roles import role_of
 from fmha_harness.tools.adapt.rounding import find_allowances
-from fmha_harness.tools.adapt.signature import Slot, is_name, signature_of
+from fmha_harness.tools.adapt.signature import Slot, signature_of
 
 _STEPS = (
     try_padded_cache,

@@ -77,8 +77,10 @@ class Plan:
     notices: list[str]
 
 
-def make_plan(scope: Scope, survey: Survey, on_launch: Listener | None = None) -> Plan:
-    """`on_launch` sees each case that would be launched."""
+def make_plan(
+    scope: Scope, survey: Survey, on_launch: Listener | None = None, *, for_file: bool = False
+) -> Plan:
+    """`on_launch` sees each case that would be launched. Only a plan `for_file` has digests."""
     counts: defaultdict[tuple[tuple[str, ...], str, str, int, Ruling], int] = defaultdict(int)
     digests: defaultdict[tuple[tuple[str, ...], str], int] = defaultdict(int)
     digester = _Digester()
@@ -93,7 +95,8 @@ def make_plan(scope: Scope, survey: Survey, on_launch: Listener | None = None) -
             if effect != "none":
                 opinions.add(rule)
         if ruling.effect in LAUNCHED:
-            digests[labels, sweep] += digester.digest(decision.case, ruling.effect)
+            if for_file:
+                digests[labels, sweep] += digester.digest(decision.case, ruling.effect)
             if on_launch:
                 on_launch(planned)
         elif ruling.effect == "error" and decision.stop and not errors:
