@@ -136,9 +136,9 @@ class Builder:
             yield from map(space.case, taken)
 
     def _drawn(self, drawer: Drawer, stage: Stage, draw: Random) -> Iterator[Drawn]:
-        space, backward = drawer.space, bool(self._fixed.get("backward"))
+        space = drawer.space
         breadth = min(max(_FEATURE_BREADTH * len(drawer.optional), _LEAST_BREADTH), _MOST_BREADTH)
-        count = stage.cases * self._share * breadth / (1.3 if backward or self._claims.compiles else 1)
+        count = stage.cases * self._share * breadth / (1.3 if self._claims.compiles else 1)
         # A kernel with only large heads, or many, would have nothing left for its lengths.
         least = {"queries": 1, "keys": 1024, "batch": 1, "heads": space.values["heads"][0]}
         weight = cost(least | {"dims": space.values["dims"][0]}) ** 0.4

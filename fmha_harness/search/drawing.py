@@ -33,7 +33,7 @@ _GREEDY_TURNS = (1, 1, 2, 2, 3, None)
 """The size that has this turn takes all that is left."""
 _SEEDS = 10_000
 _SPREADS = (*[Spread.EVEN] * 15, *[Spread.RAGGED] * 7, Spread.EMPTY)
-_DENSITIES = (0.2, 0.5, 0.8, 0.9, 1.0, 1.0)
+_DENSITIES = (0.3, 0.7, 0.9, 1.0, 1.0, 1.0)
 _MASKS_AT_ONCE = (0, 0, 0, 1, 1, 1, 2, 2, 2)
 """Beside `causal`. Each hides keys on which another would go wrong. With 0, nothing dims the far keys."""
 
@@ -126,17 +126,18 @@ class Drawer:
 
     def _settle(self, sketch: Sketch) -> Drawn:
         case = self.space.case(sketch)
+        idle = {n: 0 for n in self.optional if not (sketch[n] and self.space.features[n].has_effect(case))}
         for regime in filter(self._owed.__contains__, regimes_of(case) if self.owes() else ()):
-            for name in list(self._owed[regime]):
-                if sketch[name] and self.space.features[name].has_effect(case):
-                    del self._owed[regime][name]
-        return Drawn(sketch, self.discount(sketch))
-
-    def discount(self, sketch: Sketch) -> int:
-        """Clears the suspects that the sketch exposes, and counts them."""
-        exposed = self._suspects.exposed(sketch, self.space.settings)
+            for name in self._owed[regime].keys() - idle:
+                del self._owed[regime][name]
+        # A feature that has no effect at this size exposes no fault of its own.
+        exposed = self._suspects.exposed(sketch | idle, self.space.settings)
         self._suspects.clear(exposed)
-        return exposed.bit_count()
+        return Drawn(sketch, exposed.bit_count())
+
+    def discount(self, sketch: Sketch) -> None:
+        """Clears the suspects that a sketch of an earlier stage has exposed."""
+        self._suspects.clear(self._suspects.exposed(sketch, self.space.settings))
 
     def crossings(self, sketch: Sketch) -> Iterator[Sketch]:
         """Changes to a sketch's features that turn each of them on at least once, several at a time."""
@@ -213,9 +214,10 @@ class Drawer:
         draw, space, suspects = self._draw, self.space, self._suspects
         masks = draw.choice(_MASKS_AT_ONCE)
         is_clear = not masks
-        names = draw.sample(list(space.settings), len(space.settings))
-        names.sort(key=lambda name: name != forced)
         exposed, case = suspects.exposed(sketch), space.sized(sketch)
+        # Few masks fit into a case, so those go first that the most suspects of this size are waiting for.
+        waiting = {name: (exposed & ~suspects.narrowed(exposed, name, 0)).bit_count() for name in self._on}
+        names = sorted(waiting, key=lambda name: (name != forced, -waiting[name] * draw.uniform(0.7, 1)))
         for name in names:
             feature, on = space.features[name], self._on[name]
             if feature.key == "block_table":

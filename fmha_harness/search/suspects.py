@@ -18,7 +18,7 @@ from typing import NamedTuple
 from fmha_harness.search.axes import Reach, Sketch
 from fmha_harness.search.spreads import Spread
 
-_COUNT = 12_000
+_COUNT = 32_000
 _ENOUGH_KEYS = (4, 8, 17, 33, 65)
 
 
@@ -131,8 +131,10 @@ class Suspects:
     def _on_size(self, measure: _Measure) -> _Condition:
         draw = self._draw
         edge = _coarse(round(measure.least * (measure.most / measure.least) ** draw.random()))
-        kinds = [_Condition(low=edge + (edge > 1 and draw.random() < 0.5))] * 5
-        kinds += [_Condition(high=edge), _Condition(edge + 1, 2 * edge), _Condition(edge, edge * 3 // 2)]
+        kinds = [_Condition(low=edge + (edge > 1 and draw.random() < 0.5))] * 4
+        octave = 1 << edge.bit_length() - 1
+        kinds += [_Condition(high=edge), _Condition(octave + 1, 2 * octave)] * 2
+        kinds += [_Condition(edge + 1, 2 * edge), _Condition(edge, edge * 3 // 2)]
         if measure.moduli:
             modulus = draw.choice(measure.moduli)
             residue = draw.choice((0, 0, 1, modulus - 1, modulus // 2))

@@ -52,7 +52,8 @@ class Causal(Feature):
         return each("causal", True)
 
     def has_effect(self, case: Fields) -> bool:
-        return self.is_on(case) and any(group.queries > 1 and group.keys for group in sequence_groups(case))
+        hides = any(group.queries > 1 and group.keys for group in sequence_groups(case))
+        return self.is_on(case) and hides and not (case.window and case.window[1] == 0)
 
     def span(self, tile: Tile) -> tuple[None, Tensor]:
         return None, tile.position
