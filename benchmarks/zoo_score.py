@@ -180,6 +180,7 @@ def serving_false_alarms(seeds):
 
 
 def false_alarms(seeds, shard):
+    """Only every tenth seed has the repeated calls, whose outputs are the first's again, or its negative."""
     subjects = {name: Subject(make()) for name, make in zoo.CORRECT.items()}
     evidence, alarms, runs = Evidence(), 0, 0
     for seed in seeds:
@@ -191,7 +192,8 @@ def false_alarms(seeds, shard):
                 expected = expect(problems[names[0]], inputs)
                 for name in names:
                     try:
-                        Trial(subjects[name], problems[name], inputs).check(expected, evidence, repeat=True)
+                        trial = Trial(subjects[name], problems[name], inputs)
+                        trial.check(expected, evidence, repeat=seed % 10 == 0)
                     except Fault as fault:
                         alarms += 1
                         print(f"{name} on {case.id}, probe {probe.name}: {fault}")

@@ -40,8 +40,8 @@ class Stage:
 
 SMOKE = Stage(cases=380, allowance=(5, 250), reach=Reach(2048, 32768, 256, 160), specials=specials.SMOKE)
 STANDARD = Stage(
-    cases=1200,
-    allowance=(16, 1500),
+    cases=2200,
+    allowance=(14, 2000),
     reach=Reach(4096, 131072, 1024, 256),
     thorough=6,
     pairs=4,
@@ -49,7 +49,7 @@ STANDARD = Stage(
     specials=specials.STANDARD,
 )
 FULL = replace(
-    STANDARD, cases=3000, allowance=(24, 4000), thorough=24, pairs=8, variants=160, specials=specials.FULL
+    STANDARD, cases=4000, allowance=(24, 4000), thorough=24, pairs=8, variants=160, specials=specials.FULL
 )
 TIERS = {"smoke": (SMOKE,), "standard": (SMOKE, STANDARD), "full": (SMOKE, STANDARD, FULL)}
 

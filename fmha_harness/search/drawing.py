@@ -31,6 +31,7 @@ _ATTEMPTS = 3
 _DROPOUT_COST = 45.0
 _GREEDY_TURNS = (1, 1, 2, 2, 3, None)
 """The size that has this turn takes all that is left."""
+_FEW_KEYS_SHARE = 0.12
 _SEEDS = 10_000
 _SPREADS = (*[Spread.EVEN] * 15, *[Spread.RAGGED] * 7, Spread.EMPTY)
 _DENSITIES = (0.3, 0.7, 0.9, 1.0, 1.0, 1.0)
@@ -170,7 +171,8 @@ class Drawer:
         sketch = self.space.anchors[regime] | {axis: ladders[axis][0] for axis in SIZES} | pinned
         sketch |= {"spread": spread, "seed": self.seed(), "page": self._least_page}
         # With a handful of keys the other sizes cost nothing, and would leave no room for more.
-        self._put(sketch, regime, "keys", _above(ladders["keys"], 32 if regime.cached is not False else 16))
+        few = 8 if draw.random() < _FEW_KEYS_SHARE else 16 if regime.cached is False else 32
+        self._put(sketch, regime, "keys", _above(ladders["keys"], few))
         free = [
             axis for axis in SIZES if axis not in pinned and (axis != "queries" or regime.cached is not False)
         ]

@@ -55,9 +55,9 @@ def _measures(reach: Reach) -> dict[str, _Measure]:
         "queries": _Measure(
             lambda s: s["queries"], 6, 2, reach.queries // 2, (2, 4, 16, 64, 128), (1, 1, 2, 4)
         ),
-        "keys": _Measure(lambda s: s["keys"], 7, 12, reach.keys // 2, (8, 16, 32, 64, 128, 256)),
+        "keys": _Measure(lambda s: s["keys"], 7, 8, reach.keys // 2, (8, 16, 32, 64, 128, 256)),
         "cached keys": _Measure(
-            lambda s: _coarse(max(s["keys"] - s["queries"], -1)), 2, 16, 2048, (), (0, -1)
+            lambda s: _coarse(max(s["keys"] - s["queries"], -1)), 3, 16, 2048, (), (0, 0, -1)
         ),
         "batch": _Measure(lambda s: s["batch"], 4, 2, reach.batch // 2, (2, 4, 8), (1,)),
         "heads": _Measure(lambda s: s["heads"][0], 3, 2, reach.heads // 2, (2, 4, 8, 16)),

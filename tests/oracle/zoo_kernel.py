@@ -93,9 +93,9 @@ class Attention:
         head = head % kv_heads if on("kv_heads_cycled") else head // (heads // kv_heads)
         if on("group_is_a_shift"):
             head = (torch.arange(heads) >> (heads // kv_heads).bit_length() - 1).clamp(max=kv_heads - 1)
+        q, k, v = q.float(), k.float(), v.float()
         if heads != kv_heads:
             k, v = k.index_select(1, head), v.index_select(1, head)
-        q, k, v = q.float(), k.float(), v.float()
         if on("batch_shares_v"):
             v = v[:1]
         if on("only_128_channels") or on("channels_in_sixteens"):

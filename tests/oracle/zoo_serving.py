@@ -79,8 +79,8 @@ def visible_keys(b, heads, queries, keys, given, on):
 def attend(b, q, k, v, given, splits, on):
     """One sequence, as [heads, length, dim]."""
     (heads, queries, _), keys = q.shape, k.shape[1]
-    k, v = (t.float().repeat_interleave(heads // len(k), 0) for t in (k, v))
-    scores = q.float() @ k.mT * given["scale"]
+    v = v.float()
+    scores = grouped(q.float(), k.float().mT) * given["scale"]
     if given.get("bias") is not None:
         scores = scores + given["bias"][b, :, :queries, :keys].float()
     if score_mod := given.get("score_mod"):
@@ -95,7 +95,7 @@ def attend(b, q, k, v, given, splits, on):
         scores, v = scores[..., : keys // splits * splits], v[:, : keys // splits * splits]
     parts = list(zip(scores.tensor_split(splits, 2), v.tensor_split(splits, 1), strict=True))
     sums = torch.stack([log_sum_exp(part) for part, _ in parts], -1)
-    outs = torch.stack([softmax(part) @ values for part, values in parts], -1)
+    outs = torch.stack([grouped(softmax(part), values) for part, values in parts], -1)
     shares = softmax(sums)
     if on("splits_are_averaged") and splits > 4:
         shares = (sums > -math.inf) / (sums > -math.inf).sum(-1, keepdim=True).clamp(min=1)
@@ -104,6 +104,12 @@ def attend(b, q, k, v, given, splits, on):
     out = (outs * shares[:, :, None]).sum(-1)
     lse = log_sum_exp(sums)
     return out.masked_fill((lse == -math.inf)[..., None], math.nan if on("nan_in_empty_rows") else 0), lse
+
+
+def grouped(x, y):
+    """x @ y, where each head of y serves a group of x's."""
+    product = x.reshape(len(y), len(x) // len(y) * x.shape[1], x.shape[2]) @ y
+    return product.view(*x.shape[:2], y.shape[2])
 
 
 def log_sum_exp(x):
