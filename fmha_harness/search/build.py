@@ -17,9 +17,11 @@ from fmha_harness.errors import CaseError
 from fmha_harness.search import specials
 from fmha_harness.search.axes import Reach, Setting, Sketch
 from fmha_harness.search.cost import cost, whole_cost
-from fmha_harness.search.drawing import Drawer, Drawn
+from fmha_harness.search.drawing import Aim, Drawer, Drawn
 from fmha_harness.search.sequences import pairs
 from fmha_harness.search.space import Refusal, Space, varied_features
+
+_BRIEF = Aim()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,20 +38,22 @@ class Stage:
     variants: int = 32
     """What a kernel that compiles may be asked to build."""
     specials: Sequence[Setting] = ()
+    aim: Aim = _BRIEF
 
 
 SMOKE = Stage(cases=380, allowance=(5, 250), reach=Reach(2048, 32768, 256, 160), specials=specials.SMOKE)
 STANDARD = Stage(
-    cases=2200,
-    allowance=(14, 2000),
+    cases=1800,
+    allowance=(24, 2000),
     reach=Reach(4096, 131072, 1024, 256),
     thorough=6,
     pairs=4,
     variants=64,
     specials=specials.STANDARD,
+    aim=Aim(suspects=256_000, masks=(0, 0, 1, 1, 1, 2, 2, 2, 3)),
 )
 FULL = replace(
-    STANDARD, cases=4000, allowance=(24, 4000), thorough=24, pairs=8, variants=160, specials=specials.FULL
+    STANDARD, cases=3000, allowance=(32, 4000), thorough=24, pairs=8, variants=160, specials=specials.FULL
 )
 TIERS = {"smoke": (SMOKE,), "standard": (SMOKE, STANDARD), "full": (SMOKE, STANDARD, FULL)}
 
@@ -95,7 +99,8 @@ class Builder:
             self._claims, self._ask, self._fixed, stage.reach, draw, varied, interpreted=self._interpreted
         )
         variants = stage.variants if self._claims.compiles else None
-        drawer = Drawer(space, draw, seed=None if self._oracle else self._seed, variants=variants)
+        seed = None if self._oracle else self._seed
+        drawer = Drawer(space, draw, seed=seed, variants=variants, aim=stage.aim)
         self.drawers.append(drawer)
         self.sketches = {}
         if space.plain is None:

@@ -35,8 +35,13 @@ _FEW_KEYS_SHARE = 0.12
 _SEEDS = 10_000
 _SPREADS = (*[Spread.EVEN] * 15, *[Spread.RAGGED] * 7, Spread.EMPTY)
 _DENSITIES = (0.3, 0.7, 0.9, 1.0, 1.0, 1.0)
-_MASKS_AT_ONCE = (0, 0, 0, 1, 1, 1, 2, 2, 2)
-"""Beside `causal`. Each hides keys on which another would go wrong. With 0, nothing dims the far keys."""
+
+
+class Aim(NamedTuple):
+    suspects: int = 32_000
+    """A longer stage needs more, or it runs out of those that it can afford to meet."""
+    masks: tuple[int, ...] = (0, 0, 0, 1, 1, 1, 2, 2, 2)
+    """How many a case may have beside `causal`. With 0, nothing dims the far keys."""
 
 
 class Drawn(NamedTuple):
@@ -46,14 +51,17 @@ class Drawn(NamedTuple):
 
 
 class Drawer:
-    def __init__(self, space: Space, draw: Random, *, seed: int | None, variants: int | None) -> None:
+    def __init__(
+        self, space: Space, draw: Random, *, seed: int | None, variants: int | None, aim: Aim
+    ) -> None:
         """`seed` is for every case; with None each has its own. `variants` limits what is compiled."""
+        self._masks = aim.masks
         self.space, self._draw, self._seed, self._most_variants = space, draw, seed, variants
         counts = {name: len(settings) for name, settings in space.settings.items()}
         dimming = [
             name for name in counts if _dims_keys(space.features[name]) and not space.settings[name][0]
         ]
-        self._suspects = Suspects(counts, dimming, space.reach, draw)
+        self._suspects = Suspects(counts, dimming, space.reach, draw, aim.suspects)
         self._ladders = {
             regime: {axis: space.ladder(regime, axis) or [anchor[axis]] for axis in SIZES}
             for regime, anchor in space.anchors.items()
@@ -214,7 +222,7 @@ class Drawer:
     def _dress(self, sketch: Sketch, forced: str | None, density: float) -> Sketch:
         """Turns on several features, each at the setting that exposes the most."""
         draw, space, suspects = self._draw, self.space, self._suspects
-        masks = draw.choice(_MASKS_AT_ONCE)
+        masks = draw.choice(self._masks)
         is_clear = not masks
         exposed, case = suspects.exposed(sketch), space.sized(sketch)
         # Few masks fit into a case, so those go first that the most suspects of this size are waiting for.

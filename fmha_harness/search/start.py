@@ -36,7 +36,7 @@ _BINARY_SHARE, _INTERPRETED_SHARE, _MODEL_SHARE = 0.2, 0.4, 0.2
 _PATH_SHARE = 0.08
 _FURTHER = (
     replace(SMOKE, specials=(), thorough=2),
-    replace(STANDARD, cases=300, specials=(), thorough=1, pairs=2),
+    replace(STANDARD, cases=300, specials=(), thorough=1, pairs=2, aim=SMOKE.aim),
 )
 """What `--time` goes on with, in turn."""
 _TIMED_ROUND = 24

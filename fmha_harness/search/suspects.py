@@ -18,7 +18,6 @@ from typing import NamedTuple
 from fmha_harness.search.axes import Reach, Sketch
 from fmha_harness.search.spreads import Spread
 
-_COUNT = 32_000
 _ENOUGH_KEYS = (4, 8, 17, 33, 65)
 
 
@@ -76,37 +75,35 @@ def _measures(reach: Reach) -> dict[str, _Measure]:
 
 class Suspects:
     def __init__(
-        self, settings: Mapping[str, int], dimming: Sequence[str], reach: Reach, draw: Random
+        self, settings: Mapping[str, int], dimming: Sequence[str], reach: Reach, draw: Random, count: int
     ) -> None:
         """`settings` has the number of each feature's settings. The first is off, or else the plainest."""
-        self._draw, self._measures = draw, _measures(reach)
+        self._draw, self._measures, self._count = draw, _measures(reach), count
         self._allowed = cache(self._allowed_by)
         features = [name for name in settings if settings[name] > 1]
         names, weights = list(self._measures), [measure.weight for measure in self._measures.values()]
         stock = {name: [self._on_size(self._measures[name]) for _ in range(120)] for name in names}
         stock |= {name: [self._on_feature(settings[name]) for _ in range(24)] for name in features}
-        sizes = iter(draw.choices(names, weights, k=3 * _COUNT))
-        extras = iter(draw.choices(features, k=2 * _COUNT) if features else ())
-        bitmaps = {axis: {one: bytearray(_COUNT // 8) for one in stock[axis]} for axis in stock}
+        sizes = iter(draw.choices(names, weights, k=3 * count))
+        extras = iter(draw.choices(features, k=2 * count) if features else ())
+        bitmaps = {axis: {one: bytearray(count // 8) for one in stock[axis]} for axis in stock}
         dealt = {axis: [bitmaps[axis][one] for one in stock[axis]] for axis in stock}
-        for number in range(_COUNT):
+        for number in range(count):
             for axis in (*islice(sizes, 2 + number % 2), *islice(extras, 1 + (number % 3 == 0))):
                 dealt[axis][int(draw.random() * len(dealt[axis]))][number >> 3] |= 1 << (number & 7)
         self._holders: dict[str, dict[_Condition, int]] = defaultdict(lambda: defaultdict(int))
         for axis, by_condition in bitmaps.items():
             self._holders[axis] |= {one: int.from_bytes(bits, "little") for one, bits in by_condition.items()}
         # Some go wrong on a far key, which shows only if no feature dims it.
-        far = draw.getrandbits(_COUNT)
+        far = draw.getrandbits(count)
         for holders in (holders for name in dimming for holders in self._holders[name].values()):
             far &= ~holders
         for name in dimming:
             self._holders[name][_Condition(high=0)] |= far
         # Among a handful of keys, most faults do no harm.
         for least in _ENOUGH_KEYS:
-            self._holders["keys"][_Condition(low=least)] |= draw.getrandbits(_COUNT) & draw.getrandbits(
-                _COUNT
-            )
-        self._everyone = self._at_large = (1 << _COUNT) - 1
+            self._holders["keys"][_Condition(low=least)] |= draw.getrandbits(count) & draw.getrandbits(count)
+        self._everyone = self._at_large = (1 << count) - 1
 
     def exposed(self, sketch: Sketch, features: Iterable[str] = ()) -> int:
         """Those at large whose conditions on the sizes, and on these features, the sketch meets."""
@@ -122,7 +119,9 @@ class Suspects:
 
     def clear(self, found: int) -> None:
         """Only three in four: a case can meet a fault and miss it, as when a window hides the wrong key."""
-        self._at_large &= ~(found & (self._draw.getrandbits(_COUNT) | self._draw.getrandbits(_COUNT)))
+        self._at_large &= ~(
+            found & (self._draw.getrandbits(self._count) | self._draw.getrandbits(self._count))
+        )
 
     def _allowed_by(self, axis: str, value: int) -> int:
         unmet = (holders for condition, holders in self._holders[axis].items() if not condition.holds(value))
