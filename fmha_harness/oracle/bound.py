@@ -23,8 +23,9 @@ for all N elements compared; the last term is for equal weights, which all round
 position, or is a view of K and so follows the scores, nothing cancels, and the bound is the worst case,
 sum_j e_j (|v_j| + |o|). Its second half is the denominator's, so one value of that must also fit all the
 channels of a row. Both forms then gain n/2 * u32 * |o|, for sums that drift, and the output's own rounding.
-An empty row must be exactly zero. The LSE is bounded by the same terms. Errors that a correct kernel makes
-in full carry the factor HEADROOM.
+Where a probe makes large partial sums cancel, they drift by their own size, sum_j p_j |v_j|. An empty row
+must be exactly zero. The LSE is bounded by the same terms. Errors that a correct kernel makes in full carry
+the factor HEADROOM.
 
 Truncation stays inside an element's bound, so the probe `same_sign` also tests the mean signed error against
 what rounding to nearest allows. That test is left out where weights cluster (`Feature.clusters_weights`).
@@ -100,10 +101,12 @@ def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements
         noise = variance.sqrt_().mul_(spread(elements)).addcmul_(errors.underflow, level.double())
         with_size = errors.underflow + arithmetic.weight_roundoff
     noise.addcmul_(size, with_size + drift)
+    if inputs.probe.cancels:
+        partial_sums = over_values(block.dropped(block.weights), block.v, torch.abs_)
+        noise.addcmul_(partial_sums, errors.drift + 2 * errors.underflow + arithmetic.decoding)
     if arithmetic.partials:
-        noise += (
-            _of_partials(block, elements, worst=inputs.worst) * arithmetic.partials + arithmetic.output.tiny
-        )
+        partials = _of_partials(block, elements, worst=inputs.worst or inputs.probe.cancels)
+        noise += partials * arithmetic.partials + arithmetic.output.tiny
     if arithmetic.decoding:
         noise += arithmetic.output.tiny  # a decoded value may underflow
     rounding = size.add_(noise).mul_(arithmetic.output.roundoff).clamp_(min=arithmetic.output.tiny)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from fmha_harness.oracle.bound import spread
-from fmha_harness.oracle.draw import exact_unit
+from fmha_harness.oracle.draw import spreads_weights
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs
@@ -144,9 +144,8 @@ def _check_range(out: Tensor, v: Tensor, keep_rate: float, place: _Place) -> Non
 def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evidence) -> None:
     """Rounding to nearest has no mean. Truncation has one of 0.7 roundoffs, inside an element's bound."""
     arithmetic = problem.arithmetic
-    unit_score = problem.scale * exact_unit(problem.scale, arithmetic.query)[0]
-    if unit_score < 0.25 or any(feature.clusters_weights(problem.arguments) for feature in problem.features):
-        return  # the weights cluster, and then they may well all round one way
+    if not spreads_weights(problem):
+        return
     live = wanted.keys_seen > 0
     rows, heads = int(live.sum()), int(live.view(len(found), problem.kv_heads, -1).any(2).sum())
     if not rows:

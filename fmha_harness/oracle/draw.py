@@ -136,6 +136,12 @@ class Draw:
         return self._shorts(shape).float().add_(0.5).mul_(2.0**-15)
 
 
+def spreads_weights(problem: Problem) -> bool:
+    """Whether `Draw.exact_q` on normal keys gives weights so unlike that they round independently."""
+    unit_score = problem.scale * exact_unit(problem.scale, problem.arithmetic.query)[0]
+    return unit_score >= 0.25 and not any(f.clusters_weights(problem.arguments) for f in problem.features)
+
+
 @lru_cache(maxsize=256)
 def exact_unit(scale: float, format: Format) -> tuple[float, float]:
     """A q for which `scale * q`, and that times log2(e), round best; and the larger relative error."""

@@ -17,7 +17,7 @@ from fmha_harness.attention.lengths import Group
 from fmha_harness.attention.parts import Arguments
 from fmha_harness.attention.precision.formats import is_quantized
 from fmha_harness.attention.tile import Tile
-from fmha_harness.oracle.draw import Draw, exact_unit
+from fmha_harness.oracle.draw import Draw, exact_unit, spreads_weights
 from fmha_harness.oracle.probes import Probe, Values
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.quantize import GAINS, quantize
@@ -121,13 +121,14 @@ def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
     if is_quantized(problem.case):
         batches = _quantized(problem, batches, seed)
         roundoff = 2 * problem.arithmetic.decoding  # of Q and of K, which no choice of values makes exact
+    independent = spreads_weights(problem) and not is_quantized(problem.case)
     return Inputs(
         probe=probe,
         seed=seed,
         batches=batches,
         q_roundoff=roundoff,
         operands=problem.arithmetic.operands + roundings * problem.format.roundoff,
-        worst=probe.coded or values[0].correlated,
+        worst=probe.coded or values[0].correlated or (probe.cancels and not independent),
     )
 
 

@@ -13,6 +13,8 @@ SMOKE: list[Setting] = [
     # Long sums, which show a narrow accumulator.
     lengths(2, 16400) | heads(1) | dims(16),
     lengths(300, 300) | heads(1) | dims(32),
+    # Split keys, in a decode and in a chunk. Longer sums may drift by as much as a partial output is rounded.
+    *(shape | {"probe": "opposed"} for shape in (lengths(1, 1100, 4), lengths(24, 1100))),
     # A decode that is long, batched and grouped at once, which a drawn case of this tier can rarely afford.
     lengths(1, 8300, 2) | heads(8, 2) | dims(16) | _QUICK,
     # Below and above the width of a vector.

@@ -4,14 +4,14 @@ import pytest
 import torch
 import zoo
 import zoo_allowed
-from in_process import failures
+from in_process import failures, tier_of
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.attention.allowances import ALLOWANCES
 
 PLAIN = FmhaArgs(70, 70, 40, 2, 2, "fp16_fp32", seq_len_q=17, save_softmax=True)
 SHOWS = {
-    "narrow_partials": PLAIN._replace(seq_len=1100, min_seq_len=1100, head_dim=128, seq_len_q=40),
+    "narrow_partials": PLAIN._replace(seq_len=1100, min_seq_len=1100, probe="opposed"),
     "approximate_tanh": PLAIN._replace(softcap=30),
     "tf32": PLAIN._replace(precision="fp32"),
     "split_scale": PLAIN,
@@ -21,11 +21,26 @@ SHOWS = {
 
 
 @pytest.mark.parametrize("name", SHOWS)
+@pytest.mark.slow
 def test_the_hint_gives_the_line_that_makes_it_pass(name):
     [(_, answer)] = failures(zoo_allowed.technique(name), [SHOWS[name]])
     line = 'empty_rows="undefined"' if name == "empty_rows" else f'allows=("{name}",)'
     assert answer.reading.hint.endswith(f"declare @kernel({line})")
     assert not list(failures(zoo_allowed.technique(name, **eval(f"dict({line})")), [SHOWS[name]]))
+
+
+@pytest.mark.parametrize("precision", ["fp16_fp32", "bf16"])
+@pytest.mark.parametrize("queries", [range(1, 2), range(2, 4096)], ids=["decode", "prefill"])
+def test_smoke_tells_rounded_partials_from_exact_ones_on_any_seed(precision, queries):
+    declared = {"precisions": precision, "query_lens": queries}
+    rounds = zoo_allowed.technique("narrow_partials", **declared)
+    cases = [
+        case._replace(seed=seed) for case in tier_of(rounds) if case.probe == "opposed" for seed in range(5)
+    ]
+    assert cases
+    assert [case for case, _ in failures(rounds, cases, hint=False)] == cases
+    assert not list(failures(zoo_allowed.technique("exact", **declared), cases))
+    assert not list(failures(kernel(allows="narrow_partials")(rounds), cases))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ class Probe:
     """Q holds only zeros and powers of two times `Draw.unit`."""
     coded: bool = False
     """V follows the position, so errors may add up where random signs would cancel them."""
+    cancels: bool = False
+    """A row's partial sums are far larger than its output."""
     memory: str = "contiguous"
     """`contiguous`, `strided` or `far`."""
     repeats: bool = False

@@ -1,4 +1,4 @@
-"""V keeps its sign along the keys, so that a biased rounding or a narrow sum can't cancel."""
+"""V keeps its sign along the keys, or turns it once, so that a biased rounding or a narrow sum stands out."""
 
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.probes import Probe, Values
@@ -11,4 +11,12 @@ def _same_sign(draw: Draw) -> Values:
     return Values(draw.exact_q(), draw.normal(draw.k_shape), draw.uniform(draw.v_shape, 0.5, 1.5).mul_(level))
 
 
+def _opposed(draw: Draw) -> Values:
+    """The two halves of the keys cancel, so the output is far smaller than any partial one."""
+    q, k, v = _same_sign(draw)[:3]
+    v[:, :, draw.group.keys // 2 :].neg_()
+    return Values(q, k / 2, v)
+
+
+OPPOSED = Probe(name="opposed", build=_opposed, order=31, exact_q=True, cancels=True, on_request=True)
 SAME_SIGN = Probe(name="same_sign", build=_same_sign, order=30, exact_q=True, tests_bias=True, gradients=True)
