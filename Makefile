@@ -19,7 +19,7 @@ setup: .venv/installed ## Make .venv and build bin/
 test: setup ## Test the harness itself
 	$(BIN)/pytest -n 2 -m "not toolchain and not slow" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
 
-test-slow: setup ## The few tests that take ten seconds or more
+test-slow: setup ## The zoo's runs, and other tests that take five seconds or more
 	$(BIN)/pytest -n 2 -m slow
 
 test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel

@@ -34,7 +34,7 @@ OWN_FOLDERS = {
 }
 OWN_MARKERS = {
     "toolchain": "makes a build or an environment of its own; run with `make test-toolchain`",
-    "slow": "takes ten seconds or more; run with `make test-slow`",
+    "slow": "takes five seconds or more, or runs a zoo; run with `make test-slow`",
 }
 
 

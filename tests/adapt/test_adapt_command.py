@@ -48,6 +48,7 @@ def adapt(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_wrapper_works_from_any_folder_and_quotes_the_kernel_only_in_comments(adapt, tmp_path):
     code, said = adapt("odd", "-o", "out/wrapper.py")
     assert code == 0, said

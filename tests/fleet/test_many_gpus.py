@@ -58,6 +58,7 @@ def moments(project):
 
 
 @pytest.mark.parametrize("workers", ["0", "4"])
+@pytest.mark.slow
 def test_each_model_executes_exactly_its_plan(project, fake_gpus, monkeypatch, workers):
     install(fake_gpus, *BOX)
     for name, value in {"ENABLE_SM90": "1", "SM90_USE_HMMA": "1", "PAUSE": "0.02"}.items():
@@ -78,6 +79,7 @@ def test_each_model_executes_exactly_its_plan(project, fake_gpus, monkeypatch, w
         assert (case["device"].startswith(name), case["rules_device"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_small_cases_share_a_gpu_while_big_ones_and_benchmarks_wait(project, fake_gpus, monkeypatch):
     install(fake_gpus, "GPU-t0")
     monkeypatch.setenv("PAUSE", "0.15")
@@ -101,6 +103,7 @@ def test_small_cases_share_a_gpu_while_big_ones_and_benchmarks_wait(project, fak
     assert not any(case.runs for cases in shared for case in cases)
 
 
+@pytest.mark.slow
 def test_an_oom_is_tried_once_more_alone_and_never_becomes_a_skip(project, fake_gpus):
     install(fake_gpus, "GPU-t0")
     project.executable(

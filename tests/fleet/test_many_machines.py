@@ -64,6 +64,7 @@ def machine(project, log, fake_nvml_folder, tmp_path):
         server.communicate()
 
 
+@pytest.mark.slow
 def test_two_socket_workers_use_their_own_gpus_and_repeat_nothing(project, machine, log):
     workers = machine("NVIDIA A100,80,40960,GPU-one"), machine("NVIDIA A100,80,40960,GPU-two")
     (project.path / "bin/fmha.exe").unlink()  # the controller needs neither the kernel nor a GPU
@@ -75,12 +76,14 @@ def test_two_socket_workers_use_their_own_gpus_and_repeat_nothing(project, machi
     assert {line.split()[0] for line in log()} == {"GPU-one", "GPU-two"}
 
 
+@pytest.mark.slow
 def test_unlike_machines_are_refused(project, machine):
     result = project.pytest("--dist=load", machine("A100,80,40960,GPU-one"), machine("H100,90,81920,GPU-two"))
     assert (result.ret, project.cases()) == (pytest.ExitCode.USAGE_ERROR, [])
     assert "machines must be alike" in result.stdout.str() + result.stderr.str()
 
 
+@pytest.mark.slow
 def test_a_machine_that_goes_away_costs_one_error_and_the_other_does_the_rest(project, machine):
     doomed = machine("A100,80,40960,GPU-one", FATAL="*")
     result = project.pytest("--dist=load", doomed, machine("A100,80,40960,GPU-two"))
@@ -97,6 +100,7 @@ def test_when_the_last_machine_goes_away_every_test_is_an_error(project, machine
 
 
 @pytest.mark.parametrize("restarts", [0, 4])
+@pytest.mark.slow
 def test_the_loss_of_a_worker_loses_no_case_from_the_report(project, log, fake_gpus, monkeypatch, restarts):
     fake_gpus("A100,80,40960,GPU-one")
     monkeypatch.setenv("FATAL", "2")

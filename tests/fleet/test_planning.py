@@ -108,6 +108,7 @@ def squeezed(text):
     return [" ".join(line.split()) for line in text.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_plan_reaches_the_decisions_of_pytest_for_sweeps_and_test_functions(project, monkeypatch):
     monkeypatch.setenv("ENABLE_SM90", "1")
     project.write("test_it.py", MIXED)

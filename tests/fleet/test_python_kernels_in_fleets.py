@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import fmha_harness
 from fmha_harness import FmhaArgs
 from fmha_harness.devices.catalogue import detected_gpu
@@ -34,6 +36,7 @@ def check(project, *args):
     return case["outcome"], case["resumed"]
 
 
+@pytest.mark.slow
 def test_a_change_in_an_installed_package_that_is_imported_late_undoes_a_pass(project, monkeypatch):
     project.write("mine.py", KERNEL.replace("from parts", "from fast.parts"))
     project.write("site-packages/fast/__init__.py", "")
@@ -44,6 +47,7 @@ def test_a_change_in_an_installed_package_that_is_imported_late_undoes_a_pass(pr
     assert check(project) == ("mismatch", False)
 
 
+@pytest.mark.slow
 def test_a_launch_that_uses_a_file_which_could_not_be_foreseen_is_not_resumable(project):
     project.write("parts.py", PARTS)
     project.write("tuned.txt", "1")
@@ -72,6 +76,7 @@ def test_a_launch_that_uses_a_file_which_could_not_be_foreseen_is_not_resumable(
     assert [bool(case["launch_key"]) for case in project.cases()] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_change_in_the_harness_or_behind_a_script_undoes_a_binarys_pass(project):
     shutil.copytree(Path(fmha_harness.__file__).parent, project.path / "fmha_harness")  # found first
     project.executable("bin/fmha.exe", 'exec "$(dirname "$0")/real" "$@"')
@@ -89,6 +94,7 @@ def test_a_change_in_the_harness_or_behind_a_script_undoes_a_binarys_pass(projec
         assert not is_resumed()
 
 
+@pytest.mark.slow
 def test_a_wrapper_gets_the_process_in_which_the_kernel_runs(project):
     project.write("mine.py", KERNEL)
     project.write("parts.py", PARTS)
@@ -102,6 +108,7 @@ def test_a_wrapper_gets_the_process_in_which_the_kernel_runs(project):
     assert set((project.path / "log").read_text().split()) == {"yes"}
 
 
+@pytest.mark.slow
 def test_under_a_wrapper_a_kernels_words_are_no_verdict(project):
     project.write(
         "mine.py",
@@ -126,6 +133,7 @@ def test_under_a_wrapper_a_kernels_words_are_no_verdict(project):
     assert project.cases()[1]["metrics"]["tested"] > 0
 
 
+@pytest.mark.slow
 def test_a_worker_follows_its_kernel_to_another_gpu(project):
     project.write("mine.py", KERNEL)
     project.write("parts.py", PARTS)

@@ -24,6 +24,7 @@ def sweep(project):
     project.write("it/test_it.py", "from fmha_harness import *\ntest_it = Sweep(grid(batch=[1, 2, 3, 4]))")
 
 
+@pytest.mark.slow
 def test_a_run_that_selects_nothing_keeps_the_finished_report(project):
     project.pytest("it").assert_outcomes(passed=4)
     finished = project.lines()

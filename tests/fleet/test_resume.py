@@ -117,6 +117,7 @@ def test_after_two_kills_a_resumed_run_ends_with_every_case_exactly_once(project
     assert len({case["test"] for case in project.cases()}) == len(project.cases()) == 10
 
 
+@pytest.mark.slow
 def test_only_a_pass_of_the_same_kernel_device_and_command_is_resumed(
     project, launched, fake_gpus, monkeypatch
 ):

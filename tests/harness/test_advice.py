@@ -48,3 +48,10 @@ def test_check_says_when_a_stray_rules_folder_replaces_the_usual_rules(project):
     assert "rules: " not in project.cli("check", "./mine.exe", "-x", "--no-shrink").stdout
     project.write("rules/mine.py", "import fmha_harness")
     assert "rules:  only those in ./rules" in project.cli("check", "./mine.exe", "-x", "--no-shrink").stdout
+
+
+def test_help_does_not_wait_for_torch(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = {line.split()[-1] for line in project.cli("--help").stderr.splitlines()}
+    assert "fmha_harness.cli" in imported
+    assert "torch" not in imported

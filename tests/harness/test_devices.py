@@ -80,6 +80,7 @@ def test_a_broken_driver_is_named_in_the_header(project, fake_gpus, monkeypatch)
     result.stdout.fnmatch_lines(["fmha device: cpu (NVML failed: *version mismatch*"])
 
 
+@pytest.mark.slow
 def test_a_run_detects_once_and_launches_on_the_gpu_whose_rules_applied(project, fake_gpus, monkeypatch):
     fake_gpus(*BOX)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

@@ -47,6 +47,7 @@ def test_a_kernel_that_takes_only_one_key_has_shown_nothing(project):
     assert "little was verified" in result.verdict
 
 
+@pytest.mark.slow
 def test_a_tier_is_a_sweep_fitted_to_the_kernel(project):
     project.write("my.py", KERNEL)
     project.write(
@@ -77,6 +78,7 @@ def test_wrong_usage_raises_before_any_launch(project):
         check_kernel(lambda q, k, v: lock and v)
 
 
+@pytest.mark.slow
 def test_a_test_may_give_a_function_whose_words_are_not_utf8(project):
     project.write(
         "test_it.py",

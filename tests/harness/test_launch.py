@@ -65,6 +65,7 @@ def write_sweeps(project, scripts):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.slow
 def test_each_stand_in_gets_its_outcome(project, workers, eventually, is_gone):
     write_sweeps(project, {name: script for name, (script, _) in STAND_INS.items()})
     result = project.pytest("test_it.py", "-n", workers, "--junitxml=junit.xml")
@@ -121,6 +122,7 @@ def test_no_launch_outlives_an_interrupted_run_and_the_report_keeps_what_it_had(
     ("content", "mode", "fix"),
     [(None, 0, "fmha-harness build"), ("#!/bin/sh\n", 0o644, "chmod +x"), ("garbage", 0o755, "#! line")],
 )
+@pytest.mark.slow
 def test_a_binary_that_cannot_start_stops_the_run_once(project, content, mode, fix, workers):
     if content:
         project.write("bin/fmha.exe", content).chmod(mode)

@@ -41,6 +41,7 @@ def test_bare_pytest_runs_debug_and_smoke_but_no_big_sweep(project):
     assert {case["outcome"] for case in project.cases() if "smoke" in case["test"]} == {"passed"}
 
 
+@pytest.mark.slow
 def test_build_gates_do_not_bind_the_bundled_kernel(project):
     project.use_bundled_kernel()
     selection = ["tests/sweeps/test_fmha.py::test_e4m3", "--mock-gpu=sm90"]
@@ -144,6 +145,7 @@ def test_only_a_mismatch_satisfies_a_bare_xfail_mark(project):
         (["test_plain.py"], False),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_executes_too_little_fails(project, args, fails):
     for name in ("fmha", "fmhca"):
         project.executable(f"bin/{name}.exe", PASSES)
@@ -242,6 +244,7 @@ def test_other_peoples_projects_are_left_alone(pytester):
     result.assert_outcomes(passed=1, warnings=0)
 
 
+@pytest.mark.slow
 def test_a_mistyped_selection_leaves_a_finished_report_alone(project):
     project.executable("bin/fmha.exe", PASSES)
     assert project.pytest("-m", "debug").ret == 0

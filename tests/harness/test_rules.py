@@ -120,6 +120,7 @@ def test_rules_may_answer_as_nvidias_do(project):
     assert all(word.strip() and word != "2.0" for case in project.cases() for word in case["argv"])
 
 
+@pytest.mark.slow
 def test_nvidias_limits_and_gates_do_not_bind_a_python_kernel(project):
     project.write("mine.py", "def attention(q, k, v, *, causal=False): ...")
     names = ["classic_extended_bf16", "flash_extended_bf16", "int8_interleaved"]
@@ -209,6 +210,7 @@ def test_the_cpu_budget_follows_the_hardware_and_an_option_lifts_it(project):
     project.pytest("test_it.py", "--fmha-cpu-budget=none").assert_outcomes(passed=2)
 
 
+@pytest.mark.slow
 def test_an_unknown_capability_is_launched_with_one_warning(project):
     project.executable("bin/fmha.exe", PASSES)
     result = project.pytest("-m", "fmha", "tests/sweeps/test_fmha.py::test_e4m3", "--mock-gpu=13.0", "-n2")

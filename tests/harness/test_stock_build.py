@@ -53,6 +53,7 @@ def reproducers(output):
 
 
 @pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 120])
+@pytest.mark.slow
 def test_a_whole_build_is_green_with_no_gate_set(project, stock, sm):
     gpu = stock.build(sm)
     swept = project.pytest("-m", "debug or smoke", gpu)
@@ -76,6 +77,7 @@ def test_a_whole_build_is_green_with_no_gate_set(project, stock, sm):
 
 
 @pytest.mark.parametrize("sm", [89, 90])
+@pytest.mark.slow
 def test_the_standard_tier_reaches_every_kernel_and_names_those_that_are_missing_or_wrong(project, stock, sm):
     rows = rows_of(sm)
     missing = next(row for row in rows if "e4m3" in row and ",bf16," in row)
@@ -100,6 +102,7 @@ def test_the_standard_tier_reaches_every_kernel_and_names_those_that_are_missing
     assert len(reached) == sum(len(row.split(",")[11].split()) for row in built)
 
 
+@pytest.mark.slow
 def test_a_table_of_your_own_says_what_must_run(project, stock):
     extra = "100,bf16,bf16,packed_qkv,0,0,1,0,any,any,,64"
     gpu = stock.build(100, [*rows_of(100), extra])
@@ -113,6 +116,7 @@ def test_a_table_of_your_own_says_what_must_run(project, stock):
     assert (checked.returncode, "reached 1 of 2 rows of mine.csv" in checked.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_an_architecture_that_the_table_lacks_is_probed_with_one_notice(project, stock):
     gpu = stock.build(121, [row.replace("120", "121", 1) for row in rows_of(120) if "bf16" not in row])
     checked = project.cli("check", EXE, gpu)

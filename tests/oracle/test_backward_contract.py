@@ -115,6 +115,7 @@ def test_torchs_cpu_flash_needs_its_declared_tile():
     assert not list(failures(torch_sdpa.flash, [case]))
 
 
+@pytest.mark.slow
 def test_check_backward_finds_a_fault_and_prints_a_command_for_it(project):
     name = f"{Path(__file__).with_name('zoo_backward.py')}:dk_not_scaled"
     result = project.cli("check", name, "--backward", "-x", "--report", "report.jsonl")

@@ -53,6 +53,7 @@ def passes_without_faults(case):
 
 
 @pytest.mark.parametrize(("fault", "kind"), (BACKWARD_FAULTS | DROPOUT_FAULTS).items())
+@pytest.mark.slow
 def test_a_planted_fault_is_caught_and_named(fault, kind):
     case = case_for(fault)
     [(_, answer)] = failures(getattr(zoo_backward, fault), [case])
@@ -61,6 +62,7 @@ def test_a_planted_fault_is_caught_and_named(fault, kind):
 
 
 @pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.slow
 def test_a_correct_variant_raises_no_alarm(name):
     function = CORRECT[name]()
     small = [case for case in smoke(function) if case.seq_len <= 130 and case.head_dim <= 72]
@@ -79,6 +81,7 @@ def test_torch_raises_no_alarm(name):
     assert [answer.stdout + answer.stderr for _, answer in failures(function, cases)] == []
 
 
+@pytest.mark.slow
 def test_sums_in_the_input_type_pass_once_declared():
     case = case_for("gradients_summed_in_16_bits")
     assert not list(failures(training("gradients_summed_in_16_bits", gradient_tile=16), [case]))

@@ -28,6 +28,7 @@ def assert_passes(library, turn, step, least):
     return subject.claims
 
 
+@pytest.mark.slow
 def test_the_bundled_library_in_every_precision():
     claims = assert_passes(ROOT / "bin/libfmha.so", 0, 8, 20)
     assert {"fp16_fp32", "bf16"} <= set(claims.precisions)

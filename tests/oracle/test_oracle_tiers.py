@@ -27,6 +27,10 @@ def shapes(cases):
     return {(query_length(c), c.seq_len, c.batch, c.num_head, c.head_dim) for c in cases}
 
 
+def kinds(cases):
+    return {(*shapes([case]), frozenset(needed_parameters(case))) for case in cases}
+
+
 def test_every_feature_meets_every_regime():
     cases = tier("smoke", PAGED)
     met = {pair for case in cases for pair in product(regimes_of(case), needed_parameters(case))}
@@ -104,7 +108,7 @@ NARROW = {
 @pytest.mark.parametrize(("claims", "takes"), NARROW.values(), ids=NARROW)
 def test_a_narrow_kernel_gets_as_many_cases_as_a_wide_one(claims, takes):
     cases = tier("smoke", claims, 0, lambda case: None if takes(case) else "no")
-    assert len(shapes(cases)) > 0.6 * len(shapes(tier("smoke", DENSE)))
+    assert len(kinds(cases)) > 0.7 * len(kinds(tier("smoke", DENSE)))
     assert max(case.seq_len for case in cases) > 1024
     assert max(case.batch for case in cases) >= 16
 

@@ -99,12 +99,14 @@ def test_a_hung_worker_does_not_outlive_a_killed_run(project, eventually, is_gon
     assert eventually(lambda: is_gone(pids.read_text().split()[0]))
 
 
+@pytest.mark.slow
 def test_the_debug_tests_serve_a_python_kernel(project):
     result = project.pytest("-m", "debug", "--mock-gpu=sm80", "--fmha-kernel", "good.py:attention")
     result.assert_outcomes(passed=2, skipped=1, xfailed=1)
     result.stdout.fnmatch_lines(["fmha kernel: good.py:attention, checked by the oracle on cpu"])
 
 
+@pytest.mark.slow
 def test_the_readmes_kernel_is_caught_and_its_reproducer_repeats_the_failure(project):
     readme = (ROOT / "README.md").read_text()
     project.write("my.py", re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
@@ -126,6 +128,7 @@ def test_an_id_that_holds_a_digest_is_refused_with_the_way_out(project):
     assert "reproduce:" in run.stderr
 
 
+@pytest.mark.slow
 def test_each_case_gets_its_own_verdict_in_plain_text_whatever_the_kernel_does(project, eventually, is_gone):
     project.write(
         "wild.py",
@@ -159,6 +162,7 @@ def test_each_case_gets_its_own_verdict_in_plain_text_whatever_the_kernel_does(p
     assert eventually(lambda: is_gone((project.path / "pid").read_text()))
 
 
+@pytest.mark.slow
 def test_check_ends_with_what_was_verified_and_left_out(project):
     project.write(
         "narrow.py",
@@ -200,6 +204,7 @@ def test_check_ends_with_what_was_verified_and_left_out(project):
         ("nowhere.so", "", "does not exist"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_cannot_be_loaded_is_one_set_up_error(project, name, source, message):
     project.write("bad.py", source)
     check = project.cli("check", name)

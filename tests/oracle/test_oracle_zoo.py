@@ -38,6 +38,7 @@ def assert_caught(name, function, cases):
 
 
 @pytest.mark.parametrize("name", zoo.FAULTS)
+@pytest.mark.slow
 def test_the_smoke_tier_catches(name):
     function = zoo.FAULTS[name]()
     assert_caught(name, function, likeliest_first(tier("smoke", Subject(function).claims)))
@@ -55,6 +56,7 @@ def test_the_full_tiers_sizes_catch(name):
 
 
 @pytest.mark.parametrize(("turn", "name"), list(enumerate([*zoo.CORRECT, "with no switch set"])))
+@pytest.mark.slow
 def test_a_correct_variant_passes(turn, name):
     function = zoo.CORRECT.get(name, zoo.dense)()
     cases = tier("smoke", Subject(function).claims)[turn::30]
@@ -62,6 +64,7 @@ def test_a_correct_variant_passes(turn, name):
 
 
 @pytest.mark.parametrize("name", zoo_8bit.FAULTS)
+@pytest.mark.slow
 def test_the_smoke_tier_catches_in_8_bits(name):
     function = zoo_8bit.make(name)
     fixed = {"recipe": recipe} if (recipe := zoo_8bit.FAULTS[name]) else {}
@@ -76,6 +79,7 @@ def test_a_correct_8_bit_variant_passes(name):
 
 
 @pytest.mark.parametrize(("turn", "recipe"), list(enumerate(RECIPES)))
+@pytest.mark.slow
 def test_the_emulated_kernel_passes_under(turn, recipe):
     cases = tier("smoke", Subject(emulated.attention).claims, recipe=recipe)[turn::29]
     assert len(cases) > 3
@@ -94,6 +98,7 @@ def sixteen_bit_softmax(level, sign=1):
     return attention
 
 
+@pytest.mark.slow
 def test_a_16_bit_softmax_passes_at_o2_and_fails_at_o1():
     cases = tier("smoke", Subject(sixteen_bit_softmax("O2")).claims)[::7]
     cases = [case for case in cases if case.seq_len < 300]  # on longer ones its bound can verify nothing

@@ -63,6 +63,7 @@ def test_the_memory_rule_uses_an_accelerators_size(project):
         assert project.outcomes() == {"test_it": outcome}
 
 
+@pytest.mark.slow
 def test_a_device_that_torch_lacks_is_a_set_up_error(project):
     check = project.cli("check", "emulated", "--device", "hpu")
     assert (check.returncode, "needs hpu" in check.stderr) == (2, True)

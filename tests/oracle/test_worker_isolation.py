@@ -83,6 +83,7 @@ def sweep(project, cases, *options):
     return result, dict(zip(cases, project.cases(), strict=True))
 
 
+@pytest.mark.slow
 def test_cheats_fail_and_every_other_verdict_is_as_before(project):
     result, found = sweep(project, MOODS, "--fmha-kernel=mine.py:attention", "--fmha-isolate")
     assert {mood: case["outcome"] for mood, case in found.items()} == MOODS

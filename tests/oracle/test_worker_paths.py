@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 GOOD = """
 def good(q, k, v, scale):
     return ((q.double() @ k.double().mT * scale).softmax(-1) @ v.double()).to(q.dtype)
@@ -70,6 +72,7 @@ def test_a_tracer_and_a_profiler_that_are_in_use_are_left_alone(project):
     assert [(case["outcome"], case["path"]) for case in cases] == [("passed", None)] * 2
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_earlier_calls_has_just_those_in_its_reproducer(project):
     project.write(
         "mine.py",

@@ -200,6 +200,7 @@ def test_from_a_failed_check_to_a_bug_report(project, command):
     )
 
 
+@pytest.mark.slow
 def test_a_bug_report_that_lacks_a_file_is_not_said_to_show_the_fault(project, command):
     project.write("gain.txt", "2")
     project.write(
