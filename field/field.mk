@@ -6,6 +6,7 @@ FIELD_mlx := 'mlx[cpu]==0.32.5'
 FIELD_openvino := --no-deps openvino==2026.5.1
 FIELD_vllm := --no-deps --only-binary :all: vllm==0.35.0 triton==3.9.0
 FIELD_sglang := --no-deps --only-binary :all: sglang==1.0.1 triton==3.9.0
+FIELD_ggml := llama.cpp=9222=cpu*
 FIELD := onnxruntime executorch ncnn mlx openvino vllm sglang ggml
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 
@@ -21,5 +22,5 @@ $(ENVS)/field-%/installed: .venv/installed field/field.mk
 	$(call environment,$(FIELD_$*))
 
 $(ENVS)/field-ggml/installed: .venv/installed field/field.mk
-	$(CONDA) create --quiet --yes --prefix $(abspath $(@D))/conda --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(CONDA) create --quiet --yes --prefix $(abspath $(@D))/conda --channel conda-forge '$(FIELD_ggml)'
 	$(call environment,numpy)

@@ -21,8 +21,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from fmha_harness import FmhaArgs
-from fmha_harness.cases.geometry import sequence_groups
+from fmha_harness import FmhaArgs, sequence_groups
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "field.md"

@@ -17,6 +17,10 @@ class _Platform:
 
 
 def operator(name):
+    return module(f"vllm.v1.attention.ops.{name}")
+
+
+def module(name):
     import triton  # only once the interpreter is chosen
 
     modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
@@ -29,4 +33,4 @@ def operator(name):
         "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": None},
         "vllm.v1.kv_cache_interface": {"KVQuantMode": enum.IntEnum("KVQuantMode", modes, start=0)},
     }
-    return load(f"vllm.v1.attention.ops.{name}", stubs)
+    return load(name, stubs)

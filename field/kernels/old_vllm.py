@@ -1,42 +1,13 @@
 """vLLM's unified Triton kernel, as every release from 0.10.1 takes it: causal, with pages of 16 or 32."""
 
-import enum
-import logging
 from importlib.metadata import files
 
-import torch
-from _interpreter import load
+from _vllm import module
 
-from fmha_harness import kernel
-from fmha_harness.cases.geometry import masking, sequence_groups
+from fmha_harness import kernel, masking, sequence_groups
 
-
-class _Platform:
-    """One with no special tuning."""
-
-    def fp8_dtype(self):
-        return torch.float8_e4m3fn
-
-    def __getattr__(self, question):
-        return lambda *arguments: False
-
-
-def _unified_attention():
-    import triton  # only once the interpreter is chosen
-
-    modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
-    stubs = {
-        "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
-        "vllm.logger": {"init_logger": logging.getLogger},
-        "vllm.platforms": {"current_platform": _Platform()},
-        "vllm.triton_utils": {"triton": triton, "tl": triton.language},
-        "vllm.v1.kv_cache_interface": {"KVQuantMode": enum.IntEnum("KVQuantMode", modes, start=0)},
-    }
-    (file,) = (file for file in files("vllm") if file.name == "triton_unified_attention.py")  # it has moved
-    return load(".".join(file.with_suffix("").parts), stubs).unified_attention
-
-
-_forward = _unified_attention()
+(_file,) = (file for file in files("vllm") if file.name == "triton_unified_attention.py")  # it has moved
+_forward = module(".".join(_file.with_suffix("").parts)).unified_attention
 
 
 def _refusal(case):

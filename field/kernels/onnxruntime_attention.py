@@ -7,8 +7,13 @@ from _onnx import DECLARED, NOT_EMPTY, run
 from fmha_harness import kernel
 
 
-# `zeroed` clears the unused slots, since the fault that NaN there shows would hide any other.
-@kernel(precisions=("fp32", "fp16_fp32"), vary={"zeroed": (True, False)}, **NOT_EMPTY, **DECLARED)
+@kernel(
+    precisions=("fp32", "fp16_fp32"),
+    allows="narrow_scores",  # in fp16 it keeps the scores in 16 bits
+    vary={"zeroed": (True, False)},  # whether unused slots are cleared, lest their fault hide any other
+    **NOT_EMPTY,
+    **DECLARED,
+)
 def attention(q, k, v, scale, kv_lens, causal=False, softcap=None, mask=None, bias=None, zeroed=True):
     if zeroed:
         unused = (torch.arange(k.shape[2]) >= kv_lens[:, None])[:, None, :, None]

@@ -21,7 +21,14 @@ def _refusal(case):
     return skip and skip.reason
 
 
-@kernel(layout="bshd", precisions=("fp32", "fp16_fp32"), refuses=_refusal, **NOT_EMPTY, **DECLARED)
+@kernel(
+    layout="bshd",
+    precisions=("fp32", "fp16_fp32"),
+    refuses=_refusal,
+    empty_rows="undefined",  # a row whose bias is all -inf gives NaN
+    **NOT_EMPTY,
+    **DECLARED,
+)
 def attention(
     q,
     k,
@@ -48,6 +55,7 @@ def attention(
     }
     if batch > 1 and queries > 1 and kv_lens.any():
         inputs[16] = torch.full_like(kv_lens, queries)
+    left = window[0] if window else None
     out = run(
         "com.microsoft.GroupQueryAttention",
         inputs,
@@ -57,9 +65,7 @@ def attention(
         scale=float(scale),
         causal=int(causal),
         softcap=float(softcap or 0),
-        local_window_size=-1
-        if not window or window[0] is None
-        else window[0] + 1,  # with the query's own key
+        local_window_size=-1 if left is None else left + 1,  # with the query's own key
         do_rotary=int(rotary_cos is not None),
         rotary_interleaved=int(rotary_interleaved),
     )

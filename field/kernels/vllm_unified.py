@@ -4,8 +4,7 @@ import torch
 from _interpreter import DECLARED
 from _vllm import operator
 
-from fmha_harness import kernel
-from fmha_harness.cases.geometry import masking, sequence_groups
+from fmha_harness import kernel, masking, sequence_groups
 
 _forward = operator("triton_unified_attention").unified_attention
 

@@ -1,14 +1,13 @@
 """Faults in current releases. Each has a script of the same name in reproducers/."""
 
-from fmha_harness import XFail, rule
-from fmha_harness.cases.geometry import sequence_groups
+from fmha_harness import XFail, rule, sequence_groups
 
 
-@rule(kernels="*onnxruntime_contrib.py:padded")
+@rule(kernels="*onnxruntime_attention.py:*")
 def onnxruntime_reads_unused_slots(case, kernel):
     """Attention multiplies V beyond `nonpad_kv_seqlen` by a weight of 0, so NaN there spreads."""
     unused = case.cache_slack != 0 or len({group.keys for group in sequence_groups(case)}) > 1
-    if unused and kernel.version("onnxruntime") >= (1, 32):
+    if unused and ("zeroed", "False") in (case.vary or ()) and kernel.version("onnxruntime") >= (1, 32):
         return XFail("NaN in unused slots of the cache spoils the output (seen in 1.32.0)", match="is nan")
     return None
 
