@@ -1,8 +1,11 @@
-"""Forty quiet faults of one tiled attention kernel, for scoring the diagnosis.
+"""Forty quiet faults of attention kernels, on which to score the diagnosis.
 
-The faults are model-written, without sight of the diagnosis, from public bug reports and general knowledge.
-Each is one `bug == "name"` branch of otherwise correct code. `correct` and `correct_paged` have no fault,
-and each faulty kernel is an attribute of this module under its name in `FAULTS`.
+The faults are model-written without sight of the diagnosis, from public bug reports and general knowledge.
+Each is one `bug == "name"` branch of an otherwise correct kernel, and gives a wrong result without raising.
+
+`correct` is a dense kernel and `correct_paged` a serving one. Both walk the keys in tiles with an online
+softmax in fp32, and split more than 256 keys into parts that they merge. The module's attribute with a
+fault's name is the kernel with that fault.
 """
 
 import math
@@ -15,296 +18,434 @@ import torch
 from fmha_harness import kernel
 
 INF = math.inf
-ROWS = 64  # in a query block
+ROW_TILE = 64
+KEY_TILE = 64
+MAX_TILES = 16
+SPLIT_ABOVE = 256
+SPLITS = 4
 
 
-def cdiv(a, b):
-    return -(-a // b)
+def _key_tile(s_kv):
+    """The tile size: 64, or the least multiple of it that covers the keys in 16 tiles."""
+    return KEY_TILE * max(1, math.ceil(s_kv / (KEY_TILE * MAX_TILES)))
 
 
-def tile_size(keys):
-    """64 keys, or the multiple of 64 that keeps a long sequence to 16 tiles."""
-    return 64 * max(1, cdiv(keys, 1024))
+def _splits(bug, s_kv):
+    """For each split, the first and one past the last key of each of its tiles."""
+    size = _key_tile(s_kv)
+    tiles = [(start, min(start + size, s_kv)) for start in range(0, s_kv, size)]
+    if s_kv <= SPLIT_ABOVE:
+        return [tiles]
+    each = math.ceil(len(tiles) / SPLITS)
+    if bug == "split_remainder_dropped":
+        each = len(tiles) // SPLITS
+    return [tiles[n * each : (n + 1) * each] for n in range(SPLITS)]
 
 
-def split_tiles(bug, keys):
-    """Each split's tiles, as slices. There is one split up to 3 tiles, and 2 to 4 beyond."""
-    size = tile_size(keys)
-    tiles = [slice(lo, min(lo + size, keys)) for lo in range(0, keys, size)]
-    splits = min(4, max(1, len(tiles) // 2))
-    each = len(tiles) // splits if bug == "split_remainder_lost" else cdiv(len(tiles), splits)
-    return [tiles[n * each : (n + 1) * each] for n in range(splits)]
+def _shift(top):
+    """What to subtract from scores: their maximum, or 0 where there is none yet."""
+    return top.masked_fill(top == -INF, 0.0)
 
 
-def visibility(bug, tile, size, s_q, lens, heads, group, causal, window, chunk_size, mask):
-    """Which keys of a tile each row sees. `lens` is [batch, 1, 1, 1]."""
-    i = torch.arange(s_q, device=lens.device)[:, None]
-    j = torch.arange(tile.start, tile.stop, device=lens.device)
-    if bug == "packed_gqa_rows":
-        i = (i * group + heads[:, None, None] % group) % s_q
-    shift = (lens.max() if bug == "offset_from_longest" else lens) - s_q
-    p, block = i + shift, i // ROWS * ROWS
-    seen = j < lens
-    if causal:
-        past = j <= (i if bug == "causal_top_left" else p)
-        if bug == "one_masking_step":
-            last_key = (block + ROWS).clamp(max=s_q) - 1 + shift
-            past = past | (j // size < last_key // size)
-        seen = seen & past
-    left, right = window or (None, None)
-    if left is not None:
-        seen = seen & (j > p - left if bug == "window_left_exclusive" else j >= p - left)
-        if bug == "window_first_tile":
-            seen = seen & (j // size >= cdiv(block + shift - left, size))
-    if right is not None and not (bug == "window_right_zero" and right == 0):
-        seen = seen & (j <= p + right)
-    if chunk_size:
-        start = p - (i if bug == "chunks_from_first_query" else p) % chunk_size
-        seen = seen & (j >= start) & (j < start + chunk_size)
-    if mask is not None and not (bug == "causal_overrides_mask" and causal):
-        seen = seen & (mask[:, :1] if bug == "mask_head_zero" else mask)[..., tile]
-    return seen
+def _online(bug, tiles, load, q, dv):
+    """One split's running maximum, denominator and unnormalised output."""
+    top = q.new_full((*q.shape[:3], 1), -INF)
+    if bug == "max_starts_at_zero":
+        top = torch.zeros_like(top)
+    total = torch.zeros_like(top)
+    acc = q.new_zeros((*q.shape[:3], dv))
+    for start, stop in tiles:
+        scores, values = load(start, stop)
+        new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
+        shift = _shift(new_top)
+        if bug == "hidden_first_tile_nan":
+            shift = new_top
+        weights = (scores - shift).exp()
+        decay = (top - shift).exp()
+        total = total * decay + weights.sum(-1, keepdim=True)
+        if bug == "lazy_rescale_skips_output":
+            decay = decay.masked_fill(decay > 0.5, 1.0)
+        acc = acc * decay + weights @ values
+        if bug == "half_accumulator":
+            acc = acc.half().float()
+        top = new_top
+    return top, total, acc
 
 
-def merge(bug, parts, sinks):
-    """Combine the splits' (output, LSE) pairs and the sinks."""
-    outs, lses = (torch.stack(x) for x in zip(*parts, strict=True))
-    logits = lses
+def _attend(bug, q, s_kv, dv, load, sinks):
+    """The fp32 output and LSE. `load(start, stop)` gives a tile's masked scores and its values."""
+    parts = [_online(bug, tiles, load, q, dv) for tiles in _splits(bug, s_kv)]
+    tops, totals, accs = (torch.stack(column) for column in zip(*parts, strict=True))
+    top = tops.amax(0)
     if sinks is not None:
-        copies = len(parts) if bug == "sink_per_split" else 1
-        logits = torch.cat((lses, sinks[:, None, None].expand(copies, *lses.shape[1:])))
-    lse = (lses if bug == "lse_without_sink" else logits).logsumexp(0)
-    if bug == "merge_exp2" and len(parts) > 1:
-        logits = logits * math.log(2)
-    weights = logits.softmax(0).masked_fill(lse == -INF, 0)[: len(parts)]
-    return (weights * outs).sum(0), lse[..., 0]
+        sinks = sinks.float()[:, None, None]
+        top = torch.maximum(top, sinks)
+    shift = _shift(top)
+    shares = (tops - shift).exp()
+    if bug == "empty_split_nan" and len(parts) > 1:
+        accs = accs / totals * totals
+    total = of_keys = (totals * shares).sum(0)
+    if sinks is not None:
+        sink = (sinks - shift).exp()
+        if bug == "sink_in_every_split":
+            sink = sink * len(parts)
+        total = total + sink
+    out = (accs * shares).sum(0) / total.masked_fill(total == 0, 1.0)
+    lse = shift + total.log()
+    if bug == "lse_without_sink":
+        lse = shift + of_keys.log()
+    if bug == "lse_in_base_two":
+        lse = lse * math.log2(math.e)
+    if bug == "empty_lse_positive":
+        lse = lse.masked_fill(total == 0, INF)
+    return out, lse.squeeze(-1)
 
 
-def attend(bug, q, k, v, lens, scale, causal, window, chunk_size, mask, bias, softcap, slopes, sinks, dtype):
-    """Online softmax over bhsd tensors, where sequence b has lens[b] keys."""
-    (batch, count, s_q, d), keys = q.shape, k.shape[2]
-    group, size, lens = count // k.shape[1], tile_size(keys), lens.view(-1, 1, 1, 1)
-    heads = torch.arange(count, device=q.device)
-    kv_head = heads % k.shape[1] if bug == "gqa_modulo" else heads // group
-    p = torch.arange(s_q, device=q.device)[:, None] + lens - s_q
-    q = q.float()
-    if bug == "head_dim_tail" and d > 32:
-        q, k = q[..., : d // 32 * 32], k[..., : d // 32 * 32]
-    if bug == "scale_ignored":
-        scale = d**-0.5
-    if slopes is not None:
-        slopes = (slopes[kv_head] if bug == "alibi_kv_head" else slopes)[:, None, None]
-        slopes = slopes * math.log(2) if bug == "alibi_without_log2e" else slopes
-    if bug == "bias_batch_zero" and bias is not None:
-        bias = bias[:1]
+def _band(bug, p, j, causal, window):
+    """Which keys `j` the causal mask and the window leave to the positions `p`."""
+    left, right = (None, None) if window is None else window
+    if bug == "window_one_too_narrow" and left is not None:
+        left -= 1
+    if bug == "window_right_dropped":
+        right = None
+    if bug == "window_zero_is_open":
+        left, right = left or None, right or None
+    ahead = j - p
+    visible = torch.ones_like(ahead, dtype=torch.bool)
+    if causal:
+        visible &= ahead <= 0
+    if left is not None:
+        visible &= ahead >= -left
+    if right is not None:
+        visible &= ahead <= right
+    return visible
 
-    parts = []
-    for tiles in split_tiles(bug, keys):
-        top = q.new_full((batch, count, s_q, 1), 0.0 if bug == "max_starts_at_zero" else -INF)
-        total, acc = torch.zeros_like(top), q.new_zeros(batch, count, s_q, v.shape[3])
-        for tile in tiles:
-            s = q @ k[:, kv_head, tile].float().mT
-            s = (s.to(dtype).float() if bug == "narrow_qk" else s) * scale
-            if softcap and bug != "softcap_last":
-                s = softcap * torch.tanh(s / softcap)
-            if slopes is not None:
-                s = s - slopes * (p - torch.arange(tile.start, tile.stop, device=q.device)).abs()
+
+def _dense(bug=None):
+    """The declared dense kernel, with that fault."""
+
+    @kernel(layout="bhsd", devices=("cpu",), differentiable=False)
+    def attention(
+        q,
+        k,
+        v,
+        scale=None,
+        causal=False,
+        window=None,
+        chunk_size=None,
+        mask=None,
+        bias=None,
+        softcap=None,
+        alibi_slopes=None,
+        sinks=None,
+        return_lse=False,
+    ):
+        _, heads, s_q, d = q.shape
+        _, kv_heads, s_kv, dv = v.shape
+        dtype, group = q.dtype, heads // kv_heads
+        if scale is None:
+            scale = d**-0.5
+        if bug == "decode_default_scale" and s_q == 1:
+            scale = d**-0.5
+        if bug == "short_q_heads_and_rows_swapped" and s_q <= 8:
+            q = q.transpose(1, 2).reshape(q.shape)
+        q = q.float()
+        if bug == "channel_tail_dropped" and d > 64:
+            q = q * (torch.arange(d) < d // 64 * 64)
+
+        kv_head = torch.arange(heads) // group
+        if bug == "kv_heads_cycled":
+            kv_head = torch.arange(heads) % kv_heads
+        if bug == "alibi_by_kv_head" and alibi_slopes is not None:
+            alibi_slopes = alibi_slopes[kv_head]
+        if bug == "bias_of_first_batch" and bias is not None:
+            bias = bias[:1]
+        if bug == "mask_of_first_head" and mask is not None:
+            mask = mask[:, :1]
+        if bug == "small_path_ignores_mask" and s_q * group <= 32:
+            mask = None
+
+        i = torch.arange(s_q)[:, None]
+        p = i + s_kv - s_q
+        first_p = p - i % ROW_TILE
+        size = _key_tile(s_kv)
+
+        def visibility(start, stop, j):
+            visible = _band(bug, p, j, causal, window)
+            if bug == "causal_top_left" and causal:
+                visible = _band(bug, p, j, False, window) & (j <= i)
+            if bug == "causal_loop_ends_early" and causal:
+                visible &= start <= first_p
+            if bug == "window_loop_starts_late" and window is not None and window[0] is not None:
+                visible &= start >= first_p - window[0]
+            if chunk_size:
+                chunk = p // chunk_size
+                if bug == "chunk_by_row":
+                    chunk = i // chunk_size
+                visible &= j // chunk_size == chunk
+            return visible if mask is None else visible & mask[..., start:stop]
+
+        def load(start, stop):
+            j = torch.arange(start, stop)
+            keys, values = (x[:, :, start:stop].float()[:, kv_head] for x in (k, v))
+            scores = q @ keys.mT
+            if bug == "half_scores":
+                scores = scores.half().float()
+            scores = scores * scale
+            if softcap:
+                capped = softcap * torch.tanh(scores / softcap)
+                if bug == "softcap_before_scale" and scale:
+                    capped = scale * softcap * torch.tanh(scores / scale / softcap)
+                scores = capped
+            if alibi_slopes is not None:
+                distance = (p - j).abs()
+                if bug == "alibi_signed":
+                    distance = p - j
+                scores = scores - alibi_slopes[:, None, None] * distance
             if bias is not None:
-                s = s + bias[..., tile].float() * (scale if bug == "bias_scaled" else 1)
-            seen = visibility(bug, tile, size, s_q, lens, heads, group, causal, window, chunk_size, mask)
-            s = s.masked_fill(~seen, -1e30 if bug == "finite_mask_value" else -INF)
-            if softcap and bug == "softcap_last":
-                s = softcap * torch.tanh(s / softcap)
-            values = v[:, kv_head, tile].float()
-            if bug == "tail_scores_zero":
-                pad = size - s.shape[3]
-                s, values = (torch.nn.functional.pad(*x) for x in ((s, (0, pad)), (values, (0, 0, 0, pad))))
+                added = bias[..., start:stop].float()
+                if bug == "bias_scaled":
+                    added = added * scale
+                scores = scores + added
+            hidden = -INF
+            if bug == "finite_mask_value":
+                hidden = torch.finfo(torch.float32).min
+            if bug == "softcap_after_mask" and softcap:
+                hidden = -softcap
+            scores = scores.masked_fill(~visibility(start, stop, j), hidden)
+            if bug == "key_tail_unmasked" and not causal:
+                missing = size - (stop - start)
+                scores = torch.nn.functional.pad(scores, (0, missing))
+                values = torch.nn.functional.pad(values, (0, 0, 0, missing))
+            return scores, values
 
-            new_top = torch.maximum(top, s.amax(3, keepdim=True))
-            base = new_top if bug == "masked_tile_nan" else new_top.masked_fill(new_top == -INF, 0)
-            weights, fade = (s - base).exp(), (top - base).exp()
-            total = total * fade + weights.sum(3, keepdim=True)
-            if bug == "lazy_rescale":
-                fade = fade.masked_fill(fade > 0.5, 1)
-            acc, top = acc * fade + weights @ values, new_top
-            if bug == "narrow_accumulator":
-                acc = acc.to(dtype).float()
-        parts.append((acc / total.masked_fill(total == 0, 1), top + total.log()))
-
-    out, lse = merge(bug, parts, sinks)
-    if bug == "query_tail_unwritten" and s_q > ROWS:
-        out[:, :, s_q // ROWS * ROWS :] = 0
-    if bug == "lse_base_two":
-        lse = lse / math.log(2)
-    if bug == "lse_transposed":
-        lse = lse.mT.reshape(lse.shape)
-    return out.to(dtype), lse
-
-
-def dense(bug=None):
-    @kernel(tiles=[64], differentiable=False)
-    def attention(
-        q, k, v, scale, causal=False, window=None, chunk_size=None, mask=None, bias=None, softcap=None,
-        alibi_slopes=None, sinks=None, return_lse=False,
-    ):  # fmt: skip
-        if bug == "q_assumed_contiguous" and q.numel():
-            memory = q.as_strided((q.untyped_storage().nbytes() // q.element_size(),), (1,), 0)
-            at = torch.arange(q.numel(), device=q.device) + q.storage_offset()
-            q = memory[at % len(memory)].view(q.shape)
-        lens = torch.full((len(q),), k.shape[2], device=q.device)
-        features = causal, window, chunk_size, mask, bias, softcap, alibi_slopes, sinks
-        out, lse = attend(bug, q, k, v, lens, scale, *features, q.dtype)
+        out, lse = _attend(bug, q, s_kv, dv, load, sinks)
+        out = out.to(dtype)
         return (out, lse) if return_lse else out
 
     return attention
 
 
-def rotate(x, positions, cos, sin, interleaved):
-    """Rotate a bshd tensor by [batch, seq] positions."""
-    cos, sin = (t[positions.clamp(0, len(t) - 1)][:, :, None] for t in (cos, sin))
-    half, x = cos.shape[3], x.to(torch.float32, copy=True)
-    first = slice(0, 2 * half, 2) if interleaved else slice(half)
-    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+def _rotate(bug, x, positions, cos, sin, interleaved):
+    """An fp32 `[batch, seq, heads, dim]`, rotated by `[batch, seq]` positions."""
+    if cos is None or x.numel() == 0 or cos.numel() == 0:
+        return x
+    positions = positions.clamp(0, len(cos) - 1)
+    cos, sin = cos[positions][:, :, None], sin[positions][:, :, None]
+    half = cos.shape[-1]
+    first, second = slice(0, half), slice(half, 2 * half)
+    if bug == "partial_rotary_pairs_by_head_size":
+        middle = x.shape[-1] // 2
+        second = slice(middle, middle + half)
+    if interleaved:
+        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
     a, b = x[..., first], x[..., second]
-    x[..., first], x[..., second] = a * cos - b * sin, a * sin + b * cos
-    return x
+    rotated = x.clone()
+    rotated[..., first] = a * cos - b * sin
+    rotated[..., second] = a * sin + b * cos
+    return rotated
 
 
-def gather(bug, k, v, table, lens):
-    """Each sequence's keys and values as bshd, with zeros past its length."""
-    page, keys = k.shape[1], int(lens.max())
-    j = torch.arange(keys, device=k.device)
-    live = j < lens[:, None]
-    if bug == "table_row_stride":
-        width = cdiv(keys, page)
-        table = table.flatten()[: len(table) * width].view(len(table), width)
-    pages = table[:, j // page]
-    if bug == "one_lookup_per_tile":
-        first = j // tile_size(keys) * tile_size(keys) // page
-        pages = table[:, first] + j // page - first
-    pages = pages.clamp(0, max(len(k) - 1, 0))
-    loaded = j < cdiv(lens[:, None], page) * page if bug == "v_past_length" else live
-    return tuple(
-        t[pages, j % page].masked_fill(~on[..., None, None], 0) for t, on in ((k, live), (v, loaded))
-    )
+def _paged(bug=None):
+    """The declared paged kernel, with that fault."""
 
-
-def paged(bug=None):
-    @kernel(tiles=[64], differentiable=False)
+    @kernel(devices=("cpu",), differentiable=False)
     def attention(
-        q, k, v, scale, block_table, kv_lens, k_new=None, v_new=None, rotary_cos=None, rotary_sin=None,
-        rotary_interleaved=False, causal=False, window=None, chunk_size=None, softcap=None,
-        alibi_slopes=None, sinks=None, return_lse=False,
-    ):  # fmt: skip
-        dtype, s_q, page, table = q.dtype, q.shape[1], k.shape[1], block_table.long()
-        lens = kv_lens.long() + (0 if k_new is None else s_q)
-        p = lens[:, None] - s_q + torch.arange(s_q, device=q.device)
-        rotary = rotary_cos is not None and len(rotary_cos) > 0
-        turn = partial(rotate, cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved)
-        if bug == "interleaved_ignored":
-            turn = partial(turn, interleaved=False)
-        if rotary:
-            q = turn(q, p[:, :1].expand_as(p) if bug == "rotary_one_position" else p)
+        q,
+        k,
+        v,
+        block_table,
+        kv_lens,
+        k_new=None,
+        v_new=None,
+        rotary_cos=None,
+        rotary_sin=None,
+        rotary_interleaved=False,
+        scale=None,
+        causal=False,
+        window=None,
+        softcap=None,
+        sinks=None,
+        return_lse=False,
+    ):
+        batch, s_q, heads, d = q.shape
+        pool, page_size, kv_heads, dv = v.shape
+        dtype, table, lens = q.dtype, block_table.long(), kv_lens.long()[:, None]
+        kv_head = torch.arange(heads) // (heads // kv_heads)
+        i = torch.arange(s_q)
+        rotate = partial(_rotate, bug, cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved)
+        if scale is None:
+            scale = d**-0.5
+        if bug == "decode_ignores_window" and s_q == 1:
+            window = None
+
         if k_new is not None:
-            pages = table.gather(1, (p[:, :1].expand_as(p) if bug == "append_wraps_page" else p) // page)
-            k[pages, p % page] = (turn(k_new, p) if rotary else k_new).to(k.dtype)
-            v[pages, p % page] = v_new
-        if bug == "append_length_stale":
-            lens = kv_lens.long()
-        k, v = gather(bug, k, v, table, lens)
-        if rotary and k_new is None:
-            k = turn(k, torch.arange(k.shape[1], device=k.device)[None])
-        features = causal, window, chunk_size, None, None, softcap, alibi_slopes, sinks
-        out, lse = attend(bug, *(t.transpose(1, 2) for t in (q, k, v)), lens, scale, *features, dtype)
-        out = out.transpose(1, 2).contiguous()
+            at = lens + i
+            column = at // page_size
+            if bug == "append_wraps_in_page":
+                column = (lens // page_size).expand_as(at)
+            pages = table.gather(1, column)
+            k[pages, at % page_size] = rotate(k_new.float(), at).to(k.dtype)
+            v[pages, at % page_size] = v_new
+            lens = lens + s_q
+
+        s_kv = int(lens.max()) if batch else 0
+        p = turn = i + lens - s_q
+        if bug == "rotary_q_from_zero":
+            turn = i.expand_as(p)
+        q = rotate(q.float(), turn).transpose(1, 2)
+        if bug == "diagonal_of_longest":
+            p = (i + s_kv - s_q).expand_as(p)
+        if bug == "full_last_page_dropped":
+            lens = (lens - 1).clamp(min=0) // page_size * page_size + lens % page_size
+
+        def load(start, stop):
+            j = torch.arange(start, stop).expand(batch, -1)
+            live = j < lens
+            pages = table.gather(1, j // page_size)
+            if bug == "one_lookup_per_tile":
+                pages = pages[:, :1] + j // page_size - start // page_size
+            pages, slots = pages.clamp(0, pool - 1), j % page_size
+            keys, values = k[pages, slots].float(), v[pages, slots].float()
+            if k_new is None:
+                keys = rotate(keys, j)
+            visible = _band(bug, p[:, :, None], j[:, None], causal, window) & live[:, None]
+            loaded = visible.any(1)
+            if bug == "values_loaded_past_length":
+                loaded |= ~live & (j // page_size * page_size < lens)
+            values = values.masked_fill(~loaded[:, :, None, None], 0.0)
+            keys, values = (x.transpose(1, 2)[:, kv_head] for x in (keys, values))
+            scores = q @ keys.mT * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            return scores.masked_fill(~visible[:, None], -INF), values
+
+        out, lse = _attend(bug, q, s_kv, dv, load, sinks)
+        out = out.transpose(1, 2).contiguous().to(dtype)
         return (out, lse) if return_lse else out
 
     return attention
+
+
+correct = _dense()
+correct_paged = _paged()
 
 
 class Fault(NamedTuple):
+    """What makes the declared kernel, and what is wrong with it."""
+
     kernel: Callable[[], Callable]
     truth: str
 
 
-DENSE = {
-    # Masks
-    "causal_top_left": "The causal mask is j <= i, aligned top-left instead of bottom-right.",
-    "one_masking_step": "The causal mask is applied only on the last key tile that a 64-row query block "
-    "visits, so rows see future keys where the diagonal crosses the tile before it.",
-    "window_left_exclusive": "The window's left bound is exclusive, so its oldest key is hidden.",
-    "window_right_zero": "A right window bound of 0 is taken for no bound, so rows see the whole future.",
-    "window_first_tile": "The first key tile of a query block's window is found by rounding up, so the "
-    "window's keys in a partly covered first tile are skipped.",
-    "chunks_from_first_query": "Chunks are counted from the first query's position instead of from key 0.",
-    "causal_overrides_mask": "The boolean mask is ignored when causal is on.",
-    "mask_head_zero": "Every head uses head 0's boolean mask.",
-    "finite_mask_value": "Hidden scores are -1e30 instead of -inf, so an empty row gives the mean of V.",
+_DENSE = {
+    # Masks and windows
+    "causal_top_left": "The causal mask is j <= i, aligned top-left, instead of j <= i + s_kv - s_q.",
+    "window_one_too_narrow": "The window's left bound is exclusive, so the key at p - left is hidden.",
+    "window_right_dropped": "The window's right bound is ignored.",
+    "window_zero_is_open": "A window side of 0 is taken for no bound on that side.",
+    "chunk_by_row": "A query's chunk is taken from its row i instead of its position p.",
+    "small_path_ignores_mask": "The boolean mask is ignored when s_q times the group size is at most 32.",
+    "finite_mask_value": (
+        "Hidden scores are the lowest finite fp32 instead of -inf, so a row with no visible key gives the "
+        "mean of V and a finite LSE."
+    ),
     # Tiles and tails
-    "tail_scores_zero": "The padding of a partial last key tile is not masked, so its zero keys score 0 and "
-    "add to the softmax denominator.",
-    "query_tail_unwritten": "The number of 64-row query blocks is rounded down (to at least 1), so the "
-    "output rows of a partial last block stay zero.",
-    "head_dim_tail": "For head sizes above 32, q.k leaves out the channels past the last multiple of 32.",
-    # Heads, batches and strides
-    "gqa_modulo": "Query head h reads KV head h % kv_heads instead of h // group.",
-    "alibi_kv_head": "The ALiBi slope is indexed by the KV head instead of the query head.",
-    "bias_batch_zero": "Every sequence uses the bias of batch entry 0.",
-    "q_assumed_contiguous": "q's strides are ignored, and its memory is read as if it were contiguous.",
+    "causal_loop_ends_early": (
+        "With causal, a block of 64 rows stops at the key tile that holds its first row's diagonal, so later "
+        "rows lose their newest keys when s_kv - s_q is no multiple of 64."
+    ),
+    "window_loop_starts_late": (
+        "The first key tile of a block of 64 rows is its window's left edge rounded up instead of down, so "
+        "the visible keys of the tile that holds the edge are lost."
+    ),
+    "key_tail_unmasked": (
+        "Without causal, the padding of a partial last key tile is not masked, and enters the softmax as "
+        "keys of score 0 and value 0."
+    ),
+    "channel_tail_dropped": "For head sizes above 64, q.k omits the channels past the last multiple of 64.",
+    # Heads and batches
+    "kv_heads_cycled": "Query head h reads KV head h % kv_heads instead of h // group.",
+    "mask_of_first_head": "Every head uses the boolean mask of head 0.",
+    "bias_of_first_batch": "Every sequence of the batch uses the bias of sequence 0.",
+    "short_q_heads_and_rows_swapped": (
+        "For at most 8 queries, q is read with the head and row strides of the other dense layout, so "
+        "queries land in the wrong heads and rows."
+    ),
     # Scale and score modifiers
-    "scale_ignored": "The scale argument is ignored, and d ** -0.5 is always used.",
-    "softcap_last": "The softcap is applied after ALiBi, bias and masking, so hidden keys score -softcap and "
-    "get weight.",
-    "bias_scaled": "The bias is multiplied by the softmax scale, as if added before scaling.",
-    "alibi_without_log2e": "The ALiBi term misses the log2(e) of a base-2 softmax, so the slopes are in "
-    "effect multiplied by ln 2.",
-    # Online softmax and splits
-    "max_starts_at_zero": "The running maximum starts at 0 instead of -inf, so rows whose scores are all "
-    "very negative underflow to zero.",
-    "masked_tile_nan": "A running maximum of -inf is not guarded, so a row is NaN if it sees no key in the "
-    "first tile of a split.",
-    "lazy_rescale": "When the running maximum rises by less than ln 2, the denominator is rescaled but the "
-    "output accumulator is not.",
-    "split_remainder_lost": "Tiles per KV split are rounded down, so the last key tiles are dropped when the "
-    "splits do not divide the tile count.",
-    "merge_exp2": "KV splits are merged with weights from exp2 of their natural-log LSEs, instead of exp.",
-    "sink_per_split": "The sink is added to the denominator once for each KV split instead of once in all.",
+    "decode_default_scale": "For a single query, the given scale is ignored and d ** -0.5 is used.",
+    "softcap_before_scale": "The softcap is applied to the raw q.k, and the scale after it.",
+    "softcap_after_mask": "The softcap turns a hidden key's -inf into -softcap, so hidden keys get weight.",
+    "bias_scaled": "The bias is multiplied by the softmax scale.",
+    "alibi_by_kv_head": "The ALiBi slope is indexed by the KV head instead of the query head.",
+    "alibi_signed": "ALiBi uses p - j without the absolute value, so future keys gain instead of losing.",
+    # Online softmax and split merging
+    "max_starts_at_zero": (
+        "The running maximum starts at 0 instead of -inf, so a row whose scores are all very negative "
+        "underflows to zeros."
+    ),
+    "hidden_first_tile_nan": (
+        "A running maximum of -inf is subtracted unguarded, so a row is NaN when it sees no key in the first "
+        "tile of the keys or of a split."
+    ),
+    "lazy_rescale_skips_output": (
+        "When a tile raises the running maximum by less than ln 2, the denominator is rescaled but the "
+        "output accumulator is not."
+    ),
+    "split_remainder_dropped": (
+        "Above 256 keys, the tiles per split are rounded down, so the last key tiles are dropped when four "
+        "does not divide their count."
+    ),
+    "sink_in_every_split": "Above 256 keys, the sink enters the denominator once for each of four splits.",
     # LSE
-    "lse_base_two": "The LSE is returned in base 2 instead of as a natural log.",
-    "lse_without_sink": "The LSE leaves out the sink, though the output includes it.",
-    "lse_transposed": "The LSE is written in [batch, seq, heads] order into its [batch, heads, seq] buffer.",
+    "lse_in_base_two": "The LSE is returned in base 2 instead of as a natural log.",
+    "empty_lse_positive": "The LSE of a row with no visible key is +inf instead of -inf.",
     # Precision
-    "narrow_qk": "The unscaled q.k product is rounded to the 16-bit input type.",
-    "narrow_accumulator": "The unnormalised output accumulator is rounded to the 16-bit input type after "
-    "each key tile.",
+    "half_accumulator": "The unnormalised output accumulator is rounded to fp16 after each key tile.",
+    "half_scores": "The unscaled q.k is rounded to fp16, so large scores lose accuracy or overflow.",
 }
-PAGED = {
-    "offset_from_longest": "The causal, window and chunk masks place the queries by the batch's longest KV "
-    "length instead of each sequence's own.",
-    "packed_gqa_rows": "A group's heads are packed into rows token by token, but the masks recover the token "
-    "as row % s_q instead of row // group, so they use another query's position.",
-    "one_lookup_per_tile": "The block table is read once for each key tile, and the tile's other pages are "
-    "assumed to follow that page in the pool.",
-    "table_row_stride": "The block table's row stride is taken as the longest sequence's page count instead "
-    "of the table's width, so later sequences read the wrong pages.",
-    "v_past_length": "V is loaded past the sequence's length to the end of its last page, so NaN or inf in "
-    "unused slots spreads through weights of zero.",
-    "append_wraps_page": "All appended tokens go to the first new token's page, so those that cross a page "
-    "boundary wrap round and overwrite its start.",
-    "append_length_stale": "The new keys and values are written to the cache, but attention uses the length "
-    "from before the append.",
-    "rotary_one_position": "Every query row is rotated by the first query's position instead of its own.",
-    "interleaved_ignored": "rotary_interleaved is ignored, and channels are always paired as (c, c + r / 2).",
+
+_PAGED = {
+    "values_loaded_past_length": (
+        "V is loaded from the last page's slots past the sequence's length, so their NaN reaches the output "
+        "through a weight of 0."
+    ),
+    "one_lookup_per_tile": (
+        "The block table is read once for each key tile, and the tile's other pages are assumed to follow "
+        "that page in the pool."
+    ),
+    "full_last_page_dropped": (
+        "The last page's length is taken as s_kv % page_size, so a full last page's keys are all dropped."
+    ),
+    "diagonal_of_longest": (
+        "The causal mask and the window are placed by the batch's longest key length instead of each "
+        "sequence's own."
+    ),
+    "decode_ignores_window": "For a single query, the window is ignored.",
+    "empty_split_nan": (
+        "Above 256 keys, a split in which a row sees no key divides 0 by 0, and the merge spreads the NaN "
+        "to the row's output."
+    ),
+    "lse_without_sink": "The LSE leaves out the sink, though the output includes it.",
+    "append_wraps_in_page": (
+        "New keys and values that cross a page boundary wrap to the start of the first page written, "
+        "instead of going to the next page."
+    ),
+    "rotary_q_from_zero": "Queries are rotated by their row i instead of their position p.",
+    "partial_rotary_pairs_by_head_size": (
+        "Non-interleaved rotary pairs channel c with c + d / 2 instead of c + r / 2, which is wrong when "
+        "only part of the head is rotated."
+    ),
 }
+
 FAULTS: dict[str, Fault] = {
-    name: Fault(partial(factory, name), truth)
-    for factory, truths in ((dense, DENSE), (paged, PAGED))
+    name: Fault(partial(make, name), truth)
+    for make, truths in ((_dense, _DENSE), (_paged, _PAGED))
     for name, truth in truths.items()
 }
-correct, correct_paged = dense(), paged()
 
 
 def __getattr__(name):
-    if name not in FAULTS:
-        raise AttributeError(name)
-    return FAULTS[name].kernel()
+    if name in FAULTS:
+        return FAULTS[name].kernel()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
