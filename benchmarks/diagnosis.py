@@ -20,43 +20,40 @@ from in_process import failures
 from fmha_harness.oracle.diagnosis.diagnose import diagnose
 from fmha_harness.oracle.subject import Subject
 
-RIGHT_NAMES = {
+OWN_NAME = """mask_of_first_head softcap_before_scale softcap_after_mask bias_scaled alibi_signed
+    lse_without_sink"""
+RIGHT_NAMES = {fault: fault for fault in OWN_NAME.split()} | {
     "causal_top_left": "top_left",
-    "one_masking_step": "edge_tile_seen causal_edge_tile_seen",
-    "window_left_exclusive": "window_too_narrow",
-    "window_right_zero": "window_ignored",
-    "window_first_tile": "window_edge_tile_skipped",
-    "chunks_from_first_query": "top_left",
-    "causal_overrides_mask": "mask_ignored",
-    "mask_head_zero": "mask_of_first_head",
+    "window_one_too_narrow": "window_too_narrow",
+    "window_right_dropped": "window_ignored",
+    "window_zero_is_open": "window_ignored",
+    "chunk_by_row": "top_left",
+    "small_path_ignores_mask": "mask_ignored",
     "finite_mask_value": "finite_mask empty_rows_see_all",
-    "tail_scores_zero": "padding_counts",
-    "query_tail_unwritten": "last_query_tile_lost",
-    "head_dim_tail": "channels_dropped",
-    "gqa_modulo": "kv_heads_cycled kv_head_map",
-    "alibi_kv_head": "alibi_by_kv_head alibi_slopes_by_kv_head",
-    "bias_batch_zero": "bias_of_first_sequence",
-    "q_assumed_contiguous": "strides_ignored",
-    "scale_ignored": "default_scale",
-    "softcap_last": "softcap_after_mask softcap_after_alibi softcap_after_bias",
-    "bias_scaled": "bias_scaled",
-    "alibi_without_log2e": "alibi_in_base_2",
+    "causal_loop_ends_early": "edge_tile_skipped causal_edge_tile_skipped last_tile_skipped",
+    "window_loop_starts_late": "window_edge_tile_skipped",
+    "key_tail_unmasked": "padding_counts",
+    "channel_tail_dropped": "channels_dropped",
+    "kv_heads_cycled": "kv_heads_cycled kv_head_map",
+    "bias_of_first_batch": "bias_of_first_sequence",
+    "decode_default_scale": "default_scale",
+    "alibi_by_kv_head": "alibi_by_kv_head alibi_slopes_by_kv_head",
     "max_starts_at_zero": "max_has_a_floor",
-    "masked_tile_nan": "hidden_tile_nan empty_split_nan empty_rows_nan",
-    "split_remainder_lost": "split_remainder_dropped last_tile_dropped last_tile_skipped",
-    "merge_exp2": "splits_in_wrong_base",
-    "sink_per_split": "sink_repeated",
-    "lse_base_two": "lse_in_base_2",
-    "lse_without_sink": "lse_without_sink",
-    "v_past_length": "reads_past_the_keys",
+    "hidden_first_tile_nan": "hidden_tile_nan empty_split_nan empty_rows_nan",
+    "split_remainder_dropped": "split_remainder_dropped last_tile_dropped last_tile_skipped",
+    "sink_in_every_split": "sink_repeated",
+    "lse_in_base_two": "lse_in_base_2",
+    "empty_lse_positive": "empty_lse",
+    "values_loaded_past_length": "reads_past_the_keys",
     "one_lookup_per_tile": "pages_assumed_in_order",
-    "append_length_stale": "new_keys_unseen",
-    "interleaved_ignored": "rotary_pairs",
+    "decode_ignores_window": "window_ignored",
+    "empty_split_nan": "empty_split_nan empty_rows_nan",
+    "rotary_q_from_zero": "rotary_top_left",
 }
 """For any other fault, every name is wrong."""
 OF_THE_MASK = {
-    *list(FAULTS)[:8],
-    *("split_remainder_lost", "offset_from_longest", "packed_gqa_rows", "append_length_stale"),
+    *list(FAULTS)[:9],
+    *("split_remainder_dropped", "full_last_page_dropped", "diagonal_of_longest", "decode_ignores_window"),
 }
 """For these, a mask that was read back is true, but does not count as the right name."""
 
