@@ -67,6 +67,8 @@ def check(trial: Trial, options: list[str]) -> None:
     trial.report.unlink(missing_ok=True)
     command = [str(trial.python), "-m", "fmha_harness", "check", f"{trial.wrapper}:attention", "--no-shrink"]
     command += ["--tier", trial.tier, "--timeout", "300", "--report", str(trial.report), *options]
+    tiers = [value for option, value in pairwise(command) if option == "--tier"]
+    trial.report.with_suffix(".tier").write_text(tiers[-1])
     print(f"== {trial.name}", flush=True)
     subprocess.run(command, cwd=FIELD, env={"OMP_NUM_THREADS": "1", **os.environ})
 
@@ -79,12 +81,12 @@ def row(trial: Trial) -> tuple[list[Any], bool]:
         return [trial.name, "", "did not finish", *[""] * (len(COLUMNS) - 3)], False
     cases = [line for line in lines if line["type"] == "case"]
     counts = Counter(case["outcome"] for case in cases)
-    green = [counts[outcome] for outcome in ("passed", "skipped", "xfailed")]
+    green = [counts["passed"], counts["skipped"] + counts["unverified"], counts["xfailed"]]
     expected = (rule for case in cases if case["outcome"] == "xfailed" for rule in case["rules"])
     cells = [
         trial.name,
         version(trial),
-        ran(lines),
+        ran(trial, lines),
         *green,
         len(cases) - sum(green),
         len({case["path"] for case in cases} - {None}),
@@ -95,10 +97,9 @@ def row(trial: Trial) -> tuple[list[Any], bool]:
     return cells, sum(green) == len(cases) and counts["passed"] > 0
 
 
-def ran(lines: list[dict[str, Any]]) -> str:
+def ran(trial: Trial, lines: list[dict[str, Any]]) -> str:
     """The tier that the report is of, and the share of it."""
-    command = lines[0]["command"]
-    tier = [value for option, value in pairwise(command) if option == "--tier"][-1]
+    tier = trial.report.with_suffix(".tier").read_text()
     shares = [f"{len(line['tests'])} of {line['total']}" for line in lines if line["type"] == "shard"]
     return ", ".join([tier, *shares])
 

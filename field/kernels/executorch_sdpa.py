@@ -24,6 +24,7 @@ def _refusal(case):
     layout="bshd",
     precisions=("fp32", "fp16_fp32", "bf16"),
     refuses=_refusal,
+    empty_rows="undefined",  # NaN
     devices="cpu",
     contiguous=True,
     differentiable=False,

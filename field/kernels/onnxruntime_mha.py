@@ -6,7 +6,8 @@ from _onnx import DECLARED, NOT_EMPTY, run
 from fmha_harness import kernel
 
 
-@kernel(layout="bshd", precisions="fp32", group_sizes=1, **NOT_EMPTY, **DECLARED)
+# A row that sees no key gives NaN.
+@kernel(layout="bshd", precisions="fp32", group_sizes=1, empty_rows="undefined", **NOT_EMPTY, **DECLARED)
 def attention(q, k, v, scale, causal=False, mask=None, bias=None):
     queries, heads, keys = q.shape[1], q.shape[2], k.shape[1]
     own = causal and queries == keys  # otherwise its diagonal needs the earlier keys as a past

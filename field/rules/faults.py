@@ -12,6 +12,30 @@ def onnxruntime_reads_unused_slots(case, kernel):
     return None
 
 
+def _is_tiled(case, group):
+    """ggml's path for prompts, as built for AVX2."""
+    is_bf16 = case.precision == "bf16" and ("widened", "True") not in (case.vary or ())
+    return group.queries >= 64 and (case.head_dim_v or case.head_dim) % 8 == 0 and not is_bf16
+
+
+@rule(kernels="*ggml_flash.py:*")
+def ggml_sums_v_in_16_bits(case):
+    """Outside its tiled path it adds each key's V to an fp16 sum, even under GGML_PREC_F32."""
+    is_fp16 = case.precision == "fp16_fp32" and ("widened", "True") not in (case.vary or ())
+    if is_fp16 and not all(_is_tiled(case, group) for group in sequence_groups(case)):
+        return XFail("with an fp16 cache, the output is summed in fp16 (seen in b9222)", strict=False)
+    return None
+
+
+@rule(kernels="*ggml_flash.py:*")
+def ggml_softcap_revives_padding(case):
+    """The tiled path pads its last tile with -inf before the softcap. Only a mask hides that again."""
+    padded = any(_is_tiled(case, group) and group.keys % 64 for group in sequence_groups(case))
+    if case.softcap and padded and not (case.causal or case.mask_pattern or case.bias):
+        return XFail("with a softcap and no mask, a last tile's padding counts (seen in b9222)", strict=False)
+    return None
+
+
 @rule(kernels="*vllm_unified.py:*")
 def vllm_shifts_alibi_against_sinks(case, kernel):
     """ALiBi counts from the first query, not from each. That cancels in a softmax, but not with a sink."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
@@ -62,7 +62,7 @@ class WarmKernel(Kernel):
         self._hunts, self._mismatches = Hunts(), 0
         self._xfails: Sequence[XFail] = ()
         self._may_borrow_unawares = isolate or ":" in name  # an adapter says what it calls
-        self._is_shrinking, self._watches = False, True
+        self._is_shrinking, self._watches, self._hints = False, True, True
         self.declarations = [Rule(self._declared_limits, name=CLAIMS_RULE)]
         try:
             session = self._warm()
@@ -130,11 +130,9 @@ class WarmKernel(Kernel):
         was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
         if self._is_shrinking or was_stopped or not reading.outcome.fails or self._is_expected(reading):
             return reading
-        if reading.hint:  # which says all that further experiments could
-            return reading
-        reading = self._hunts.explain(
-            reading, session.history[:-1], flags, partial(self._launch_fresh, hint=False)
-        )
+        if hinted := self._hinted(session, flags, reading):  # which says all that further experiments could
+            return hinted
+        reading = self._hunts.explain(reading, session.history[:-1], flags, self._launch_fresh)
         # A failure that needs earlier calls is not explained by experiments on its own values.
         if reading.outcome is Outcome.MISMATCH and not reading.after:
             self._mismatches += 1
@@ -199,9 +197,19 @@ class WarmKernel(Kernel):
             return {absolute(self.name, self._base)}
         return python_sources(self.name, self._loaded, self._base)
 
-    def _launch(self, session: Session, flags: list[str], *, hint: bool = True) -> Reading:
+    def _launch(self, session: Session, flags: list[str]) -> Reading:
         session.history.append(flags)
-        hint = hint and not (self._xfails or self._is_shrinking)
+        return self._run(session, flags, hint=False)
+
+    def _hinted(self, session: Session, flags: list[str], failure: Reading) -> Reading | None:
+        """The same failure with a hint. A request of its own, since its experiments may crash or hang."""
+        if not (self._hints and session.is_alive):
+            return None
+        again = self._run(session, flags, hint=True)
+        self._hints = session.is_alive
+        return again if again.hint and again.outcome is failure.outcome else None
+
+    def _run(self, session: Session, flags: list[str], *, hint: bool) -> Reading:
         try:
             answer = session.ask(
                 Answer, self.host.timeout, ask="run", flags=flags, watch=self._watches, hint=hint
@@ -214,9 +222,9 @@ class WarmKernel(Kernel):
         reading = self.adopt(answer, session.loaded)
         return replace(reading, output="\n".join(filter(None, (printed, reading.output))))
 
-    def _launch_fresh(self, flags: list[str], *, hint: bool = True) -> Reading:
+    def _launch_fresh(self, flags: list[str]) -> Reading:
         with closing(self._start()) as session:
-            return self._launch(session, flags, hint=hint)
+            return self._launch(session, flags)
 
     def _is_expected(self, reading: Reading) -> bool:
         return any(

@@ -46,9 +46,8 @@ def compare(
                 _check_one_denominator(found, wanted, evidence, place)
             if not evidence.decisive:
                 evidence.decisive = bool((wanted.out.abs() > wanted.bound).any())
-                evidence.all_zero &= not (
-                    wanted.out.nan_to_num(0).any() or problem.claims.declares("empty_rows")
-                )
+                evidence.has_values |= bool(wanted.out.nan_to_num(0).any())
+                evidence.all_zero &= not (evidence.has_values or problem.claims.declares("empty_rows"))
             if sampled and batch.nan_rows is None:
                 _check_range(output.out, batch.v, problem.keep_rate, place)
             if output.lse is not None:

@@ -33,6 +33,8 @@ class Evidence:
     """How many weights dropout removed, and of how many."""
     decisive: bool = False
     """Whether an output of zeros would have failed."""
+    has_values: bool = False
+    """Some row has a right answer other than zeros."""
     all_zero: bool = True
     """Whether zeros were the right answer throughout."""
     each_key_counted: bool = False

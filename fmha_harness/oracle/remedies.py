@@ -23,6 +23,7 @@ _EMPTY_ROWS = "empty_rows"
 _MEANINGS = {_EMPTY_ROWS: "a row that sees no key may hold anything"}
 _MEANINGS |= {name: allowance.meaning for name, allowance in ALLOWANCES.items()}
 _LAYOUTS = {"bhsd": "[batch, heads, seq, dim]", "bshd": "[batch, seq, heads, dim]"}
+_SIDES = (4, 2, 16, 64)
 _KEPT = "precision head_dim head_dim_v num_head num_kv_heads causal tokens_per_block force_cpu torch_device"
 
 
@@ -40,10 +41,27 @@ def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool
             f"declare @kernel({', '.join(keywords)})"
         )
     for other in _LAYOUTS.keys() - {problem.layout} if problem.layout in _LAYOUTS else ():
-        if passes(spell_out(problem.case, replace(problem.claims, layouts=(other,)), problem.device)):
+        if _passes_in_layout(other, subject, problem, passes):
             line = f'@kernel(layout="{other}")'
             return f"this passes if the tensors are {_LAYOUTS[other]}. If they are, declare {line}"
     return None
+
+
+def _passes_in_layout(layout: str, subject: Subject, problem: Problem, passes: Passes) -> bool:
+    """Tensors of the wrong shape can crash native code, so a harmless call must first give cause to try."""
+
+    def holds(case: FmhaArgs, layout: str) -> bool:
+        return bool(passes(spell_out(case, replace(problem.claims, layouts=(layout,)), problem.device)))
+
+    # These have the same shapes in either layout.
+    squares = (
+        _kept(subject, problem.case) | shape(n, n) | {"num_head": n, "num_kv_heads": None} for n in _SIDES
+    )
+    if square := _first_taken(subject, squares):
+        has_cause = holds(square, layout)
+    else:
+        has_cause = not holds(next(_telling(subject, problem.case), problem.case), problem.layout)
+    return has_cause and holds(problem.case, layout)
 
 
 def needed_allowances(subject: Subject, problem: Problem, passes: Passes) -> list[str]:
@@ -95,10 +113,7 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
 
 def _telling(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
     """Small cases like this one, which between them tell the allowances apart."""
-    claims = subject.claims
-    kept = {name: getattr(case, name) for name in _KEPT.split()} | {
-        "save_softmax": "return_lse" in claims.features
-    }
+    claims, kept = subject.claims, _kept(subject, case)
     short = [shape(17, 70, 4), shape(1, 70, 4), shape(128, 128)]
     exact_root: list[Setting] = [
         {"scale_bmm1": 0.25},
@@ -113,11 +128,21 @@ def _telling(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
         ([shape(9, 3, causal=True), shape(9, 70, mask_pattern="empty_rows"), shape(1, 0)], [{}]),
     ]
     for shapes, settings in ways:
-        for fields in (kept | size | setting for setting in settings for size in shapes):
-            with suppress(CaseError):
-                if not subject.refusal(other := FmhaArgs(**fields)):
-                    yield other
-                    break
+        if other := _first_taken(subject, (kept | size | setting for setting in settings for size in shapes)):
+            yield other
+
+
+def _kept(subject: Subject, case: FmhaArgs) -> Setting:
+    kept = {name: getattr(case, name) for name in _KEPT.split()}
+    return kept | {"save_softmax": "return_lse" in subject.claims.features}
+
+
+def _first_taken(subject: Subject, settings: Iterator[Setting]) -> FmhaArgs | None:
+    for fields in settings:
+        with suppress(CaseError):
+            if not subject.refusal(case := FmhaArgs(**fields)):
+                return case
+    return None
 
 
 def _matters(name: str, problem: Problem) -> bool:

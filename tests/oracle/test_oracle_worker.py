@@ -89,6 +89,33 @@ def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventuall
     assert eventually(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "deadly", ["not k.shape[2]", "q.shape[1] not in (2, 4)"], ids=["no keys", "other layout"]
+)
+def test_looking_for_a_hint_does_not_turn_a_mismatch_into_a_crash(project, deadly):
+    project.write(
+        "brittle.py",
+        f"""
+        import math, os
+        from good import attention as good
+
+        def attention(q, k, v, scale):
+            if {deadly}: os.abort()
+            return good(q * math.sqrt(scale), k * math.sqrt(scale), v, 1) * {1 + ("q." in deadly)}
+        """,
+    )
+    case = FmhaArgs(70, 70, 40, 2, 2, "fp16_fp32", seq_len_q=17)
+    project.write(
+        "test_it.py",
+        f"from fmha_harness import *\ntest_it = Sweep([FmhaArgs.from_id({case.id!r})])",
+    )
+    project.pytest("test_it.py", "--fmha-kernel=brittle.py:attention")
+    assert [line["outcome"] for line in project.cases()] == ["mismatch"]
+    if "q." in deadly:
+        assert project.cli("run", "brittle.py:attention", case.id).returncode == 1
+
+
 def test_a_hung_worker_does_not_outlive_a_killed_run(project, eventually, is_gone):
     project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs(9, 9)])")
     run = subprocess.Popen([sys.executable, "-m", "pytest", "test_it.py", "--fmha-kernel=moody:attention"])

@@ -67,6 +67,8 @@ def _judge(result: Examination | None) -> tuple[Outcome, str]:
             "no element was tested: the case has no query whose output could be compared",
         )
     if not (evidence.decisive or evidence.all_zero):
+        if not evidence.has_values:
+            return Outcome.UNVERIFIED, "no row sees a key, and the kernel leaves such rows undefined"
         return Outcome.UNVERIFIED, "at this precision and length even zeros would pass"
     return Outcome.PASSED, ""
 
