@@ -90,9 +90,7 @@ def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventuall
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "deadly", ["not k.shape[2]", "q.shape[1] not in (2, 4)"], ids=["no keys", "other layout"]
-)
+@pytest.mark.parametrize("deadly", ["not k.shape[2]", "q.shape[1] == 17"], ids=["no keys", "other layout"])
 def test_looking_for_a_hint_does_not_turn_a_mismatch_into_a_crash(project, deadly):
     project.write(
         "brittle.py",
