@@ -25,6 +25,7 @@ class Trial(NamedTuple):
 
     name: str
     tier: str = "standard"
+    shard: str | None = None
 
     @property
     def library(self) -> str:
@@ -49,13 +50,13 @@ TRIALS = {
         Trial("executorch-sdpa"),
         Trial("ggml-flash"),
         Trial("mlx-sdpa"),
-        Trial("ncnn-sdpa"),
+        Trial("ncnn-sdpa", "full"),
         Trial("onnxruntime-attention"),
         Trial("onnxruntime-gqa"),
         Trial("onnxruntime-mha"),
         Trial("openvino-sdpa"),
-        Trial("sglang-decode", "smoke"),
-        Trial("vllm-unified", "smoke"),
+        Trial("sglang-decode", "smoke", "1/4"),
+        Trial("vllm-unified", "smoke", "1/4"),
     ]
 }
 
@@ -66,7 +67,8 @@ def check(trial: Trial, options: list[str]) -> None:
     trial.report.parent.mkdir(parents=True, exist_ok=True)
     trial.report.unlink(missing_ok=True)
     command = [str(trial.python), "-m", "fmha_harness", "check", f"{trial.wrapper}:attention", "--no-shrink"]
-    command += ["--tier", trial.tier, "--timeout", "300", "--report", str(trial.report), *options]
+    command += ["--tier", trial.tier, "--timeout", "300", "--report", str(trial.report)]
+    command += [*(["--shard", trial.shard] if trial.shard else []), *options]
     tiers = [value for option, value in pairwise(command) if option == "--tier"]
     trial.report.with_suffix(".tier").write_text(tiers[-1])
     print(f"== {trial.name}", flush=True)

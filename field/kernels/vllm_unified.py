@@ -15,7 +15,7 @@ def _refusal(case):
         return "each query's own key is in the cache"
     if case.head_dim_v not in (None, case.head_dim):
         return "it takes one head size"
-    if not causal and (window or case.alibi):
+    if not causal and (window or case.alibi_non_causal):
         return "its window has one size, and its ALiBi no absolute value: they match ours only if causal"
     return None
 

@@ -40,6 +40,6 @@ def ggml_softcap_revives_padding(case):
 def vllm_shifts_alibi_against_sinks(case, kernel):
     """ALiBi counts from the first query, not from each. That cancels in a softmax, but not with a sink."""
     several = any(group.queries > 1 for group in sequence_groups(case))
-    if case.alibi and case.sinks and several and kernel.version("vllm") >= (0, 35):
+    if (case.alibi or case.alibi_non_causal) and case.sinks and several and kernel.version("vllm") >= (0, 35):
         return XFail("with ALiBi, a sink's weight depends on the row's place in its chunk (seen in 0.35.0)")
     return None
