@@ -66,8 +66,9 @@ KINDS = {
 }
 FAULTS = {name: make for faults in KINDS.values() for name, make in faults.items()}
 
-ALLOWED_ARITHMETIC = ("scores_in_16_bits", "tf32")
-"""Faults by default, which an allowance makes right."""
+ALLOWED_ARITHMETIC = ("scores_in_16_bits", "scale_in_16_bits", "exponent_in_16_bits", "tf32")
+"""Faults by default, which an allowance makes right. The first three are steps of `narrow_scores`: a kernel
+that keeps its scores in the input type also scales them, and subtracts their maximum, in that type."""
 
 HUGE_FAULTS = _each(
     dense, "batch_offset_in_32_bits grid_limit key_index_in_16_bits large_window_exhausts_memory"
