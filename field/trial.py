@@ -50,7 +50,7 @@ TRIALS = {
         Trial("executorch-sdpa"),
         Trial("ggml-flash"),
         Trial("mlx-sdpa"),
-        Trial("ncnn-sdpa", "full"),
+        Trial("ncnn-sdpa"),
         Trial("onnxruntime-attention"),
         Trial("onnxruntime-gqa"),
         Trial("onnxruntime-mha"),

@@ -10,7 +10,14 @@ from fmha_harness import kernel
 _NOT_EMPTY = {"query_lens": range(1, 2**31), "key_lens": range(1, 2**31)}  # an empty Mat is a missing one
 
 
-@kernel(precisions=("fp32", "bf16"), devices="cpu", contiguous=True, differentiable=False, **_NOT_EMPTY)
+@kernel(
+    precisions=("fp32", "bf16"),
+    refuses=lambda case: "a scale of 0 asks for its default" if case.scale_bmm1 == 0 else None,
+    devices="cpu",
+    contiguous=True,
+    differentiable=False,
+    **_NOT_EMPTY,
+)
 def attention(q, k, v, scale, causal=False, mask=None, bias=None):
     mask = additive(q.shape[2], k.shape[2], causal, mask, bias)
     inputs = {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask.expand(len(q), -1, -1, -1)})

@@ -9,6 +9,7 @@ from fmha_harness import kernel
 
 @kernel(
     precisions=("fp32", "fp16_fp32"),
+    refuses=lambda case: None if case.scale_bmm1 is None or case.scale_bmm1 > 0 else "its scale is positive",
     allows="narrow_scores",  # in fp16 it keeps the scores in 16 bits
     vary={"zeroed": (True, False)},  # whether unused slots are cleared, lest their fault hide any other
     **NOT_EMPTY,

@@ -14,6 +14,7 @@ def _refusal(case):
             case.head_dim % 8 or case.head_dim_v not in (None, case.head_dim),
             "it needs dv = d, a multiple of 8",
         ),
+        (case.scale_bmm1 == 0, "a scale of 0 asks for its default"),
         (window and not causal, "it takes a window only if causal"),
         (continues and not causal, "it continues a batch of prompts only if causal"),
         (case.rotary and (rotated_channels(case) % 16 or case.head_dim % 16), "it rotates 16s of channels"),

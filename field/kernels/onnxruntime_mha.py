@@ -6,8 +6,15 @@ from _onnx import DECLARED, NOT_EMPTY, run
 from fmha_harness import kernel
 
 
-# A row that sees no key gives NaN.
-@kernel(layout="bshd", precisions="fp32", group_sizes=1, empty_rows="undefined", **NOT_EMPTY, **DECLARED)
+@kernel(
+    layout="bshd",
+    precisions="fp32",
+    group_sizes=1,
+    refuses=lambda case: "a scale of 0 asks for its default" if case.scale_bmm1 == 0 else None,
+    empty_rows="undefined",  # NaN
+    **NOT_EMPTY,
+    **DECLARED,
+)
 def attention(q, k, v, scale, causal=False, mask=None, bias=None):
     queries, heads, keys = q.shape[1], q.shape[2], k.shape[1]
     own = causal and queries == keys  # otherwise its diagonal needs the earlier keys as a past

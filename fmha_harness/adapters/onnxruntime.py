@@ -22,6 +22,8 @@ _OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 
 
 def _attention_refusal(case: FmhaArgs) -> str | None:
+    if case.scale_bmm1 is not None and case.scale_bmm1 <= 0:
+        return "Attention takes only a positive scale"
     empty = any(0 in (group.queries, group.keys) for group in sequence_groups(case))
     return "Attention takes no empty sequence" if empty else None
 
@@ -54,6 +56,8 @@ def attention(
 def _gqa_refusal(case: FmhaArgs) -> str | None:
     if band(masking(case).causal, masking(case).window)[1] != 0:
         return "GroupQueryAttention is causal"
+    if case.scale_bmm1 == 0:
+        return "GroupQueryAttention reads a scale of 0 as its default"
     if case.head_dim % 8 or case.head_dim_v not in (None, case.head_dim):
         return "GroupQueryAttention needs dv = d, a multiple of 8"
     if any(not 0 < group.queries <= group.keys for group in sequence_groups(case)):

@@ -31,6 +31,7 @@ def test_the_hint_gives_the_line_that_makes_it_pass(name):
 
 @pytest.mark.parametrize("precision", ["fp16_fp32", "bf16"])
 @pytest.mark.parametrize("queries", [range(1, 2), range(2, 4096)], ids=["decode", "prefill"])
+@pytest.mark.slow
 def test_smoke_tells_rounded_partials_from_exact_ones_on_any_seed(precision, queries):
     declared = {"precisions": precision, "query_lens": queries}
     rounds = zoo_allowed.technique("narrow_partials", **declared)

@@ -225,7 +225,7 @@ def test_each_layout_and_feature_agrees_with_the_oracle(make, fields):
 )
 def test_faults_of_serving_kernels_are_caught(fault, fields, cause):
     answer, seen = call_by_the_oracle(zoo_serving.FAULTS[fault](), fields)
-    assert seen[-1].margin > 1
+    assert seen[0].margin > 1
     assert cause in answer.stdout + answer.stderr
 
 

@@ -40,6 +40,14 @@ def test_the_smoke_tier_is_green(project, adapter):
     assert {name.partition("-")[0] for name in passed} == {"fp32", "fp16_fp32"}
 
 
+@pytest.mark.parametrize(
+    ("adapter", "scale"), [("onnxruntime", "0"), ("onnxruntime", "-0.125"), ("onnxruntime-gqa", "0")]
+)
+def test_a_scale_that_the_library_does_not_take_is_refused(project, adapter, scale):
+    result = project.cli("run", adapter, *f"-x-fp32 -s 65 -d 64 -causal-mask -scale-bmm1 {scale}".split())
+    assert "Unsupported config" in result.stdout + result.stderr
+
+
 @pytest.mark.parametrize(("adapter", "step"), [("jax", 14), ("torch-flex", 20), ("triton-flash", 8)])
 def test_a_share_of_the_smoke_tier_is_green(project, adapter, step):
     assert run_share(project, adapter, step)["passed"] > 15
