@@ -24,8 +24,6 @@ class Trial(NamedTuple):
     """Its wrapper is `attention`, in the file of its name in kernels/."""
 
     name: str
-    tier: str = "standard"
-    shard: str | None = None
 
     @property
     def library(self) -> str:
@@ -45,19 +43,9 @@ class Trial(NamedTuple):
 
 
 TRIALS = {
-    trial.name: trial
-    for trial in [
-        Trial("executorch-sdpa"),
-        Trial("ggml-flash"),
-        Trial("mlx-sdpa"),
-        Trial("ncnn-sdpa"),
-        Trial("onnxruntime-attention"),
-        Trial("onnxruntime-gqa"),
-        Trial("onnxruntime-mha"),
-        Trial("openvino-sdpa"),
-        Trial("sglang-decode", "smoke", "1/4"),
-        Trial("vllm-unified", "smoke", "1/4"),
-    ]
+    name: Trial(name)
+    for wrapper in sorted(FIELD.glob("kernels/[a-z]*.py"))
+    if not (name := wrapper.stem.replace("_", "-")).startswith("old-")
 }
 
 
@@ -67,8 +55,7 @@ def check(trial: Trial, options: list[str]) -> None:
     trial.report.parent.mkdir(parents=True, exist_ok=True)
     trial.report.unlink(missing_ok=True)
     command = [str(trial.python), "-m", "fmha_harness", "check", f"{trial.wrapper}:attention", "--no-shrink"]
-    command += ["--tier", trial.tier, "--timeout", "300", "--report", str(trial.report)]
-    command += [*(["--shard", trial.shard] if trial.shard else []), *options]
+    command += ["--tier", "standard", "--timeout", "300", "--report", str(trial.report), *options]
     tiers = [value for option, value in pairwise(command) if option == "--tier"]
     trial.report.with_suffix(".tier").write_text(tiers[-1])
     print(f"== {trial.name}", flush=True)

@@ -22,6 +22,10 @@ DECLARED = {
 
 def load(name, stubs):
     """Imports the module `name` but not its packages. `stubs` has the contents of other modules."""
+    from triton.runtime import interpreter
+
+    # A third of its time goes to overflow checks, whose answers it reads only when debugging.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     parts = name.split(".")
     root = Path(importlib.util.find_spec(parts[0]).origin).parent
     for depth in range(1, len(parts)):

@@ -9,7 +9,8 @@ from fmha_harness import kernel
 _forward = operator("decode_attention").decode_attention_fwd
 
 
-@kernel(query_lens=1, contiguous=True, vary={"splits": (1, 3)}, **DECLARED)
+# A sequence without keys gives NaN.
+@kernel(query_lens=1, contiguous=True, empty_rows="undefined", vary={"splits": (1, 3)}, **DECLARED)
 def attention(q, k, v, out, block_table, kv_lens, scale, softcap=None, sinks=None, splits=1):
     (batch, _, heads, _), page = q.shape, k.shape[1]
     slots = (block_table[:, :, None].long() * page + torch.arange(page)).flatten(1)

@@ -13,9 +13,9 @@ def onnxruntime_reads_unused_slots(case, kernel):
 
 
 def _is_tiled(case, group):
-    """ggml's path for prompts, as built for AVX2."""
+    """ggml's path for prompts, as built for SSE, whose vectors hold 4 floats."""
     is_bf16 = case.precision == "bf16" and ("widened", "True") not in (case.vary or ())
-    return group.queries >= 64 and (case.head_dim_v or case.head_dim) % 8 == 0 and not is_bf16
+    return group.queries >= 64 and (case.head_dim_v or case.head_dim) % 4 == 0 and not is_bf16
 
 
 @rule(kernels="*ggml_flash.py:*")
@@ -33,6 +33,14 @@ def ggml_softcap_revives_padding(case):
     padded = any(_is_tiled(case, group) and group.keys % 64 for group in sequence_groups(case))
     if case.softcap and padded and not (case.causal or case.mask_pattern or case.bias):
         return XFail("with a softcap and no mask, a last tile's padding counts (seen in b9222)", strict=False)
+    return None
+
+
+@rule(kernels="*sglang_decode.py:*")
+def sglang_multiplies_in_16_bits(case):
+    """Without grouped heads, each product of q.k is rounded to the input type before it is widened."""
+    if case.precision == "fp16_fp32" and case.num_kv_heads in (None, case.num_head):
+        return XFail("in fp16, a product of q.k is rounded, or overflows (seen in 1.0.1)", strict=False)
     return None
 
 

@@ -32,6 +32,7 @@ _ONCE_ONLY = {
 """What runs within these depends on what ran before, and not on the case."""
 _TRITON_LAUNCH = ("triton.runtime.jit", "run")
 _FLEX = ("torch.nn.attention.flex_attention", "flex_attention")
+_WATCHED_MODULES = {module for module, _ in (*_ONCE_ONLY, _TRITON_LAUNCH, _FLEX)}
 _PLUMBING = re.compile(
     r"aten::(alias|slice|select|contiguous|to|view|reshape|expand)$|Mem(cpy|set)|void at::native::"
 )
@@ -79,11 +80,14 @@ class _Steps:
         self._marks = marks
         self._left = _MOST_STEPS
         self._paused_at = 0
+        self._ignored: set[str | None] = {None}  # generated code has no module
 
     def enter(self, frame: FrameType, event: str, _: Any) -> Tracer | None:
-        if self._paused_at:
+        """Triton's interpreter makes millions of calls, so those of a framework must leave at once."""
+        module = frame.f_globals.get("__name__")
+        if module in self._ignored or self._paused_at:
             return None
-        function = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        function = (module, frame.f_code.co_name)
         tracer: Tracer | None = None
         if function in _ONCE_ONLY:
             self._paused_at, tracer = time.time_ns(), self._resume
@@ -91,9 +95,11 @@ class _Steps:
             tracer = self._specialization
         elif function == _FLEX:
             self._marks.add(_FLEX[1])
-        elif self._left > 0 and function[0] and is_kernels(frame.f_globals):  # generated code has no module
+        elif self._left > 0 and is_kernels(frame.f_globals):
             frame.f_trace_opcodes = True
             tracer = self._follow(self.reached.setdefault(frame.f_code, set()))
+        elif module not in _WATCHED_MODULES:
+            self._ignored.add(module)
         frame.f_trace_lines = False
         return tracer
 
