@@ -23,9 +23,10 @@ for all N elements compared; the last term is for equal weights, which all round
 position, or is a view of K and so follows the scores, nothing cancels, and the bound is the worst case,
 sum_j e_j (|v_j| + |o|). Its second half is the denominator's, so one value of that must also fit all the
 channels of a row. Both forms then gain n/2 * u32 * |o|, for sums that drift, and the output's own rounding.
-Where a probe makes large partial sums cancel, they drift by their own size, sum_j p_j |v_j|. An empty row
-must be exactly zero. The LSE is bounded by the same terms. Errors that a correct kernel makes in full carry
-the factor HEADROOM.
+Beside an extra logit of weight w, equal weights are no longer 1, so their sum drifts too: by (1 + w) n/2 *
+u32, since it may start at w. Where a probe makes large partial sums cancel, they drift by their own size,
+sum_j p_j |v_j|. An empty row must be exactly zero. The LSE is bounded by the same terms. Errors that a
+correct kernel makes in full carry the factor HEADROOM.
 
 Truncation stays inside an element's bound, so the probe `same_sign` also tests the mean signed error against
 what rounding to nearest allows. That test is left out where weights cluster (`Feature.clusters_weights`).
@@ -149,7 +150,8 @@ def weight_errors(
     underflow = underflow_errors(arithmetic, block)
     absolute = doubled.div_(2 if worst else 2 * reach.double())
     absolute.addcmul_(p, summing + arithmetic.weight_roundoff).add_(underflow)
-    drift = (block.lse_size + 2).mul_(4 * arithmetic.softmax.roundoff).add_(steps, alpha=u_sum / 2)
+    sums = 1 + block.extra_weight.sign() + block.extra_weight
+    drift = (block.lse_size + 2).mul_(4 * arithmetic.softmax.roundoff).add_(steps * sums, alpha=u_sum / 2)
     return WeightErrors(absolute, underflow.sum(-1, keepdim=True), summed, drift)
 
 

@@ -107,6 +107,18 @@ def test_a_16_bit_softmax_passes_at_o2_and_fails_at_o1():
     assert "FAILED" in next(failures(sixteen_bit_softmax("O2", sign=0), cases))[1].stdout
 
 
+@pytest.mark.parametrize("keys", [2064, 4097, 12000])
+def test_a_sum_that_starts_at_the_sink_and_adds_key_by_key_passes(keys):
+    def attention(q, k, v, scale, sinks):
+        weights = torch.cat([sinks.view(1, -1, 1, 1), q @ k.mT * scale], -1)
+        weights = (weights - weights.amax(-1, keepdim=True)).exp()
+        total = weights.numpy().cumsum(-1)[..., -1:]  # torch would sum in float64
+        return weights[..., 1:] @ v / torch.from_numpy(total)
+
+    case = FmhaArgs(keys, keys, 8, 1, 48, "fp32", num_kv_heads=1, seq_len_q=1, sinks=True, probe="flat")
+    assert not list(failures(kernel(precisions="fp32")(attention), [case]))
+
+
 def test_a_case_that_zeros_would_pass_is_unverified():
     case = FmhaArgs(seq_len=8192, min_seq_len=8192, seq_len_q=1, precision="bf16", probe="same_sign")
     assert execute(Subject(sixteen_bit_softmax("O2")), case.to_flags()).outcome == "unverified"
