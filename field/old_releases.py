@@ -1,8 +1,8 @@
 """Finds publicly reported faults again in old releases, and passes the mended releases: `make field-old`.
 
 The search is told nothing of a fault. But an old release may have several, so a failure counts only if it
-isolates this one: the case has the report's trigger, passes on the mended release, and passes on the old one
-too as soon as any one part of the trigger is taken away.
+isolates this one: the case has the report's trigger, still fails without the others' triggers, passes on the
+mended release, and passes on the old one too as soon as any one part of the trigger is taken away.
 """
 
 import argparse
@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "field.md"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", **os.environ}
 MOST_TRIES = 6
-NO_FAILURE = ("passed", "skipped", "xfailed")
+NO_FAILURE = ("passed", "skipped", "unverified", "xfailed")
 Line = dict[str, Any]
 
 
@@ -49,7 +49,7 @@ class Fault(NamedTuple):
 
 
 ONNX = Subject("onnxruntime", "microsoft/onnxruntime", "onnxruntime", "1.28.0")
-JAX = Subject("jax", "jax-ml/jax", "jax", "0.8.1")
+JAX = Subject("jax", "jax-ml/jax", "jax", "0.8.2")
 OPENVINO = Subject(
     "openvino", "openvinotoolkit/openvino", "field/kernels/openvino_sdpa.py:attention", "2025.3.0"
 )
@@ -94,7 +94,7 @@ FAULTS = [
         [{"mask_pattern": None}],
     ),
     Fault(
-        *(JAX, "issues/32300", "0.8.0", "A window is ignored unless there is a mask too"),
+        *(JAX, "issues/32300", "0.8.1", "A window is ignored unless there is a mask too"),
         lambda case: case.window and not (case.causal or case.mask_pattern),
         [{"window": None}, {"mask_pattern": "random"}],
     ),
@@ -183,6 +183,14 @@ def outcomes(mended: Release, reuse: bool) -> dict[str, str]:
     return {line["id"]: line["outcome"] for line in lines if line["type"] == "case"}
 
 
+def without_others(case: FmhaArgs, others: list[Fault]) -> FmhaArgs:
+    """A bias goes too: no fault here needs one, and ONNX Runtime 1.23.0 raises on some."""
+    for other in others:
+        if other.triggers(case):
+            case = case._replace(**other.controls[0])
+    return case._replace(bias=FmhaArgs().bias)
+
+
 def witnesses(old: Release, faults: list[Fault]) -> dict[str, tuple[int, Line]]:
     """For each fault, the first case that isolates it, and its place in the run. Stops when all have one."""
     found: dict[str, tuple[int, Line]] = {}
@@ -192,14 +200,15 @@ def witnesses(old: Release, faults: list[Fault]) -> dict[str, tuple[int, Line]]:
     with closing(old.smoke()) as lines:
         cases = (line for line in lines if line["type"] == "case" and line["outcome"] != "skipped")
         for place, line in enumerate(cases, 1):
-            if line["outcome"] in NO_FAILURE:
+            case = FmhaArgs.from_flags(line["argv"][len(old.command("run")) :])
+            if line["outcome"] in NO_FAILURE or case.after:  # a control can't disarm the earlier call
                 continue
-            case = FmhaArgs.from_id(line["id"])
             for fault in faults:
                 if fault.name not in found and tries[fault.name] < MOST_TRIES and fault.triggers(case):
                     tries[fault.name] += 1
-                    controls = (case._replace(**change) for change in fault.controls)
-                    if all(map(old.passes, controls)) and mended.passes(case):
+                    alone = without_others(case, [other for other in faults if other is not fault])
+                    controls = (alone._replace(**change) for change in fault.controls)
+                    if not old.passes(alone) and all(map(old.passes, controls)) and mended.passes(alone):
                         found[fault.name] = place, line
                         print(f"{fault.name}\n  {line['id']}\n  {line['message']}", flush=True)
             if all(fault.name in found or tries[fault.name] == MOST_TRIES for fault in faults):

@@ -6,10 +6,10 @@ from fmha_harness.cases.geometry import sequence_groups
 
 @rule(kernels="jax")
 def jax_compiles_no_fp16(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device) -> XFail | None:
-    """JAX 0.10 falls back from an fp16 matmul that a CPU lacks, but under `jit` the error comes too late."""
-    if hardware.is_gpu or kernel.version("jax") < (0, 10) or not case.precision.startswith("fp16"):
+    """JAX falls back from an fp16 matmul that a CPU lacks, but under `jit` the error comes too late."""
+    if hardware.is_gpu or kernel.version("jax") < (0, 8) or not case.precision.startswith("fp16"):
         return None
-    return XFail("fp16 fails under jit (seen in 0.10.2)", "error", "'F16_F16_F32' is not supported")
+    return XFail("fp16 fails under jit (seen in 0.8 and 0.10)", "error", "'F16_F16_F32' is not supported")
 
 
 @rule(kernels="jax")
