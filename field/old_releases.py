@@ -46,6 +46,8 @@ class Fault(NamedTuple):
     triggers: Callable[[FmhaArgs], object]
     controls: list[dict[str, Any]]
     """Changes to the case, each of which disarms the fault."""
+    raises: str = ""
+    """The report's own error, which needs no control."""
 
 
 ONNX = Subject("onnxruntime", "microsoft/onnxruntime", "onnxruntime", "1.28.0")
@@ -101,7 +103,8 @@ FAULTS = [
     Fault(
         *(VLLM, "pull/23424", "0.10.1.1", "Over 16 query heads to a KV head divide by zero"),
         lambda case: case.num_head > 16 * (case.num_kv_heads or case.num_head),
-        [{"num_head": 16, "num_kv_heads": 1}],
+        [],
+        "ZeroDivisionError",
     ),
     Fault(
         *(VLLM, "pull/30887", "0.13.0", "NaN in V behind the window spoils the output"),
@@ -204,7 +207,8 @@ def witnesses(old: Release, faults: list[Fault]) -> dict[str, tuple[int, Line]]:
             if line["outcome"] in NO_FAILURE or case.after:  # a control can't disarm the earlier call
                 continue
             for fault in faults:
-                if fault.name not in found and tries[fault.name] < MOST_TRIES and fault.triggers(case):
+                fits = fault.triggers(case) and fault.raises in line["message"]
+                if fits and fault.name not in found and tries[fault.name] < MOST_TRIES:
                     tries[fault.name] += 1
                     alone = without_others(case, [other for other in faults if other is not fault])
                     controls = (alone._replace(**change) for change in fault.controls)

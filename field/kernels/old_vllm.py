@@ -6,7 +6,7 @@ from _vllm import module
 
 from fmha_harness import kernel, masking, sequence_groups
 
-(_file,) = (file for file in files("vllm") if file.name == "triton_unified_attention.py")  # it has moved
+(_file,) = (file for file in files("vllm") if file.match("ops/triton_unified_attention.py"))  # it has moved
 _forward = module(".".join(_file.with_suffix("").parts)).unified_attention
 
 
