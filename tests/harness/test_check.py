@@ -142,7 +142,13 @@ def test_an_allowance_that_no_case_needed_is_named(project):
 def test_ctrl_c_ends_every_worker_and_gives_no_verdict(project, eventually, is_gone):
     project.executable("mine", "echo $$ >> pids; exec sleep 100")
     pids = project.write("pids", "")
-    with subprocess.Popen([*CHECK, "-j3"], cwd=project.path, stdout=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        [*CHECK, "-j3"],
+        cwd=project.path,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as run:
         assert eventually(lambda: len(pids.read_text().split()) == 3)
         run.send_signal(signal.SIGINT)
         assert run.communicate(timeout=30)[0].splitlines()[-1].startswith("INCOMPLETE")

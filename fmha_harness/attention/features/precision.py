@@ -143,6 +143,7 @@ def _quantized_limits(case: Fields, claims: Claims) -> list[tuple[object, str]]:
         ),
         (not kv and output != claims.output and "out" not in claims.features, f"it does not return {output}"),
         (case.probe in ("nan_query", "masked_nan"), "the NaN probes are for 16 and 32 bits"),
+        (case.probe == "opposed" and stored.bits == 8, "8-bit weights would drown an output that cancels"),
         (
             case.precision == "int8" and not 0 < (case.scale_softmax or 1) <= 127,
             "int8 weights would saturate",
