@@ -16,10 +16,13 @@ def jax_compiles_no_fp16(case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: D
 def jax_compiles_no_single_score(
     case: FmhaArgs | FmhcaArgs, kernel: Kernel, hardware: Device
 ) -> XFail | None:
-    """In JAX 0.10 on a CPU, XLA can't compile bf16 attention of one query, one key and one head."""
-    case = case.as_fmha()
-    if hardware.is_gpu or kernel.version("jax") < (0, 10) or (case.precision, case.num_head) != ("bf16", 1):
+    """On a CPU, XLA can't compile bf16 attention of one head, one query and one key; in 0.8, of either."""
+    case, version = case.as_fmha(), kernel.version("jax")
+    if hardware.is_gpu or (case.precision, case.num_head) != ("bf16", 1):
         return None
-    if (1, 1, 1) in sequence_groups(case):
-        return XFail("a single bf16 score fails (seen in 0.10.2)", "error", "not supported .*BF16_BF16_F32")
+    groups, error = sequence_groups(case), "not supported .*BF16_BF16_F32"
+    if version >= (0, 10) and (1, 1, 1) in groups:
+        return XFail("a single bf16 score fails (seen in 0.10.2)", "error", error)
+    if version[:2] == (0, 8) and any(count == 1 == min(queries, keys) for count, queries, keys in groups):
+        return XFail("a single row or column of bf16 scores fails (seen in 0.8.2)", "error", error)
     return None
