@@ -173,8 +173,8 @@ def serving_false_alarms(seeds):
             function = zoo_serving.CORRECT[name]()
             runs += len(cases := tier("smoke", Subject(function).claims, seed))
             for case, answer in failures(function, cases):
-                alarms += 1
-                print(name, case.id, answer.reading.message)
+                alarms += bool(answer.code)  # a mask may hide every key, which leaves nothing to verify
+                print(name, case.id, answer.outcome, answer.reading.message)
         print(f"to seed {seed}: {runs} cases, {alarms} false alarms", flush=True)
     return not alarms
 

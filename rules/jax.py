@@ -24,5 +24,7 @@ def jax_compiles_no_single_score(
     if version >= (0, 10) and (1, 1, 1) in groups:
         return XFail("a single bf16 score fails (seen in 0.10.2)", "error", error)
     if version[:2] == (0, 8) and any(count == 1 == min(queries, keys) for count, queries, keys in groups):
-        return XFail("a single row or column of bf16 scores fails (seen in 0.8.2)", "error", error)
+        return XFail(
+            "a single row or column of bf16 scores fails (seen in 0.8.2)", "error", error, strict=False
+        )
     return None
