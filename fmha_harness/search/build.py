@@ -11,12 +11,12 @@ from random import Random
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.geometry import sequence_groups
+from fmha_harness.cases.geometry import query_length, sequence_groups
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
 from fmha_harness.search import specials
 from fmha_harness.search.axes import Reach, Setting, Sketch
-from fmha_harness.search.cost import cost, whole_cost
+from fmha_harness.search.cost import cost, tile_steps, whole_cost
 from fmha_harness.search.drawing import Aim, Drawer, Drawn
 from fmha_harness.search.sequences import pairs
 from fmha_harness.search.space import Refusal, Space, varied_features
@@ -63,6 +63,7 @@ _LARGE_SHARE = 0.2
 _FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
 """A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
 _THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
+_MOST_THOROUGH_STEPS, _MOST_STEPS = 2500, 20_000
 _GPU_SPEED = 16
 """A GPU affords larger cases in the same time. This is well below the ratio of memory bandwidths."""
 
@@ -177,7 +178,7 @@ class Builder:
             yielded = [fields for fields in _YIELDED if not (would_grow and "seq_len_q" in fields)]
             forms = [setting | {name: own[name] for name in fields} for fields in yielded]
             if taken := next((form for form in forms if not space.refusal(plain, **form)), None):
-                yield space.case(plain, **taken)
+                yield from _afforded(space.case(plain, **taken), plain["interpreted_tile"])
             elif (reason := space.refusal(plain, **setting)) and "no parameter" not in reason:
                 with suppress(CaseError):  # it excludes something that the kernel always has
                     space.refused.setdefault(reason, space.case(plain, **setting))
@@ -185,6 +186,15 @@ class Builder:
 
 _HEADS, _DIMS = ("num_head", "num_kv_heads"), ("head_dim", "head_dim_v")
 _YIELDED = ((), _DIMS, _HEADS, _HEADS + _DIMS, ("seq_len_q",), ("seq_len_q", *_HEADS, *_DIMS))
+
+
+def _afforded(case: FmhaArgs, tile: int) -> Iterator[FmhaArgs]:
+    """In Triton's interpreter a large case gets few probes, and a larger one would outlast the timeout."""
+    steps = tile and case.batch * case.num_head * tile_steps(query_length(case), case.seq_len, tile)
+    if steps <= _MOST_THOROUGH_STEPS:
+        yield case
+    elif steps <= _MOST_STEPS:
+        yield case._replace(probe=case.probe or "quick")
 
 
 def _woven(many: list[FmhaArgs], few: list[FmhaArgs]) -> Iterator[FmhaArgs]:

@@ -24,7 +24,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
 from fmha_harness.search.axes import SIZES, Reach, Setting, Sketch, dims, heads, ladders, lengths, ragged
-from fmha_harness.search.cost import cost
+from fmha_harness.search.cost import USUAL_TILE, cost
 from fmha_harness.search.regimes import ANY_SIZES, REGIMES, Regime, regimes_of
 from fmha_harness.search.spreads import Spread, carries, lacks, members
 
@@ -172,7 +172,7 @@ class Space:
         plain |= dict.fromkeys(self.settings, 0) | {
             "spread": Spread.EVEN,
             "seed": 0,
-            "interpreted": interpreted,
+            "interpreted_tile": interpreted and min((USUAL_TILE, *self.claims.tiles)),
         }
         stops: dict[str, Sketch] = {}
         for trial in islice(self._wander(plain, stops), _TRIES_FOR_ANY):
