@@ -287,3 +287,15 @@ def test_a_dry_run_goes_on_without_torch(project):
         ["*own limits are not applied*torch is missing*", "*run torch-sdpa -fp16 -s 256*"]
     )
     assert "[torch]" in project.cli("check", "torch-sdpa").stderr
+
+
+@pytest.mark.parametrize(("chosen", "seen"), [(None, "PASSIVE 1000"), ("PASSIVE", "PASSIVE None")])
+def test_threads_spin_briefly_unless_the_user_chose(project, monkeypatch, chosen, seen):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    if chosen:
+        monkeypatch.setenv("OMP_WAIT_POLICY", chosen)
+    tell = "print(os.getenv('OMP_WAIT_POLICY'), os.getenv('GOMP_SPINCOUNT'), file=open('seen', 'w'))"
+    project.write("telling.py", f"import os\n{tell}\n{GOOD}")
+    assert project.cli("run", "telling.py:attention", "-s", "8").returncode == 0
+    assert (project.path / "seen").read_text().strip() == seen

@@ -88,10 +88,19 @@ def loading(name: str) -> Iterator[None]:
         raise SetupError(f"the kernel {name} can't be loaded: {_explain(error)}") from None
 
 
+def limit_spinning() -> None:
+    """Has OpenMP's threads spin for some microseconds between the oracle's many small steps, and then sleep.
+
+    Its default, of milliseconds, costs tenfold on a busy machine. With no spin, a third goes to waking them.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def preload(*, oracle: bool) -> None:
     """A quarter of the import's time would go to the garbage collector, searching objects that never die."""
-    # OpenMP's threads spin between the oracle's many small steps. On a busy machine that costs tenfold.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    limit_spinning()
     if "torch" in sys.modules or not gc.isenabled():
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # or glibc unmaps each tensor that is freed

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.reaper import Reaper, set_mark
-from fmha_harness.kernels.worker.loader import find_function, loading
+from fmha_harness.kernels.worker.loader import find_function, limit_spinning, loading
 from fmha_harness.tools.adapt.loading import import_lines
 
 _MOST_CRASHES, _MOST_HANGS = 24, 2
@@ -78,7 +78,7 @@ def adapt(request: Request) -> Adapted:
 
 
 def _attempt(request: Request, fatal: dict[str, str], reaper: Reaper) -> Adapted | _Death | str:
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    limit_spinning()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.study"])  # so that a new start costs no import of torch
     ours, theirs = context.Pipe(duplex=False)
