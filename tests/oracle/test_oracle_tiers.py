@@ -110,6 +110,8 @@ def test_an_interpreted_kernel_gets_as_many_tiles_as_it_can_run():
     assert max(map(tiles_of, interpreted)) <= 20_000 < max(map(tiles_of, cases()))
     assert max(tiles_of(case) for case in interpreted if case.probe is None) <= 2500
     assert max(case.seq_len for case in interpreted) > 4096
+    crowded = [case for case in interpreted if any(regime.tiles for regime in regimes_of(case))]
+    assert 0 < sum(map(tiles_of, crowded)) < sum(map(tiles_of, interpreted)) / 4
 
 
 # Each gives one reason for all of its limits, so the search learns nothing from the words.
