@@ -6,8 +6,10 @@ FIELD_mlx := 'mlx[cpu]==0.32.5'
 FIELD_openvino := --no-deps openvino==2026.5.1
 FIELD_vllm := --no-deps --only-binary :all: vllm==0.35.0 triton==3.9.0
 FIELD_sglang := --no-deps --only-binary :all: sglang==1.0.1 triton==3.9.0
+FIELD_fla := --no-deps fla-core==0.6.2 einops==0.8.1 triton==3.9.0
+FIELD_pallas := jax==0.10.2 absl-py
 FIELD_ggml := llama.cpp=9222=cpu*
-FIELD := onnxruntime executorch ncnn mlx openvino vllm sglang ggml
+FIELD := onnxruntime executorch ncnn mlx openvino vllm sglang fla pallas ggml
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 
 .PHONY: field field-quick

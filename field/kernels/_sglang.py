@@ -1,5 +1,6 @@
 """Stands in for what SGLang's Triton kernels import from the engine: a platform with no special tuning."""
 
+import torch
 from _interpreter import load
 
 
@@ -8,8 +9,10 @@ class _Architecture:
 
     num_sms = 1
 
-    def is_sm(self, major, minor):
+    def is_sm(self, major, minor=None):
         return False
+
+    is_sm_at_least = is_sm
 
 
 def operator(name):
@@ -20,3 +23,14 @@ def operator(name):
         "sglang.srt.utils": dict.fromkeys(platforms, lambda: False) | {"get_device_core_count": lambda _: 1},
     }
     return load(f"sglang.kernels.ops.attention.{name}", stubs)
+
+
+def slots_of(block_table, page, first, stop):
+    """Where the keys from `first` to `stop` of each sequence lie in a pool of single slots."""
+    slots = (block_table[:, :, None].long() * page + torch.arange(page)).flatten(1)
+    keys = torch.arange(slots.shape[1])
+    return slots[(first[:, None] <= keys) & (keys < stop[:, None])]
+
+
+def starts_of(lengths):
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()

@@ -20,7 +20,7 @@ def _refusal(case):
     return None
 
 
-@kernel(refuses=_refusal, query_lens=range(20), vary={"segments": (0, 4)}, **DECLARED)
+@kernel(refuses=_refusal, tiles=(16, 32), vary={"segments": (0, 4)}, **DECLARED)
 def attention(
     q,
     k,

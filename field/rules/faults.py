@@ -39,8 +39,8 @@ def ggml_softcap_revives_padding(case):
 @rule(kernels="*sglang_decode.py:*")
 def sglang_multiplies_in_16_bits(case):
     """Without grouped heads, each product of q.k is rounded to the input type before it is widened."""
-    if case.precision == "fp16_fp32" and case.num_kv_heads in (None, case.num_head):
-        return XFail("in fp16, a product of q.k is rounded, or overflows (seen in 1.0.1)", strict=False)
+    if case.precision in ("fp16_fp32", "bf16") and case.num_kv_heads in (None, case.num_head):
+        return XFail("in 16 bits, a product of q.k is rounded, or overflows (seen in 1.0.1)", strict=False)
     return None
 
 
@@ -49,5 +49,23 @@ def vllm_shifts_alibi_against_sinks(case, kernel):
     """ALiBi counts from the first query, not from each. That cancels in a softmax, but not with a sink."""
     several = any(group.queries > 1 for group in sequence_groups(case))
     if (case.alibi or case.alibi_non_causal) and case.sinks and several and kernel.version("vllm") >= (0, 35):
-        return XFail("with ALiBi, a sink's weight depends on the row's place in its chunk (seen in 0.35.0)")
+        reason = "with ALiBi, a sink's weight depends on the row's place in its chunk (seen in 0.35.0)"
+        return XFail(reason, strict=False)  # with few queries and gentle slopes, it is within bf16's rounding
+    return None
+
+
+@rule(kernels="*pallas_paged.py:*")
+def pallas_reads_unused_slots(case):
+    """It loads whole blocks of pages, and multiplies V beyond a sequence's length by a weight of 0."""
+    if ("zeroed", "False") in (case.vary or ()):
+        reason = "NaN in unused slots of the cache spoils the output (seen in 0.10.2)"
+        return XFail(reason, match="is nan", strict=False)  # a sequence may end with a block
+    return None
+
+
+@rule(kernels="*pallas_paged.py:*")
+def pallas_combines_splits_in_16_bits(case):
+    """Each split's sum over V is stored in the input type before it is divided, and so is the divisor."""
+    if case.precision in ("fp16_fp32", "bf16"):
+        return XFail("in 16 bits, a split's sum is rounded, or overflows (seen in 0.10.2)", strict=False)
     return None
