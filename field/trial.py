@@ -98,27 +98,36 @@ def version(trial: Trial) -> str:
     return re.findall(rf"(?m)^FIELD_{trial.library} := .*?=([\d.]+)", (FIELD / "field.mk").read_text())[0]
 
 
+def table(rows: list[list[Any]]) -> str:
+    return tabulate(rows, COLUMNS, "github", disable_numparse=True)
+
+
+def write(rows: list[list[Any]]) -> None:
+    """The other trials keep their rows."""
+    page = PAGE.read_text()
+    old = re.findall(r"(?m)^\| kernel .*\n(?:\|.*\n)+", page)[0]
+    kept = [[cell.strip() for cell in line.split("|")[1:-1]] for line in old.splitlines()[2:]]
+    by_name = {cells[0]: cells for cells in kept + rows}
+    PAGE.write_text(page.replace(old, table([by_name[name] for name in TRIALS if name in by_name]) + "\n"))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Options after `--` go to `check`.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(TRIALS)} (default: all)")
     parser.add_argument("--no-run", action="store_true", help="read the reports of an earlier run")
-    parser.add_argument("--write", action="store_true", help="put the table into docs/field.md")
+    parser.add_argument("--write", action="store_true", help="put these rows into docs/field.md")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     arguments = parser.parse_args(sys.argv[1:split])
     names = arguments.names or list(TRIALS)
     if unknown := [name for name in names if name not in TRIALS]:
         parser.error(f"no trial is named {unknown[0]}; choose from {', '.join(TRIALS)}")
-    if arguments.write and arguments.names:
-        parser.error("--write needs every trial")
     for name in () if arguments.no_run else names:
         check(TRIALS[name], sys.argv[split + 1 :])
     results = {name: row(TRIALS[name]) for name in names}
-    table = tabulate([cells for cells, _ in results.values()], COLUMNS, "github", disable_numparse=True)
-    print(table)
+    rows = [cells for cells, _ in results.values()]
+    print(table(rows))
     if arguments.write:
-        PAGE.write_text(
-            re.sub(r"(?m)^\| kernel .*\n(\|.*\n)+", lambda _: table + "\n", PAGE.read_text(), count=1)
-        )
+        write(rows)
     if wrong := [name for name, (_, is_green) in results.items() if not is_green]:
         print(f"Not green: {', '.join(wrong)}")
     return 1 if wrong else 0
