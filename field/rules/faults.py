@@ -44,6 +44,15 @@ def sglang_multiplies_in_16_bits(case):
     return None
 
 
+@rule(kernels="*sglang_extend.py:*")
+def sglang_leaves_sinks_out_of_the_maximum(case):
+    """exp(sink - the greatest score) overflows. The output is then 0, as it should be, but the LSE is inf."""
+    if case.sinks and case.save_softmax:
+        reason = "the LSE is inf where a sink is 89 above every score (seen in 1.0.1)"
+        return XFail(reason, match="LSE at .* is inf", strict=False)
+    return None
+
+
 @rule(kernels="*vllm_unified.py:*")
 def vllm_shifts_alibi_against_sinks(case, kernel):
     """ALiBi counts from the first query, not from each. That cancels in a softmax, but not with a sink."""
