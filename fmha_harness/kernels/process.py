@@ -85,6 +85,10 @@ class Child:
         with suppress(AttributeError, OSError):
             self._exit_fd = os.pidfd_open(self._process.pid)
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def wait(self, seconds: float, until_readable: int | None = None) -> bool:
         """Captures output until the process ends, or a descriptor can be read. False if time runs out."""
         deadline = time.monotonic() + seconds

@@ -13,6 +13,7 @@ from fmha_harness.errors import SetupError
 from fmha_harness.kernels.fmha_dialect import describe_exit
 from fmha_harness.kernels.nursery import Nursery, ProcessLost
 from fmha_harness.kernels.protocol import Description, Reply, Request, Unusable
+from fmha_harness.kernels.wear import Wear
 
 Wanted = TypeVar("Wanted")
 
@@ -34,6 +35,7 @@ class Session:
             cause = f"still importing after {seconds:g} s" if code is None else describe_exit(code)
             last = " ".join(lost.completed.stderr.splitlines()[:4])[:400]
             raise SetupError(f"the kernel {name} can't be loaded: {cause}. {last}".strip()) from None
+        self.wear = Wear(self._channel.child.pid)
         self.take_output()
 
     @property

@@ -125,6 +125,7 @@ class WarmKernel(Kernel):
             self.close()
         if self._is_shrinking and (self._hunts.found or case.as_fmha().after):
             return self._launch_fresh(flags)
+        self._retire_if_worn()
         session = self._warm()
         reading = self._launch(session, flags)
         was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
@@ -143,10 +144,7 @@ class WarmKernel(Kernel):
     def adopt(self, answer: Answer, loaded: set[Path]) -> Reading:
         """The reading of an answer from a process that has used these files."""
         if answer.borrowed and self._may_borrow_unawares:
-            warning = (
-                f"{self.name} calls torch's own attention, so its passes may say nothing of its own code"
-            )
-            self._warnings += [warning] * (warning not in self._warnings)
+            self._warn("calls torch's own attention, so its passes may say nothing of its own code")
         unforeseen = (file for file in loaded - self._sources if file.resolve() not in self._sources)
         return replace(answer.reading, resumable=all(map(is_installed, unforeseen)))
 
@@ -242,6 +240,15 @@ class WarmKernel(Kernel):
                 answer = self._warm().ask(Refusal, self.host.timeout, ask="refusal", flags=case_flags(case))
                 reason = answer.reason
         return Skip(printable(reason)) if reason else None
+
+    def _warn(self, doing: str) -> None:
+        if (warning := f"{self.name} {doing}") not in self._warnings:
+            self._warnings.append(warning)
+
+    def _retire_if_worn(self) -> None:
+        if self._session and self._session.is_alive and (scarce := self._session.wear.scarce()):
+            self._session.close()
+            self._warn(f"kept half of {scarce}, in a cache of compiled code or a leak, and got a new worker")
 
     def _warm(self) -> Session:
         if self._session is None or not self._session.is_alive:

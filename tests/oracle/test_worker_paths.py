@@ -1,6 +1,7 @@
 """What a worker sees beside a kernel's results: the path of each case, and calls that affect later ones."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -31,10 +32,10 @@ def run(is_divisible):
 """
 
 
-def sweep(project, kernel, cases):
+def sweep(project, kernel, cases, *options):
     project.write("good.py", GOOD)
     project.write("test_it.py", f"from fmha_harness import *\ntest_it = Sweep({cases})")
-    project.pytest("test_it.py", f"--fmha-kernel={kernel}")
+    project.pytest("test_it.py", f"--fmha-kernel={kernel}", *options)
     return project.cases()
 
 
@@ -95,3 +96,37 @@ def test_a_failure_that_needs_earlier_calls_has_just_those_in_its_reproducer(pro
     assert earlier == ["3", "9"]
     assert subprocess.run(stale["argv"], capture_output=True).returncode == 1
     assert "-x-after" not in wrong["argv"]
+
+
+HOARDER = """
+import mmap, time
+from good import good
+
+kept = []
+
+def attention(q, k, v, scale):
+    if q.shape not in [shape for shape, _ in kept]:
+        time.sleep(0.5)
+        kept.append((q.shape, {hoard}))
+    assert len(kept) <= 2, "a third would exhaust it"
+    return good(q, k, v, scale)
+"""
+THREE_SHAPES = "[FmhaArgs(s, s, probe='noise') for s in (2, 3, 4)]"
+
+
+def test_a_kernel_that_keeps_mappings_for_each_shape_gets_a_new_worker_in_time(project):
+    limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    if limit > 1 << 20:
+        pytest.skip("this machine allows more mappings than a test can make")
+    project.write("mine.py", HOARDER.format(hoard=f"[mmap.mmap(-1, 1) for _ in range({limit // 3})]"))
+    cases = sweep(project, "mine.py:attention", THREE_SHAPES, "--fmha-isolate")
+    assert [case["outcome"] for case in cases] == ["passed"] * 3
+    assert ["half of the memory mappings" in str(case["warnings"]) for case in cases] == [False, False, True]
+
+
+def test_a_kernel_that_keeps_memory_for_each_shape_gets_a_new_worker_in_time(project):
+    project.write("small_machine.py", "from fmha_harness.kernels import wear\nwear.HOST_MEMORY = 1200 << 20")
+    project.write("mine.py", HOARDER.format(hoard="b'1' * (300 << 20)"))
+    cases = sweep(project, "mine.py:attention", THREE_SHAPES, "-p", "small_machine")
+    assert [case["outcome"] for case in cases] == ["passed"] * 3
+    assert "half of the machine's memory" in str(cases[-1]["warnings"])
