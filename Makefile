@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ENVS := build/env
+PARALLEL := -n 2 --dist worksteal
 ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu lint bench clean tools
+.PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu lint rules bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -17,26 +18,30 @@ setup: .venv/installed ## Make .venv and build bin/
 	$(BIN)/fmha-harness build
 
 test: setup ## Test the harness itself
-	$(BIN)/pytest -n 2 -m "not toolchain and not slow" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
+	$(BIN)/pytest $(PARALLEL) -m "not toolchain and not slow" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
 
 test-slow: setup ## The zoo's runs, and other tests that take five seconds or more
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel
-	$(BIN)/pytest -n 2 -m toolchain
+	$(BIN)/pytest $(PARALLEL) -m toolchain
 
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
-	OMP_NUM_THREADS=1 $(ENVS)/adapters/bin/python -m pytest -n 2 tests/adapters/libraries
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'
-	$(BIN)/pytest -n 2 tests/gpu
+	$(BIN)/pytest $(PARALLEL) tests/gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+rules: .venv/installed ## Hold the rules to plan.toml, and look for idle ones
+	$(BIN)/fmha-harness plan --check plan.toml
+	$(BIN)/fmha-harness rules audit
 
 docs: .venv/installed ## Rewrite the manual's tables from the code
 	$(BIN)/python docs/tables.py

@@ -1,4 +1,4 @@
-"""fmha_harness.bundled. All but the last test use a compiler that only hashes what it is given."""
+"""fmha_harness.bundled, with a compiler that only hashes what it is given."""
 
 import os
 import shutil
@@ -6,7 +6,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from program_runs import SHAPE, Run
 
 from fmha_harness.bundled import CSRC, build
 from fmha_harness.errors import SetupError
@@ -151,10 +150,3 @@ def test_asking_for_cuda_without_nvcc_is_an_error(compiler, bin_dir, monkeypatch
 def test_a_folder_that_cannot_be_made_is_an_error(compiler, tmp_path):
     with pytest.raises(SetupError, match="Can't build in"):
         logged_build(tmp_path / "compiler" / "bin")
-
-
-@pytest.mark.toolchain
-def test_a_real_build_without_cuda(bin_dir):
-    logged_build(bin_dir, cuda=False)
-    Run(bin_dir / "fmha.exe", SHAPE).assert_passed()
-    assert all(b"fmha-harness bundled kernel: cuda=0" in content for content in contents(bin_dir))

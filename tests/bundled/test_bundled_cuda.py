@@ -20,7 +20,7 @@ def standin(flags, **variables):
     return Run(extra_builds.standin_program(), flags, **variables)
 
 
-@pytest.mark.parametrize("sm", [75, 80, 90, 120])
+@pytest.mark.parametrize("sm", [75, 80])  # the build assembles sm80's PTX for all later GPUs
 def test_it_compiles_to_tensor_core_instructions(sm, tmp_path):
     nvcc = find_nvcc()
     if not nvcc or sm not in nvcc.architectures:

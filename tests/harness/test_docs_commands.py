@@ -23,7 +23,7 @@ FAILING = {
     "failures.md": ("fmha-harness check", "fmha-harness run", "fmha-harness shrink"),
 }
 """These show a faulty kernel, and must exit with 1."""
-SLOW = {"README.md", "kernels.md", "tensors.md", "sweeps.md", "failures.md"}
+SLOW = {"kernels.md", "tensors.md", "sweeps.md", "failures.md"}
 SMALL_SWEEP = """
     from fmha_harness import Sweep, grid
 
@@ -84,7 +84,7 @@ class Reader:
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
         for page in PAGES
-        if "```" in page.read_text()
+        if "```" in page.read_text() and page != README  # which is followed on an installed package
     ],
 )
 def test_a_pages_examples_run(project, page):
@@ -137,3 +137,5 @@ def test_the_readme_works_on_an_installed_package(tmp_path, monkeypatch, source)
     assert str(site) in reader.sh("python -c 'import fmha_harness; print(fmha_harness.__file__)'")
     reader.folder /= "my-tests"
     reader.follow()
+    for name in ("fmha.exe", "fmhca.exe", "libfmha.so"):
+        assert b"fmha-harness bundled kernel: cuda=0" in (reader.folder / "bin" / name).read_bytes()
