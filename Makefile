@@ -7,7 +7,7 @@ ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs setup run test test-slow test-toolchain test-adapters test-gpu lint rules bench clean tools
+.PHONY: docs setup run test test-slow test-toolchain test-long last-caught test-adapters test-gpu lint rules bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -26,8 +26,16 @@ test-slow: setup ## The zoo's runs, and other tests that take five seconds or mo
 test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitizers, aarch64, the wheel
 	$(BIN)/pytest $(PARALLEL) -m toolchain
 
+test-long: setup ## Both of those, in one run
+	$(BIN)/pytest $(PARALLEL) -m "slow or toolchain"
+
+last-caught: setup ## After a change to the search: note which case catches each planted fault, for test-slow to try first
+	echo {} > tests/oracle/last_caught.json
+	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/search/test_one_path_zoo.py
+
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
-	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+		$(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'

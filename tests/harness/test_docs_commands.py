@@ -106,36 +106,45 @@ def test_a_wrong_example_is_noticed(tmp_path, block):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_readme_works_on_an_installed_package(tmp_path, monkeypatch, source):
+def test_the_readme_works_on_an_installed_package(tmp_path, monkeypatch):
+    """It is followed on the wheel. A git URL must then install the very same files."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("PYTHONPATH", raising=False)
     reader, copy = Reader(README, tmp_path, tmp_path / "env/bin", {}), tmp_path / "copy"
     left_out = shutil.ignore_patterns(".venv*", ".git", "bin", "build", ".*_cache")
     shutil.copytree(ROOT, copy, ignore=left_out)
-    reader.sh(f"{sys.executable} -m venv env")
-    if source == "wheel":
-        reader.sh(f"{sys.executable} -m build --outdir dist copy")
-        [package] = tmp_path.glob("dist/*-py3-none-any.whl")
-        tops = {name.split("/")[0] for name in zipfile.ZipFile(package).namelist() if "dist-info" not in name}
-        assert tops == {"fmha_harness"}
-        with_torch = f"{package}[torch]"
-    else:
-        commit = "git -c user.name=test -c user.email=test@example.com commit -qm all"
-        reader.sh(f"cd copy; git init -q; git add .; {commit}")
-        package = f"git+file://localhost{copy}"  # beside an extra, older pip insists on a host
-        with_torch = f"fmha-harness[torch] @ {package}"
-    reader.sh(f"pip install -q {package}")
+    commit = "git -c user.name=test -c user.email=test@example.com commit -qm all"
+    reader.sh(f"cd copy; git init -q; git add .; {commit}")
+    reader.sh(f"{sys.executable} -m venv env; {sys.executable} -m build --outdir dist copy")
+    [wheel] = tmp_path.glob("dist/*-py3-none-any.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
+    assert tops == {"fmha_harness"}
+    reader.sh(f"pip install -q {wheel}")
     assert "bin/fmha.exe" in reader.sh("fmha-harness init bare; cd bare; pytest -m debug --dry-run")
 
     # That needed no torch. It takes gigabytes, so ours is lent, behind all that was just installed.
     [site] = tmp_path.glob("env/lib/*/site-packages")
     (site / "lent.pth").write_text(f"{Path(find_spec('torch').origin).parents[1]}\n")
     [install] = [text for _, text in reader.blocks if text.startswith("pip install")]
-    reader.sh(install.replace("/path/to/clone[torch]", with_torch))
-    shutil.rmtree(copy)
+    reader.sh(install.replace("/path/to/clone[torch]", f"{wheel}[torch]"))
+    away = copy.rename(tmp_path / "away")
     assert str(site) in reader.sh("python -c 'import fmha_harness; print(fmha_harness.__file__)'")
     reader.folder /= "my-tests"
     reader.follow()
     for name in ("fmha.exe", "fmhca.exe", "libfmha.so"):
         assert b"fmha-harness bundled kernel: cuda=0" in (reader.folder / "bin" / name).read_bytes()
+
+    # Beside an extra, older pip insists on a host.
+    reader.sh("pip uninstall -qy fmha-harness")
+    reader.sh(f"pip install -q 'fmha-harness[torch] @ git+file://localhost{away}'")
+    [record] = site.glob("fmha_harness-*.dist-info/RECORD")
+    assert "vcs_info" in record.with_name("direct_url.json").read_text()
+    assert hashed_files(record.read_text()) == hashed_files(
+        zipfile.Path(wheel, str(record.relative_to(site))).read_text()
+    )
+
+
+def hashed_files(record):
+    ours = re.findall(r"^(?:fmha_harness/.*|.*/METADATA|.*/entry_points.txt),sha256=.*", record, re.M)
+    assert ours
+    return sorted(ours)

@@ -1,6 +1,9 @@
 """A tier without the worker, so that a hundred kernels don't each pay for importing torch."""
 
+import json
+import os
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -12,6 +15,8 @@ from fmha_harness.oracle.subject import Subject
 from fmha_harness.search.build import TIERS, Builder
 
 torch.set_num_threads(1)
+
+LAST_CAUGHT = Path(__file__).with_name("last_caught.json")
 
 
 @cache
@@ -38,3 +43,16 @@ def failures(function, cases=None, *, hint=True):
         answer = execute(subject, case.to_flags(), hint=hint)
         if answer.code or answer.outcome == "unverified":
             yield case, answer
+
+
+def first_failure(fault, function, cases):
+    """The answer of a case that fails. The one that last caught the fault goes first, if it is among them.
+
+    That only saves time. After a change to the search, `make last-caught` notes the new cases.
+    """
+    noted = json.loads(LAST_CAUGHT.read_text())
+    cases = sorted(cases, key=lambda case: case.id != noted.get(fault))
+    case, answer = next(failures(function, cases, hint=False))
+    if os.environ.get("NOTE_LAST_CAUGHT"):
+        LAST_CAUGHT.write_text(json.dumps(noted | {fault: case.id}, indent=0, sort_keys=True) + "\n")
+    return answer

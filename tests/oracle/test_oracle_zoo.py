@@ -9,7 +9,7 @@ import pytest
 import torch
 import zoo
 import zoo_8bit
-from in_process import failures, tier
+from in_process import failures, first_failure, tier
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters import emulated
@@ -33,7 +33,7 @@ def likeliest_first(cases):
 
 
 def assert_caught(name, function, cases):
-    _, answer = next(failures(function, cases, hint=False))
+    answer = first_failure(name, function, cases)
     assert answer.outcome == ("error" if name in RAISES else None), answer.stderr
 
 

@@ -8,7 +8,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
 import zoo_paths
 import zoo_paths_unseen
-from in_process import failures, tier_of
+from in_process import first_failure, tier_of
 from zoo_bases import BASES, Shape
 
 from fmha_harness.cases.geometry import flops, query_length, sequence_groups
@@ -66,5 +66,4 @@ def suspicious(fault, name="smoke"):
 def test_a_tier_catches(name):
     fault = FAULTS[name]
     cases = suspicious(fault, "standard" if name in BEYOND_SMOKE else "smoke")
-    _, answer = next(failures(fault.kernel(), cases, hint=False))
-    assert answer.code
+    assert first_failure(name, fault.kernel(), cases).code

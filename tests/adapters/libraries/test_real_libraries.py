@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,11 +15,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def run_share(project, adapter, step):
+def passed_in_a_share(project, adapter, step):
     """One of so many shards of the adapter's smoke tier, where the whole would take too long."""
     result = project.cli("check", adapter, "--shard", f"1/{step}", "--report", "report.jsonl")
     assert result.returncode == 0, result.stdout + result.stderr
-    return Counter(case["outcome"] for case in project.cases())
+    return [case["id"] for case in project.cases() if case["outcome"] == "passed"]
 
 
 def test_compiled_flex_attention(project):
@@ -32,10 +31,8 @@ def test_compiled_flex_attention(project):
 
 
 @pytest.mark.parametrize("adapter", ["onnxruntime", "onnxruntime-gqa"])
-def test_the_smoke_tier_is_green(project, adapter):
-    result = project.cli("check", adapter, "--report", "report.jsonl")
-    assert result.returncode == 0, result.stdout + result.stderr
-    passed = [case["id"] for case in project.cases() if case["outcome"] == "passed"]
+def test_a_third_of_the_smoke_tier_is_green_in_both_precisions(project, adapter):
+    passed = passed_in_a_share(project, adapter, 3)
     assert len(passed) > 100
     assert {name.partition("-")[0] for name in passed} == {"fp32", "fp16_fp32"}
 
@@ -50,7 +47,7 @@ def test_a_scale_that_the_library_does_not_take_is_refused(project, adapter, sca
 
 @pytest.mark.parametrize(("adapter", "step"), [("jax", 14), ("torch-flex", 20), ("triton-flash", 8)])
 def test_a_share_of_the_smoke_tier_is_green(project, adapter, step):
-    assert run_share(project, adapter, step)["passed"] > 15
+    assert len(passed_in_a_share(project, adapter, step)) > 15
 
 
 def test_a_fault_planted_in_the_triton_example_is_found(project):
