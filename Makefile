@@ -27,15 +27,15 @@ test-toolchain: setup ## The tests that make builds of their own: CUDA, sanitize
 	$(BIN)/pytest $(PARALLEL) -m toolchain
 
 test-long: setup ## Both of those, in one run
-	$(BIN)/pytest $(PARALLEL) -m "slow or toolchain"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "slow or toolchain"
 
 last-caught: setup ## After a change to the search: note which case catches each planted fault, for test-slow to try first
 	echo {} > tests/oracle/last_caught.json
 	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/search/test_one_path_zoo.py
 
-test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
+test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention; ONLY is for -k
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
-		$(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries
+		$(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries -k '$(ONLY)'
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'

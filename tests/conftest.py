@@ -78,6 +78,12 @@ class Project:
     def use_bundled_kernel(self):
         (self.path / "bin").symlink_to(TESTS.parent / "bin")
 
+    def time_briefly(self):
+        """Beside other tests a kernel's times never settle, and each timing would go on to its limit."""
+        with (self.path / "conftest.py").open("a") as conftest:
+            print("from fmha_harness.running.timing.rounds import _LIMITS", file=conftest)
+            print("_LIMITS.update(dict.fromkeys(_LIMITS, _LIMITS['steady']))", file=conftest)
+
     def pytest(self, *args, timeout=300):
         return self.pytester.runpytest_subprocess("--fmha-report=report.jsonl", *args, timeout=timeout)
 

@@ -29,12 +29,6 @@ SMALL_SWEEP = """
 
     test_few = Sweep(grid(seq_len=[32, 64]), marks="fmha")
 """
-FEW_ROUNDS = """
-    from fmha_harness.running.timing import rounds
-
-    rounds._LIMITS = dict.fromkeys(rounds._LIMITS, rounds._LIMITS["steady"])
-"""
-"""Beside other tests a kernel's times never settle, and each timing would go on to its limit."""
 ONE_SHARD = {
     "--tier standard": "--tier standard --shard 1/200",
     "fmha-harness check": "fmha-harness check --shard 1/20",
@@ -98,7 +92,7 @@ def test_a_pages_examples_run(project, page):
     shutil.copy(ROOT / "docs/examples/my_kernel.cpp", project.path)
     if page.name == "sweeps.md":
         project.write("tests/sweeps/test_fmha.py", SMALL_SWEEP)
-        project.write("tests/conftest.py", FEW_ROUNDS)
+        project.time_briefly()
     stand_ins = ONE_SHARD if page.name == "kernels.md" else {"/path/to/fmha.exe": str(ROOT / "bin/fmha.exe")}
     Reader(page, project.path, sysconfig.get_path("scripts"), stand_ins).follow()
 

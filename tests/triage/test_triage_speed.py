@@ -49,6 +49,7 @@ def test_a_binary_is_verified_and_then_timed_and_a_slowdown_is_flagged(project, 
 
 
 def test_a_python_kernel_is_timed_in_rounds(project):
+    project.time_briefly()
     project.write("test_timed.py", SWEEP.replace(", FmhaArgs(7, 7), FmhaArgs(9, 9)", ""))
     project.pytest("test_timed.py", "--fmha-kernel=torch-sdpa").assert_outcomes(passed=1)
     figures = project.cases()[0]["metrics"]
