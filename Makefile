@@ -34,7 +34,7 @@ last-caught: setup ## After a change to the search: note which case catches each
 	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/search/test_one_path_zoo.py
 
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention; ONLY is for -k
-	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS=0 TORCHINDUCTOR_VEC_ISA_OK=1 \
 		$(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries -k '$(ONLY)'
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU

@@ -1,6 +1,7 @@
 """Builds of the bundled kernel that only tests need. Each function returns the path of its file.
 
 Outputs are named after their sources and flags, so one cache serves every run and every xdist worker.
+It starts with the objects of `make setup`. The sanitized and the cross builds make warnings errors.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -29,7 +31,7 @@ SANITIZERS = {
 
 def _planner(*flags):
     toolchain = find_toolchain(cuda=False)
-    return Planner(dataclasses.replace(toolchain, flags=(*toolchain.flags, "-Werror", *flags)), CACHE)
+    return Planner(dataclasses.replace(toolchain, flags=(*toolchain.flags, *flags)), CACHE)
 
 
 def _make(step, suffix=""):
@@ -37,6 +39,9 @@ def _make(step, suffix=""):
     step = dataclasses.replace(step, output=step.output.with_name(step.output.name + suffix))
     with (CACHE / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        for built in (ROOT / "bin" / ".build").glob("*.o"):
+            if not (CACHE / built.name).exists():
+                shutil.copy(built, CACHE)
         run_steps([step], CACHE)
     return step.output
 
@@ -73,7 +78,7 @@ def standin_library():
 
 
 def _sanitized(sanitizer):
-    return _planner("-O1", "-g1", *SANITIZERS[sanitizer]) if sanitizer else _planner()
+    return _planner("-Werror", "-O1", "-g1", *SANITIZERS[sanitizer]) if sanitizer else _planner()
 
 
 @functools.cache

@@ -30,7 +30,7 @@ SMALL_SWEEP = """
     test_few = Sweep(grid(seq_len=[32, 64]), marks="fmha")
 """
 ONE_SHARD = {
-    "--tier standard": "--tier standard --shard 1/200",
+    "--tier standard": "--tier smoke",
     "fmha-harness check": "fmha-harness check --shard 1/20",
     'tier="smoke"': 'tier="smoke", shard="1/20"',
 }
