@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENVS := build/env
 PARALLEL := -n 2 --dist worksteal
+# Spares torch.compile the set-up that pays only over many kernels.
+COMPILES_LITTLE := TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS=0 TORCHINDUCTOR_VEC_ISA_OK=1
 ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
 
 # The tests start hundreds of processes, and each would compile every module again.
@@ -34,8 +36,7 @@ last-caught: setup ## After a change to the search: note which case catches each
 	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/search/test_one_path_zoo.py
 
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention; ONLY is for -k
-	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS=0 TORCHINDUCTOR_VEC_ISA_OK=1 \
-		$(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries -k '$(ONLY)'
+	OMP_NUM_THREADS=1 $(COMPILES_LITTLE) $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries -k '$(ONLY)'
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'
