@@ -1,7 +1,7 @@
 """Builds of the bundled kernel that only tests need. Each function returns the path of its file.
 
 Outputs are named after their sources and flags, so one cache serves every run and every xdist worker.
-It starts with the objects of `make setup`. The sanitized and the cross builds make warnings errors.
+It starts with the objects of `make setup`. In whatever is compiled here, warnings are errors.
 """
 
 import dataclasses
@@ -34,6 +34,13 @@ def _planner(*flags):
     return Planner(dataclasses.replace(toolchain, flags=(*toolchain.flags, *flags)), CACHE)
 
 
+def _strict(step):
+    """The flag changes no output, so it stays out of the names, which are then those of `make setup`."""
+    return dataclasses.replace(
+        step, command=(*step.command, "-Werror"), needs=tuple(map(_strict, step.needs))
+    )
+
+
 def _make(step, suffix=""):
     CACHE.mkdir(parents=True, exist_ok=True)
     step = dataclasses.replace(step, output=step.output.with_name(step.output.name + suffix))
@@ -42,7 +49,7 @@ def _make(step, suffix=""):
         for built in (ROOT / "bin" / ".build").glob("*.o"):
             if not (CACHE / built.name).exists():
                 shutil.copy(built, CACHE)
-        run_steps([step], CACHE)
+        run_steps([_strict(step)], CACHE)
     return step.output
 
 
@@ -78,7 +85,7 @@ def standin_library():
 
 
 def _sanitized(sanitizer):
-    return _planner("-Werror", "-O1", "-g1", *SANITIZERS[sanitizer]) if sanitizer else _planner()
+    return _planner("-O1", "-g1", *SANITIZERS[sanitizer]) if sanitizer else _planner()
 
 
 @functools.cache
@@ -116,7 +123,7 @@ def sixteen_lane_program():
 def cross_compiled_program(compiler):
     """Static, so that an emulator needs no libraries of the other architecture."""
     macros = subprocess.check_output([compiler, "-x", "c++", "-dM", "-E", os.devnull], text=True)
-    planner = Planner(Toolchain((compiler,), ("-Werror", "-Wno-psabi"), macros, None), CACHE)
+    planner = Planner(Toolchain((compiler,), ("-Wno-psabi",), macros, None), CACHE)
     return _make(planner.link("fmha-cross", [*_host_kernel(planner), *planner.driver("fmha")], "-static"))
 
 
