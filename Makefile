@@ -35,8 +35,8 @@ last-caught: setup ## After a change to the search: note which case catches each
 	echo {} > tests/oracle/last_caught.json
 	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/search/test_one_path_zoo.py
 
-test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention; ONLY is for -k
-	OMP_NUM_THREADS=1 $(COMPILES_LITTLE) $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries -k '$(ONLY)'
+test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
+	OMP_NUM_THREADS=1 $(COMPILES_LITTLE) $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'
