@@ -219,7 +219,12 @@ class _Check:
             ]
         seconds = time.monotonic() - self._started
         ok, verdict = judge(
-            tally, self._settings, most_keys=self._most_keys, complete=complete, seconds=seconds
+            tally,
+            self._settings,
+            most_keys=self._most_keys,
+            unverified_parts=search.unverified_parts(),
+            complete=complete,
+            seconds=seconds,
         )
         self._progress.say("\n".join([*lines, verdict]))
         counts = Counter({outcome.value: count for outcome, count in tally.outcomes.items()})

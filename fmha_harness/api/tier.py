@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.errors import suggest
+from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.running.options import Option, read_count, read_options
 from fmha_harness.running.runner import Runner
 from fmha_harness.search.build import TIERS
+from fmha_harness.search.models import model_settings
 from fmha_harness.search.start import Search, start_search
 
 
@@ -41,7 +42,8 @@ class Tier:
     def search(
         self, runner: Runner, kernel: Kernel, fixed: Mapping[str, Any], seconds: float | None = None
     ) -> Search:
-        model = None if self.model is None else str(self.model)  # it may be a Path
+        if self.tp != 1 and self.model is None:
+            raise HarnessError("--tp shards a model's heads; name the model with --model")
         return start_search(
             runner,
             kernel,
@@ -49,8 +51,7 @@ class Tier:
             seed=self.seed,
             fixed=dict(fixed),
             seconds=seconds,
-            model=model,
-            tp=self.tp,
+            layers=() if self.model is None else model_settings(str(self.model), self.tp),  # it may be a Path
         )
 
     def fitted_to(self, runner: Runner, kernel: Kernel) -> list[FmhaArgs]:

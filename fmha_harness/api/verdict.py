@@ -46,7 +46,13 @@ class CheckResult:
 
 
 def judge(
-    tally: Tally, settings: Settings, *, most_keys: int, complete: bool, seconds: float
+    tally: Tally,
+    settings: Settings,
+    *,
+    most_keys: int,
+    unverified_parts: list[str],
+    complete: bool,
+    seconds: float,
 ) -> tuple[bool, str]:
     """Whether the check is green, and the line that says so. `most_keys` is the longest s that passed."""
     counts = f"{tally.counts()} in {seconds:.1f} s"
@@ -56,6 +62,8 @@ def judge(
     least = int(not partial) if settings.min_passed is None else settings.min_passed
     if few := tally.too_few_passed(least, "--min-passed"):
         return False, f"FAILED: {counts}: {few}"
+    if unverified_parts and not partial:
+        return False, f"UNVERIFIED: {counts}: no case was verified for {'; '.join(unverified_parts)}"
     if not tally.passed:
         return True, f"{'DRY RUN' if settings.dry_run else 'NOTHING VERIFIED'}: {counts}"
     total = tally.outcomes.total()

@@ -25,6 +25,8 @@ class Reading:
     allows: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)
     hint: str | None = None
+    torch_attention: str | None = None
+    """The attention operator of torch's that the kernel called, unless it is an adapter for that."""
     after: list[str] = field(default_factory=list)
     """The earlier cases without which this failure does not happen, each as its flags."""
     resumable: bool = True

@@ -143,10 +143,11 @@ class WarmKernel(Kernel):
 
     def adopt(self, answer: Answer, loaded: set[Path]) -> Reading:
         """The reading of an answer from a process that has used these files."""
-        if answer.borrowed and self._may_borrow_unawares:
+        if torch_attention := answer.borrowed if self._may_borrow_unawares else None:
             self._warn("calls torch's own attention, so its passes may say nothing of its own code")
         unforeseen = (file for file in loaded - self._sources if file.resolve() not in self._sources)
-        return replace(answer.reading, resumable=all(map(is_installed, unforeseen)))
+        resumable = all(map(is_installed, unforeseen))
+        return replace(answer.reading, resumable=resumable, torch_attention=torch_attention)
 
     def diagnose(self, case: Case) -> Diagnosis | None:
         """A request of its own, so that a crash in its experiments can't change the case's outcome."""

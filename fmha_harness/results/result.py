@@ -50,6 +50,8 @@ class Result:
     """Those without which it would have failed."""
     hint: str | None = None
     """A declaration or a convention under which this failure would pass. Failures with one cause share it."""
+    torch_attention: str | None = None
+    """The attention operator of torch's that the kernel called, unless it is an adapter for that."""
     build: str | None = None
     """A digest of the kernel's files, equal on all machines that hold the same build."""
 

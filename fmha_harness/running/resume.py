@@ -63,6 +63,7 @@ def _as_launch(result: Result) -> Launch:
             path=result.path,
             allows=result.allows,
             needed=result.needed,
+            torch_attention=result.torch_attention,
         ),
         device=result.device,
         device_uuid=result.device_uuid,

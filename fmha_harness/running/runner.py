@@ -246,6 +246,7 @@ class Runner:
             allows=launch.reading.allows,
             needed=launch.reading.needed,
             hint=launch.reading.hint,
+            torch_attention=launch.reading.torch_attention,
             warnings=[*result.warnings, *map(printable, kernel.warnings())],
         )
 

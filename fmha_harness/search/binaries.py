@@ -65,6 +65,8 @@ class TableSearch:
         self._device = runner.device(kernel, FmhaArgs())
         self._rows = [row for row in self._table.rows if row.compute_cap == self._device.compute_cap]
         self._reached: set[tuple[Row, HeadSize]] = set()
+        self._verified: set[Row] = set()
+        self._unverified: dict[Row, None] = {}
         self._passed = Counter[str]()
         self._lengths: set[int] = set()
         enabled = () if runner.settings.disable_rules else runner.project_rules
@@ -91,6 +93,8 @@ class TableSearch:
             yield self._finished(self._varied(*kernel, lengths=_LENGTHS + _LONG) for kernel in kernels)
 
     def note(self, case: FmhaArgs, result: Result) -> None:
+        if result.outcome is Outcome.UNVERIFIED:
+            self._unverified.update(dict.fromkeys(self._table.find(case, self._device.compute_cap)))
         # An expected failure may be a missing kernel, and an unverified launch shows nothing.
         if result.outcome not in (Outcome.PASSED, Outcome.MISMATCH, Outcome.XPASSED, Outcome.DRY_RUN):
             return
@@ -99,6 +103,7 @@ class TableSearch:
         self._reached.update((row, head_size(case)) for row in rows)
         if result.outcome is Outcome.PASSED:
             self._passed[case.precision] += 1
+            self._verified.update(rows)
             self._lengths.add(case.min_seq_len if case.fix_s else case.seq_len)
 
     def closing_lines(self) -> list[str]:
@@ -123,6 +128,9 @@ class TableSearch:
             f"Kernel table: {verb} {len(reached)} of {len(self._rows)} rows of {name} for {arch} "
             f"(counting head sizes, {len(self._reached)} of its {sizes} kernels)",
         ]
+
+    def unverified_parts(self) -> list[str]:
+        return [f"the kernels {_describe(row)}" for row in self._unverified if row not in self._verified]
 
     def _borrowed_rows(self) -> list[Row]:
         """For a GPU that the table lacks: the other GPUs' rows, as far as the rules admit them here."""

@@ -66,6 +66,13 @@ class Gaps:
             lines.append(f"not claimed: it has no parameter named {', '.join(unclaimed)}")
         return ["Not tested:", *(f"  {printable(line)}" for line in lines)] if lines else []
 
+    def unverified_regimes(self) -> list[str]:
+        return [
+            f"the regime {regime.name}"
+            for regime in REGIMES
+            if not self._has_pass(regime.name) and Outcome.UNVERIFIED in self._outcomes.get(regime.name, ())
+        ]
+
     def _parameters(self, offered: dict[str, Feature]) -> list[str]:
         idle = [
             (f"parameter {name}", "never passed, as the contract lacks it") for name in self._claims.unknown

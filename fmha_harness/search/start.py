@@ -22,7 +22,6 @@ from fmha_harness.search.build import SMOKE, STANDARD, TIERS, Builder, Stage
 from fmha_harness.search.cost import whole_cost
 from fmha_harness.search.coverage import Coverage
 from fmha_harness.search.gaps import Gaps
-from fmha_harness.search.models import model_settings
 from fmha_harness.search.paths import Paths
 
 _BINARY_CLAIMS = Claims(
@@ -54,6 +53,9 @@ class Search(Protocol):
     def closing_lines(self) -> list[str]:
         """What was verified, and what was not."""
 
+    def unverified_parts(self) -> list[str]:
+        """The parts of the job, such as `the regime long decode`, that have no verified pass and need one."""
+
 
 def start_search(
     runner: Runner,
@@ -63,14 +65,13 @@ def start_search(
     seed: int,
     fixed: Setting,
     seconds: float | None = None,
-    model: str | None = None,
-    tp: int = 1,
+    layers: Sequence[Setting] = (),
 ) -> Search:
-    """The tier runs whole. With `seconds`, the search then goes on until so many have passed in all."""
+    """The tier runs whole. With `seconds`, the search then goes on until so many have passed in all.
+
+    `layers` are the case fields of each kind of attention layer of a model.
+    """
     deadline = None if seconds is None else time.monotonic() + seconds
-    if tp != 1 and model is None:
-        raise HarnessError("--tp shards a model's heads; name the model with --model")
-    layers = None if model is None else model_settings(model, tp)
     if kernel.nvidia and layers:
         raise HarnessError("--model needs flags that NVIDIA's binary lacks; use a Python kernel or a library")
     if kernel.nvidia:
@@ -139,6 +140,9 @@ class _Fitted:
         whole = self._seen.issuperset(self._tier)
         return [*verified, *(self._paths.lines() if verified else ()), *self._gaps.lines(whole=whole)]
 
+    def unverified_parts(self) -> list[str]:
+        return self._gaps.unverified_regimes()
+
     def _build(self, stage: Stage) -> list[FmhaArgs]:
         turns = zip_longest(*(builder.build(stage) for builder in self._builders))
         return [case for turn in turns for case in turn if case]
@@ -163,6 +167,7 @@ class _Timed:
     def __init__(self, search: Search, deadline: float | None) -> None:
         self._rounds, self._deadline = search.rounds(), deadline
         self.rules, self.note, self.closing_lines = search.rules, search.note, search.closing_lines
+        self.unverified_parts = search.unverified_parts
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         yield next(self._rounds)
