@@ -36,18 +36,19 @@ def _refusal(case):
 @kernel(
     precisions=("fp32", "fp16_fp32", "bf16"),
     query_lens=1,
-    vary={"splits": (1, 4), "zeroed": (True, False)},  # as for ONNX Runtime's `Attention`
+    vary={"splits": (1, 4)},
+    finite_padding=True,  # it loads whole blocks of pages
     refuses=_refusal,
     devices="cpu",
     contiguous=True,
     differentiable=False,
     compiles=True,  # for each shape
 )
-def attention(q, k, v, block_table, kv_lens, scale, softcap=None, splits=1, zeroed=True):
+def attention(q, k, v, block_table, kv_lens, scale, softcap=None, splits=1):
     whole = _PAGES_A_BLOCK * splits  # it asks that of the table's width
     table = torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % whole))
     options = {"k_splits": splits, "pages_per_compute_block": _PAGES_A_BLOCK, "attn_logits_soft_cap": softcap}
-    pools = (pool.permute(2, 0, 1, 3) for pool in (k, v.nan_to_num(0, 0, 0) if zeroed else v))
+    pools = (pool.permute(2, 0, 1, 3) for pool in (k, v))
     arrays = (jax.dlpack.from_dlpack(x.contiguous()) for x in (q[:, 0] * scale, *pools, table, kv_lens))
     found = paged_attention(*arrays, interpret=True, **options).block_until_ready()
     return torch.from_dlpack(found)[:, None]

@@ -3,15 +3,6 @@
 from fmha_harness import XFail, rule, sequence_groups
 
 
-@rule(kernels="*onnxruntime_attention.py:*")
-def onnxruntime_reads_unused_slots(case, kernel):
-    """Attention multiplies V beyond `nonpad_kv_seqlen` by a weight of 0, so NaN there spreads."""
-    unused = case.cache_slack != 0 or len({group.keys for group in sequence_groups(case)}) > 1
-    if unused and ("zeroed", "False") in (case.vary or ()) and kernel.version("onnxruntime") >= (1, 32):
-        return XFail("NaN in unused slots of the cache spoils the output (seen in 1.32.0)", match="is nan")
-    return None
-
-
 def _is_tiled(case, group):
     """ggml's path for prompts, as built for SSE, whose vectors hold 4 floats."""
     is_bf16 = case.precision == "bf16" and ("widened", "True") not in (case.vary or ())
@@ -60,15 +51,6 @@ def vllm_shifts_alibi_against_sinks(case, kernel):
     if (case.alibi or case.alibi_non_causal) and case.sinks and several and kernel.version("vllm") >= (0, 35):
         reason = "with ALiBi, a sink's weight depends on the row's place in its chunk (seen in 0.35.0)"
         return XFail(reason, strict=False)  # with few queries and gentle slopes, it is within bf16's rounding
-    return None
-
-
-@rule(kernels="*pallas_paged.py:*")
-def pallas_reads_unused_slots(case):
-    """It loads whole blocks of pages, and multiplies V beyond a sequence's length by a weight of 0."""
-    if ("zeroed", "False") in (case.vary or ()):
-        reason = "NaN in unused slots of the cache spoils the output (seen in 0.10.2)"
-        return XFail(reason, match="is nan", strict=False)  # a sequence may end with a block
     return None
 
 

@@ -25,6 +25,7 @@ from fmha_harness.oracle.memory import (
     same_bits,
     scattered_strides,
 )
+from fmha_harness.oracle.padding import padding_bits
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.quantize import scale_block
 
@@ -39,6 +40,7 @@ class Call:
         self._is_strided = inputs.probe.memory == "strided"
         self._guarded: dict[str, Guarded] = {}
         self._signed = ["k", "v"]
+        self._padding = padding_bits(problem, batches)
         self.capacity = max(keys for _, keys in self.lengths)
         self.give_rows("q", [batch.fed[0] for batch in batches])
         self._cache = self._give_keys()
@@ -99,15 +101,16 @@ class Call:
                 old, fed = batch.group.keys - batch.group.queries, batch.fed[which]
                 exact = batch.turned(self.problem, *batch.fed[:2])[1] if name == "k" else fed
                 before.append(fed.clone())
-                bits(before[-1])[:, :, old:] = -1
+                bits(before[-1])[:, :, old:] = self._padding[name]
                 after.append(torch.cat([fed[:, :, :old], exact[:, :, old:].to(fed.dtype)], 2))
                 size = exact.float().abs().nan_to_num()
                 error = 2 * format.roundoff * size + 2.0**-22 * size.amax(-1, keepdim=True) + 2 * format.tiny
                 slack.append(torch.full_like(size, 2.0**-126) if exact is fed else error)
                 slack[-1][:, :, :old] = 0
-            self._guarded[name].fill(stored(before, self._cache))
+            self._guarded[name].fill(stored(before, self._cache, elsewhere=self._padding[name]))
             self._guarded[name].expect_writes(
-                stored(after, self._cache), stored(slack, self._cache, elsewhere=0)
+                stored(after, self._cache, elsewhere=self._padding[name]),
+                stored(slack, self._cache, elsewhere=0),
             )
 
     def place(self, name: str, values: Tensor) -> Guarded:
@@ -174,12 +177,13 @@ class Call:
         cache = next(filter(None, (feature.cache(self) for feature in self.problem.features)), None)
         for name, which in (("k", 1), ("v", 2)):
             tensors = [batch.fed[which] for batch in self.batches]
-            values = stored(tensors, cache) if cache else pack(tensors, self.problem.layout)
-            guarded = (
-                self._allocate_pool(name, values, cache)
-                if cache
-                else self._allocate(name, values.shape, values.dtype)
-            )
+            if cache:
+                values = stored(tensors, cache, elsewhere=self._padding[name])
+                guarded = self._allocate_pool(name, values, cache)
+                guarded.pad_with(self._padding[name])
+            else:
+                values = pack(tensors, self.problem.layout)
+                guarded = self._allocate(name, values.shape, values.dtype)
             guarded.fill(values)
             self.arguments[name] = guarded.view
         for name, layout, side in (

@@ -43,8 +43,8 @@ def padded(tensors: Sequence[Tensor], padding: float, last: int = 0) -> Tensor:
     return whole
 
 
-def stored(tensors: Sequence[Tensor], cache: Cache, *, elsewhere: int = -1) -> Tensor:
-    """Keys or values in their slots. The other slots get these bits, which by default are poison."""
+def stored(tensors: Sequence[Tensor], cache: Cache, *, elsewhere: int) -> Tensor:
+    """Keys or values in their slots. The other slots get these bits."""
     tokens = bits(pack(tensors, "thd"))
     pool: Tensor = tokens.new_full((cache.pages * cache.size, *tokens.shape[1:]), elsewhere)
     pool[cache.slots.to(pool.device)] = tokens

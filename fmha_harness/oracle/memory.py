@@ -14,6 +14,8 @@ from fmha_harness.oracle.finding import Fault
 
 POISON = 0xFF
 """In every byte, this is NaN in each floating-point format and -1 in each integer one."""
+POISON_BITS = -1
+"""An element that is all poison, as `bits` shows it."""
 FAR = 1 << 31
 """The offset, in elements, that a 32-bit index can't reach."""
 _ALIGNMENT = 256
@@ -84,6 +86,7 @@ class Guarded:
         self.view = self._buffer.view(dtype).as_strided(whole, tuple(strides), band // dtype.itemsize)
         self._live = bits(self.view)[skipped:]
         self._values: Tensor | None = None
+        self._padding = POISON_BITS
         self._written: tuple[Tensor, Tensor] | None = None
         # The gigabytes between far slices are left alone, so on a CPU they take no memory.
         sparse = extent > FAR and extent > 4 * math.prod(shape)
@@ -103,7 +106,16 @@ class Guarded:
         return other
 
     def poison(self) -> None:
-        self._live.fill_(-1)
+        self._live.fill_(POISON_BITS)
+        if self._padding != POISON_BITS and self._skipped:
+            bits(self.view)[0].fill_(POISON_BITS)
+
+    def pad_with(self, padding: int) -> None:
+        """The bits in a cache's unused slots. Page 0 has them even where it is skipped, since a kernel may
+        load it in place of a page past its table."""
+        self._padding = padding
+        if padding != POISON_BITS and self._skipped:
+            bits(self.view)[0].fill_(padding)
 
     def fill(self, values: Tensor) -> None:
         self._values = bits(values.to(self._buffer.device))
@@ -137,7 +149,7 @@ class Guarded:
             around[corner] = values
             return around
 
-        rest = torch.full_like(self._live, -1) if self.view.is_floating_point() else self._values
+        rest = torch.full_like(self._live, other._padding) if self.view.is_floating_point() else self._values
         self.fill(embedded(other._values, rest.clone()))
         if other._written:
             values, slack = other._written
@@ -173,7 +185,7 @@ class Guarded:
 
 
 def _negated(values: Tensor) -> Tensor:
-    return values.where(values == -1, values ^ torch.iinfo(values.dtype).min)
+    return values.where(values == POISON_BITS, values ^ torch.iinfo(values.dtype).min)
 
 
 def _round_up(size: int) -> int:

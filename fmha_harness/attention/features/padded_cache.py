@@ -7,11 +7,13 @@ from fmha_harness.attention.feature import Feature
 from fmha_harness.attention.parts import (
     Field,
     Fields,
+    Keyword,
     Parameter,
     Setting,
     each,
     first_reason,
     size_of,
+    true_or_false,
 )
 from fmha_harness.attention.precision.recipes import PER_TENSOR
 from fmha_harness.attention.spelling import (
@@ -56,6 +58,15 @@ class PaddedCache(Feature):
             "`block_table`, `k` and `v` are padded, "
             "and slots past a length must not matter",
             spellings=("cache_seqlens", "seq_lens", "context_lens", "seqused_k"),
+        ),
+    )
+    keywords = (
+        Keyword(
+            "finite_padding",
+            False,
+            "Unused slots of a paged or padded cache hold huge finite values in place of NaN. "
+            "Kernels that load whole tiles need this. Any weight on such a slot still fails",
+            true_or_false,
         ),
     )
     sizes = (size_of("cache_slack", least=0),)
