@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from fmha_harness.api.verdict import CheckResult, judge
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
-from fmha_harness.kernels.saved import save_function
+from fmha_harness.kernels.saved import SavedFunctions
 from fmha_harness.project import current_root, lacks_usual_rules
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
@@ -79,11 +80,15 @@ def check_kernel(
     if test := RunningTest.current:
         root = root or test.runner.settings.root
         options.setdefault("dry_run", test.runner.settings.dry_run)
-    name = save_function(function) if callable(function) else os.fspath(function)
-    check = _Check(
-        name, {**options, "tier": tier}, Path(root or current_root()).absolute(), Progress(verbose)
-    )
-    return check.run()
+    with closing(SavedFunctions()) as saved:
+        name = saved.save(function) if callable(function) else os.fspath(function)
+        root = Path(root or current_root()).absolute()
+        check = _Check(name, {**options, "tier": tier}, root, Progress(verbose))
+        try:
+            return check.run()
+        finally:
+            if check.failures:
+                saved.keep(name)
 
 
 class _Check:
@@ -101,7 +106,7 @@ class _Check:
             )
         self._progress = progress
         self._started = time.monotonic()
-        self._failures: list[Result] = []
+        self.failures: list[Result] = []
         self._shown = 0
         self._may_shrink = self._options.shrink
         self._smallest: Result | None = None
@@ -155,7 +160,7 @@ class _Check:
         return ours
 
     def _stopped(self) -> bool:
-        return self._options.exitfirst and bool(self._failures)
+        return self._options.exitfirst and bool(self.failures)
 
     def _round(self, cases: list[FmhaArgs], search: Search, pool: Pool) -> None:
         self._progress.expect(len(cases))
@@ -178,11 +183,11 @@ class _Check:
         elif result.outcome is Outcome.DRY_RUN:
             self._progress.say(text.command_line(result.argv, self._settings.cwd))
         elif result.outcome.fails:
-            self._failures.append(result)
+            self.failures.append(result)
             if self._recorder.tally.hints[result.hint or ""] < 2:  # the closing lines count the others
                 self._show(result)
         if not self._settings.dry_run:
-            self._progress.advance(len(self._failures))
+            self._progress.advance(len(self.failures))
 
     def _show(self, failure: Result) -> None:
         self._shown += 1
@@ -228,4 +233,4 @@ class _Check:
         )
         self._progress.say("\n".join([*lines, verdict]))
         counts = Counter({outcome.value: count for outcome, count in tally.outcomes.items()})
-        return CheckResult(ok, counts, self._failures, smallest, verdict, self._progress.transcript())
+        return CheckResult(ok, counts, self.failures, smallest, verdict, self._progress.transcript())

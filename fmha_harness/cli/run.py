@@ -17,11 +17,10 @@ from fmha_harness.kernels.case_flags import case_flags
 from fmha_harness.kernels.dialect_file import find_dialect
 from fmha_harness.kernels.envelope import sealed
 from fmha_harness.kernels.names import absolute
-from fmha_harness.kernels.protocol import Answer, Reply, Unusable
+from fmha_harness.kernels.protocol import ORACLE_FAULTS, Answer, Reply, Unusable
 from fmha_harness.kernels.resolve import is_for_oracle, require_isolable
 from fmha_harness.kernels.worker.loader import load_traced
 from fmha_harness.project import current_root
-from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
 _ID = re.compile(r"\w+-sq?\d+-")
@@ -94,7 +93,7 @@ def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
             print(text.rstrip(), file=stream, flush=True)
     if answer.borrowed and args.isolate and not args.reply:
         print(f"warning: it calls torch's own attention, {answer.borrowed}", file=sys.stderr)
-    if answer.reading.outcome is Outcome.MISMATCH:
+    if answer.reading.outcome in ORACLE_FAULTS:
         from fmha_harness.kernels.worker.explain import explain
 
         found = explain(subject, flags)

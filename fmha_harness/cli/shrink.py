@@ -100,7 +100,7 @@ def execute(args: argparse.Namespace) -> int:
         run = read_run(_report_path(args.source))
         tell(run.notices)
         reported, case = origin.choose_failure(run, args.case)
-        if reported.outcome is Outcome.SANITIZER and not args.wrap:
+        if reported.outcome is Outcome.SANITIZER and not (reported.fault or args.wrap):
             raise HarnessError("a wrapper found this failure; name it again with --wrap")
         name, base = (
             (args.kernel, here) if args.kernel else origin.trusted_kernel(reported, case, [here, root])

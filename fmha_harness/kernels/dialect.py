@@ -27,6 +27,12 @@ class Reading:
     hint: str | None = None
     torch_attention: str | None = None
     """The attention operator of torch's that the kernel called, unless it is an adapter for that."""
+    fault: str | None = None
+    """The oracle's kind of fault."""
+    probe: str | None = None
+    """The probe that showed it."""
+    intermittent: bool = False
+    """Whether the same launch has also passed, and no earlier calls make it fail reliably."""
     after: list[str] = field(default_factory=list)
     """The earlier cases without which this failure does not happen, each as its flags."""
     resumable: bool = True

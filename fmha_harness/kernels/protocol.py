@@ -10,6 +10,9 @@ from fmha_harness.kernels.dialect import Reading
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
 
+ORACLE_FAULTS = (Outcome.MISMATCH, Outcome.SANITIZER)
+"""The outcomes of a call that returned, and in which the oracle found a fault."""
+
 
 class Request(Struct, frozen=True):
     number: int
@@ -54,7 +57,8 @@ class Answer(Struct, frozen=True, tag=True):
     @property
     def outcome(self) -> Outcome | None:
         """Set where there was no result to judge."""
-        return None if self.reading.outcome in (Outcome.PASSED, Outcome.MISMATCH) else self.reading.outcome
+        judged = (Outcome.PASSED, *ORACLE_FAULTS)
+        return None if self.reading.outcome in judged else self.reading.outcome
 
 
 class Refusal(Struct, frozen=True, tag=True):

@@ -3,10 +3,11 @@
 import hashlib
 import inspect
 import keyword
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,39 @@ getattr(_function, "__dict__", {{}}).update(_attributes)
 '''
 
 
-def save_function(function: Callable[..., Any]) -> str:
-    """Returns `FOLDER/MODULE_saved.py:FUNCTION`, with the function's own names, for rules to match.
+class SavedFunctions:
+    """Temporary copies of functions. Only one that a failure's reproducer names outlives `close`."""
 
-    The files are temporary, but outlive this process, since the reproducers name them.
-    """
-    name = _identifier(getattr(function, "__name__", ""), "attention")
-    module = _identifier(str(getattr(function, "__module__", "")).rpartition(".")[2], "kernel")
-    pickled = _pickled(function, name)
-    loader = _LOADER.format(path=[str(Path(entry).absolute()) for entry in sys.path], name=name).encode()
-    file = _folder() / hashlib.sha256(pickled + loader).hexdigest()[:12] / f"{module}_saved.py"
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.with_suffix(".pickle").write_bytes(pickled)
-        file.write_bytes(loader)
-    return f"{file}:{name}"
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._unneeded: dict[str, Path] = {}
+
+    def save(self, function: Callable[..., Any]) -> str:
+        """Returns `FOLDER/MODULE_saved.py:FUNCTION`, with the function's own names, for rules to match."""
+        name = _identifier(getattr(function, "__name__", ""), "attention")
+        module = _identifier(str(getattr(function, "__module__", "")).rpartition(".")[2], "kernel")
+        pickled = _pickled(function, name)
+        loader = _LOADER.format(path=[str(Path(entry).absolute()) for entry in sys.path], name=name).encode()
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="fmha-harness-"))
+        file = self._folder / hashlib.sha256(pickled + loader).hexdigest()[:12] / f"{module}_saved.py"
+        if not file.exists():
+            self._unneeded[f"{file}:{name}"] = file.parent
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.with_suffix(".pickle").write_bytes(pickled)
+            file.write_bytes(loader)
+        return f"{file}:{name}"
+
+    def keep(self, kernel: str) -> None:
+        """Takes the name of any kernel that has failed."""
+        self._unneeded.pop(kernel, None)
+
+    def close(self) -> None:
+        while self._unneeded:
+            shutil.rmtree(self._unneeded.popitem()[1], ignore_errors=True)
+        if self._folder:
+            with suppress(OSError):  # it holds a copy that is kept
+                self._folder.rmdir()
+                self._folder = None
 
 
 def _pickled(function: Callable[..., Any], name: str) -> bytes:
@@ -72,8 +91,3 @@ def _can_be_imported(module: str) -> bool:
 def _identifier(name: str, otherwise: str) -> str:
     usable = name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
     return name if usable else otherwise
-
-
-@cache
-def _folder() -> Path:
-    return Path(tempfile.mkdtemp(prefix="fmha-harness-"))

@@ -80,6 +80,9 @@ class Execution:
             item.session.shouldstop = "the kernel can't be launched"
         elif results:
             self._reconcile(report, results, item, raised=call.excinfo is not None)
+            for result in results:
+                if result.outcome.fails:
+                    self._runner.saved.keep(result.kernel)
             report.fmha_results = [result.to_json() | {"test": item.nodeid} for result in results]
             if item.config.getoption("xmlpath", None):
                 item.user_properties += [pair for result in results for pair in self._properties(result)]

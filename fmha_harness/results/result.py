@@ -50,6 +50,12 @@ class Result:
     """Those without which it would have failed."""
     hint: str | None = None
     """A declaration or a convention under which this failure would pass. Failures with one cause share it."""
+    fault: str | None = None
+    """The oracle's kind of fault, such as `nan` or `guard`."""
+    probe: str | None = None
+    """The probe that showed it."""
+    intermittent: bool = False
+    """Whether the same launch has also passed, and no earlier calls make it fail reliably."""
     torch_attention: str | None = None
     """The attention operator of torch's that the kernel called, unless it is an adapter for that."""
     build: str | None = None

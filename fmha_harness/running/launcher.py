@@ -56,6 +56,14 @@ class Launcher:
         finally:
             self._broker.send(("settle", (key, record)))
 
+    @contextmanager
+    def without_reuse(self) -> Iterator[None]:
+        before, self._reuse = self._reuse, False
+        try:
+            yield
+        finally:
+            self._reuse = before
+
     def build(self, kernel: Kernel) -> str | None:
         """Of a kernel that has been launched."""
         return self._fingerprints[kernel].build

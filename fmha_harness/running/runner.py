@@ -6,7 +6,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from fmha_harness.kernels.dialect import Reading
 from fmha_harness.kernels.kernel import Host, Kernel, open_gates
 from fmha_harness.kernels.reaper import Reaper
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
-from fmha_harness.kernels.saved import save_function
+from fmha_harness.kernels.saved import SavedFunctions
 from fmha_harness.kernels.stock.table import read_table
 from fmha_harness.kernels.warm import WarmKernel
 from fmha_harness.kernels.wrapper import Wrapper
@@ -69,6 +69,7 @@ class Runner:
         self._launcher = Launcher(line or LocalConnection(self.broker), self.wrapper, reuse=settings.reuse)
         self._kernels: dict[tuple[str, Path, bool, Device], Kernel] = {}
         self._automatic: dict[Kernel, list[Rule]] = {}
+        self.saved = SavedFunctions()
         self._functions: list[Kernel] = []
         """The kernels that were given as functions and may be warm, the most recent last."""
 
@@ -82,6 +83,7 @@ class Runner:
         for kernel in self._kernels.values():
             kernel.close()
         self.host.reaper.close()
+        self.saved.close()
 
     def for_model(self, gpu: Device) -> Runner:
         """A view of this runner that decides for one of the machine's GPU models, and launches there."""
@@ -106,7 +108,7 @@ class Runner:
         other._launcher = Launcher(
             LocalConnection(self.broker), self.wrapper, reuse=self.settings.reuse, placed=True
         )
-        other._kernels, other._functions = {}, []
+        other._kernels, other._functions, other.saved = {}, [], SavedFunctions()
         return other
 
     def describe_device(self) -> str:
@@ -123,7 +125,7 @@ class Runner:
             return self._resolve(self.settings.kernel, self.settings.cwd, dry_run)
         if not callable(exe_path):
             return self._resolve(os.fspath(exe_path), self.settings.root, dry_run)
-        kernel = self._resolve(save_function(exe_path), self.settings.root, dry_run)
+        kernel = self._resolve(self.saved.save(exe_path), self.settings.root, dry_run)
         self._functions[:] = [*(other for other in self._functions if other is not kernel), kernel]
         if len(self._functions) > _WARM_FUNCTIONS:
             self._functions.pop(0).close()  # it starts again if it is asked for
@@ -187,6 +189,10 @@ class Runner:
             listener(question, decision)
         return self.carry_out(decision, kernel, alone=alone)
 
+    def without_reuse(self) -> AbstractContextManager[None]:
+        """Within it, a command is launched even if an identical one has been."""
+        return self._launcher.without_reuse()
+
     def carry_out(self, decision: Decision, kernel: Kernel, *, alone: bool = False) -> Result:
         """`alone` gives the launch a GPU to itself, as timing needs."""
         case, mock, stop = decision.case, decision.stand_in, decision.stop
@@ -246,6 +252,9 @@ class Runner:
             allows=launch.reading.allows,
             needed=launch.reading.needed,
             hint=launch.reading.hint,
+            fault=launch.reading.fault,
+            probe=launch.reading.probe,
+            intermittent=launch.reading.intermittent,
             torch_attention=launch.reading.torch_attention,
             warnings=[*result.warnings, *map(printable, kernel.warnings())],
         )

@@ -83,4 +83,8 @@ def _run(subject: Subject, case: FmhaArgs, witness: Witness, *, verbose: bool, h
     asked = case.skip_checks or case.runs or case.warm_up_runs is not None or not verbose
     is_telling = not (result and result.fault) and not getattr(subject, "is_isolated", False)
     times = time_runs(subject, problem) if asked and is_telling else []
-    return verdict(problem, result, times, verbose=verbose)
+    answer = verdict(problem, result, times, verbose=verbose)
+    if result and result.fault:
+        reading = replace(answer.reading, fault=result.fault.kind, probe=result.evidence.probes[-1])
+        return structs.replace(answer, reading=reading)
+    return answer
