@@ -16,8 +16,12 @@ SPLITS = {"num_splits": (0, 1, 2, 7)}
 
 
 def options(scale: float, softcap: float | None, causal: bool, window: Window | None) -> dict[str, Any]:
-    sides = tuple(-1 if side is None else side for side in band(causal, window))
-    return {"softmax_scale": scale, "softcap": softcap or 0.0, "causal": causal, "window_size": sides}
+    """`causal` leaves the window as it is, as users do: a right side of 0 turns off a path for decoding."""
+    return {"softmax_scale": scale, "softcap": softcap or 0.0, "causal": causal, "window_size": sides(window)}
+
+
+def sides(window: Window | None) -> tuple[int, ...]:
+    return tuple(-1 if side is None else side for side in window or (None, None))
 
 
 def rotation(q: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """FlashAttention-2, the package flash-attn: dense, packed, and with a paged or a padded cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flash_attn
@@ -9,6 +10,11 @@ from torch import Tensor
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
 from fmha_harness.adapters._flash import ALLOWS, SPLITS, answer, longest, options, rotary_refusal, rotation
+from fmha_harness.adapters._flash2 import folds_an_empty_sequence, folds_heads
+from fmha_harness.attention.features.padded_cache import padded_capacity
+from fmha_harness.cases.geometry import sequence_groups
+
+_PAGE_SIZES = (256, 512)
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -19,11 +25,45 @@ def _refusal(case: FmhaArgs) -> str | None:
     return rotary_refusal(case)
 
 
-def _mask(causal: bool, window: Window | None, longest_keys: int) -> tuple[bool, Window]:
+def _packed_refusal(case: FmhaArgs) -> str | None:
+    if folds_an_empty_sequence(case):
+        return "flash-attn 2 can't decode grouped heads beside a sequence with no query"
+    return _refusal(case)
+
+
+def _padded_refusal(case: FmhaArgs) -> str | None:
+    return _append_refusal(case, lambda keys: padded_capacity(case, keys)) or _refusal(case)
+
+
+def _paged_refusal(case: FmhaArgs) -> str | None:
+    size = case.tokens_per_block or _PAGE_SIZES[0]
+    return _append_refusal(case, lambda keys: -(-keys // size) * size) or _refusal(case)
+
+
+def _append_refusal(case: FmhaArgs, capacity: Callable[[int], int]) -> str | None:
+    """It checks that the queries fit the cache after it has folded the heads into them."""
+    if not case.append or case.head_dim % 8:
+        return None
+    calls = [(queries, keys) for _, queries, keys in sequence_groups(case)]
+    if len({queries for queries, _ in calls}) == 1:
+        calls = [max(calls)]
+    group = case.num_head // (case.num_kv_heads or case.num_head)
+    if any(folds_heads(case, queries, keys) and group > capacity(keys) for queries, keys in calls):
+        return "flash-attn 2 can't append to a cache with fewer slots than a KV head has query heads"
+    return None
+
+
+def _mask(causal: bool, window: Window | None, longest_keys: int) -> tuple[bool, Window | None]:
     """Causal just where flash-attn runs its causal kernel: the band ends at the query, and hides no more."""
     left, right = band(causal, window)
     left = None if left is None or left >= longest_keys else left
-    return (left, right) == (None, 0), (left, right)
+    return (True, None) if (left, right) == (None, 0) else (False, (left, right))
+
+
+def _without_queries(q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+    """It would launch an empty grid, which CUDA rejects. The empty sums give K and V gradients of 0."""
+    out = q + k[..., :0].sum() + v[..., :0].sum()
+    return (out, q.detach().float().sum(-1).mT) if return_lse else out
 
 
 def _unshifted(result: Any, slopes: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,6 +85,8 @@ def attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    if not q.numel():
+        return _without_queries(q, k, v, return_lse)
     causal, window = _mask(causal, window, k.shape[1])
     result = flash_attn.flash_attn_func(
         *(q, k, v, dropout_p),
@@ -59,7 +101,7 @@ def attention(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", allows=ALLOWS, refuses=_refusal)
+@kernel(devices="cuda", allows=ALLOWS, refuses=_packed_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -90,7 +132,12 @@ def varlen(
 
 
 @kernel(
-    devices="cuda", page_sizes=(256, 512), differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal
+    devices="cuda",
+    page_sizes=_PAGE_SIZES,
+    differentiable=False,
+    allows=ALLOWS,
+    vary=SPLITS,
+    refuses=_paged_refusal,
 )
 def paged(
     q: Tensor,
@@ -119,7 +166,9 @@ def paged(
     )
 
 
-@kernel(layout="bshd", devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal)
+@kernel(
+    layout="bshd", devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_padded_refusal
+)
 def kvcache(
     q: Tensor,
     k: Tensor,
@@ -160,6 +209,8 @@ def _with_cache(
     return_lse: bool,
     **others: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    if not q.numel():
+        return _without_queries(q, k, v, return_lse)
     keys = kv_lens if k_new is None else kv_lens + q.shape[1]
     causal, window = _mask(causal, window, int(keys.max()))
     result = flash_attn.flash_attn_with_kvcache(

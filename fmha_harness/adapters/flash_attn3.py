@@ -3,6 +3,7 @@
 import inspect
 
 import flash_attn_interface
+import torch
 from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
@@ -11,6 +12,14 @@ from fmha_harness.adapters._flash import ALLOWS, SPLITS, answer, longest, option
 
 _HAS_LSE = "return_attn_probs" in inspect.signature(flash_attn_interface.flash_attn_func).parameters
 """Up to v2.8.3, only the function for a KV cache returns it."""
+_WITH_CACHE = {
+    "devices": "cuda",
+    "differentiable": False,
+    "allows": ALLOWS,
+    "vary": SPLITS,
+    "finite_padding": True,
+}
+"""It loads whole tiles of V, and does not clear the slots past a length."""
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -18,11 +27,17 @@ def _refusal(case: FmhaArgs) -> str | None:
         return "flash-attn 3 needs a d that is a multiple of 8, up to 256"
     if case.head_dim_v not in (None, case.head_dim) and (case.head_dim, case.head_dim_v) != (192, 128):
         return "this adapter takes dv = d, or 192 and 128"
+    if case.head_dim_v not in (None, case.head_dim) and not _may_be_hopper():
+        return "flash-attn 3 needs dv = d, except on sm90"
     if case.backward and (case.chunk_size or case.chunked_attention_size):
         return "flash-attn 3 has no backward pass for chunks"
     if case.backward and case.head_dim > 192:
         return "flash-attn 3 has no deterministic backward pass above d = 192"
     return rotary_refusal(case)
+
+
+def _may_be_hopper() -> bool:
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
 
 
 def _unpaged_refusal(case: FmhaArgs) -> str | None:
@@ -77,7 +92,7 @@ def varlen(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal)
+@kernel(refuses=_refusal, **_WITH_CACHE)
 def paged(
     q: Tensor,
     k: Tensor,
@@ -114,7 +129,7 @@ def paged(
     return answer(result, return_lse)
 
 
-@kernel(layout="bshd", devices="cuda", differentiable=False, allows=ALLOWS, vary=SPLITS, refuses=_refusal)
+@kernel(layout="bshd", refuses=_refusal, **_WITH_CACHE)
 def kvcache(
     q: Tensor,
     k: Tensor,

@@ -45,8 +45,6 @@ def _refusal(case: FmhaArgs) -> str | None:
 def _paged_refusal(case: FmhaArgs) -> str | None:
     if case.head_dim % 16 or (case.head_dim_v or 0) % 16:
         return "flash-attn 4 needs multiples of 16 for d and dv, unless a page is as long as its tile"
-    if case.probe == "far":
-        return "this adapter copies V, which would bring its far pages near"
     return _refusal(case)
 
 
@@ -98,6 +96,7 @@ def varlen(
     compiles=True,
     allows=_ALLOWS,
     differentiable=False,
+    finite_padding=True,  # it loads whole tiles of V
     vary={"num_splits": (1, 0, 2, 7)},
     refuses=_paged_refusal,
 )
@@ -119,7 +118,7 @@ def paged(
     num_splits: int = 1,
 ) -> Tensor | tuple[Tensor, Tensor]:
     out, lse = flash_attn_varlen_func(
-        *(q, k, _with_finite_tails(v, block_table, kv_lens)),
+        *(q, k, v),
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_kv,
@@ -129,15 +128,6 @@ def paged(
         **_options(scale, softcap, causal, window, sinks, return_lse),
     )
     return (out, lse) if return_lse else out
-
-
-def _with_finite_tails(v: Tensor, block_table: Tensor, kv_lens: Tensor) -> Tensor:
-    """It documents that the rest of a last page must be finite in V. All other poison stays."""
-    size, v = v.shape[1], v.clone()
-    for pages, length in zip(block_table.tolist(), kv_lens.tolist(), strict=True):
-        if length % size:
-            v[pages[length // size], length % size :] = torch.finfo(v.dtype).max
-    return v
 
 
 def _options(

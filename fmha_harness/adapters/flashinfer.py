@@ -79,7 +79,7 @@ def paged(
         custom_mask=_custom_mask(tree_mask, cu_seqlens_q.diff(), kv_lens, causal, window),
         **_options(q, v, scale, softcap, causal, window),
     )
-    return _answer(wrapper.run(q, (k, v), return_lse=return_lse), return_lse)
+    return _answer(wrapper.run(q, _with_equal_strides(k, v, block_table), return_lse=return_lse), return_lse)
 
 
 def _decode_refusal(case: FmhaArgs) -> str | None:
@@ -129,9 +129,19 @@ def decode(
         q_data_type=q.dtype,
         kv_data_type=k.dtype,
     )
-    result = wrapper.run(q[:, 0], (k, v), return_lse=return_lse)
+    result = wrapper.run(q[:, 0], _with_equal_strides(k, v, block_table), return_lse=return_lse)
     out, lse = result if return_lse else (result, None)
     return out[:, None] if lse is None else (out[:, None], lse[..., None] * math.log(2))
+
+
+def _with_equal_strides(k: Tensor, v: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor]:
+    """Its decode kernel and its sm90 prefill find V by K's strides, so V's pages are copied to have them."""
+    if k.stride() == v.stride():
+        return k, v
+    pages = block_table.unique().long()
+    moved = v.new_empty_strided(v.shape, k.stride())
+    moved[pages] = v[pages]
+    return k, moved
 
 
 def _page_list(block_table: Tensor, kv_lens: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -50,6 +50,15 @@ CASES = {
         "save_softmax": True,
         "num_kv_heads": 2,
     },
+    "decode beside no query": {"q_lens": (1, 0), "kv_lens": (9, 5), "num_kv_heads": 2},
+    "strided": {
+        "probe": "strided",
+        "seq_len": 140,
+        "q_lens": (130, 3),
+        "kv_lens": (140, 9),
+        "save_softmax": True,
+    },
+    "long dv": {"head_dim": 192, "head_dim_v": 128, "seq_len": 70, "q_lens": (70, 3), "kv_lens": (70, 9)},
     "capped decode": {"q_lens": (1, 1), "causal": True, "scale_bmm1": 0.3, "softcap": 2.0},
 }
 ALIBI = {"alibi", "causal alibi", "local alibi", "wide alibi"}
@@ -57,22 +66,25 @@ APPEND = {"append", "rotary", "rotary decode"}
 SOFTCAP = {"scale", "capped decode"}
 WITHOUT_LSE = {"plain", "pages", "grouped"}
 BANDS = WITHOUT_LSE | {"causal", "empty", "left", "local", "causal window", "right", "decode"}
-FLASH2, FLASH3 = BANDS | SOFTCAP | ALIBI, BANDS | SOFTCAP | {"chunk", "dv"}
+BANDS |= {"decode beside no query", "strided"}
+DV = {"dv", "long dv"}
+FLASH2, FLASH3 = BANDS | SOFTCAP | ALIBI, BANDS | SOFTCAP | DV | {"chunk"}
 TAKES = {
-    **dict.fromkeys(["flash-attn2", "flash-attn2-varlen"], FLASH2),
+    "flash-attn2": FLASH2,
+    "flash-attn2-varlen": FLASH2 - {"decode beside no query"},
     **dict.fromkeys(["flash-attn2-paged", "flash-attn2-kvcache"], FLASH2 | APPEND | {"append alibi"}),
     **dict.fromkeys(["flash-attn3", "flash-attn3-varlen"], FLASH3),
     **dict.fromkeys(["flash-attn3-paged", "flash-attn3-kvcache"], FLASH3 | APPEND),
     **dict.fromkeys(
-        ["flash-attn4", "flash-attn4-varlen", "flash-attn4-paged"], BANDS | SOFTCAP | {"dv", "sinks"}
+        ["flash-attn4", "flash-attn4-varlen", "flash-attn4-paged"], BANDS | SOFTCAP | DV | {"sinks"}
     ),
     **dict.fromkeys(
-        ["flashinfer", "flashinfer-paged"], BANDS - {"right", "decode"} | SOFTCAP | {"dv", "tree"}
+        ["flashinfer", "flashinfer-paged"], BANDS - {"right", "decode"} | SOFTCAP | DV | {"tree"}
     ),
     "flashinfer-decode": {"decode", "capped decode"},
-    **dict.fromkeys(["torch-varlen", "torch-varlen-paged"], BANDS),
-    "xformers": WITHOUT_LSE | {"left", "local", "causal window", "right", "dv", "bias"},
-    "xformers-varlen": WITHOUT_LSE | {"local", "causal window", "dv"},
+    **dict.fromkeys(["torch-varlen", "torch-varlen-paged"], BANDS - {"decode beside no query"}),
+    "xformers": WITHOUT_LSE | DV | {"left", "local", "causal window", "right", "bias"},
+    "xformers-varlen": WITHOUT_LSE | DV | {"local", "causal window"},
     "xformers-paged": WITHOUT_LSE,
 }
 
@@ -160,6 +172,87 @@ def test_flash_attn4_has_the_limits_of_its_gpu(on_standin, monkeypatch, fields, 
         assert bool(subject.refusal(case("plain", **fields))) == (major in refusing)
 
 
+def test_flash_attn3_has_a_dv_of_its_own_only_on_sm90(on_standin, monkeypatch):
+    subject = on_standin("flash-attn3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    assert "except on sm90" in subject.refusal(case("dv"))
+
+
+@pytest.mark.parametrize("form", ["", "-varlen", "-paged", "-kvcache"])
+def test_causal_decode_of_grouped_heads_takes_flash_attn2s_own_path(on_standin, form):
+    folds = importlib.import_module("flash2_operator").FOLDS
+    folds.clear()
+    decode = case("capped decode", num_kv_heads=2)
+    assert execute(on_standin(f"flash-attn2{form}"), decode.to_flags()).code == 0
+    assert set(folds) == {True}
+
+
+@pytest.mark.parametrize(("slack", "fits"), [(0, False), (1, True), (None, True)])
+def test_flash_attn2_is_refused_only_the_appends_that_it_rejects(on_standin, slack, fits):
+    subject = on_standin("flash-attn2-kvcache")
+    small = case("capped decode", append=True, num_kv_heads=1, kv_lens=(3, 2), cache_slack=slack)
+    assert (subject.refusal(small) is None) == fits
+    subject.refusal = lambda case: None
+    assert (execute(subject, small.to_flags()).code == 0) == fits
+
+
+def test_a_call_without_queries_has_gradients(on_standin):
+    training = case("plain", q_lens=(2, 0), kv_lens=(5, 7), backward=True)
+    assert execute(on_standin("flash-attn2"), training.to_flags()).code == 0
+
+
+@pytest.mark.parametrize("use_tensor_cores", ["True", "False"])
+def test_flashinfer_decodes_from_views(on_standin, use_tensor_cores):
+    views = case("decode", probe="strided", vary=(("use_tensor_cores", use_tensor_cores),))
+    assert execute(on_standin("flashinfer-decode"), views.to_flags()).code == 0
+
+
+MORE_QUERIES = {"q_lens": (12, 12), "kv_lens": (4, 3), "seq_len_q": 12}
+LONG = {"seq_len": 400, "q_lens": (400, 3), "kv_lens": (400, 9), "tree_mask": "any"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("adapter", "sizes", "wrong", "right"),
+    [
+        ("flash-attn2", MORE_QUERIES, [(None, 4), (1, None), (1, 9)], [(None, 2), (None, 11), (4, None)]),
+        ("flash-attn2-kvcache", MORE_QUERIES | {"cache_slack": 2}, [(None, 6), (4, 6)], [(None, 5), (1, 6)]),
+        ("flashinfer", LONG, [(100, None)], [(100, 0), (400, None)]),
+    ],
+)
+def test_a_librarys_own_fault_is_expected_just_where_it_shows(
+    project, monkeypatch, adapter, sizes, wrong, right
+):
+    project.write(
+        "on_the_cpu.py",
+        """
+        import torch
+        import fmha_harness
+
+        declare = fmha_harness.kernel
+        fmha_harness.kernel = lambda **declared: declare(**declared | {"devices": "cpu"})
+        torch.cuda.get_device_capability = lambda *_: (9, 0)
+        """,
+    )
+    library = "flashinfer" if adapter == "flashinfer" else "flash_attn"
+    source = STANDINS / ("flashinfer.py" if adapter == "flashinfer" else "flash_attn/__init__.py")
+    project.write(f"first/{library}.py", f"import on_the_cpu\n{source.read_text()}")
+    monkeypatch.setenv("PYTHONPATH", f"{project.path / 'first'}:{project.path}:{STANDINS}")
+    fields = {"precision": "fp16_fp32", "seq_len": 12, "batch": 2, "num_head": 2, "probe": "quick"} | sizes
+    project.write(
+        "test_windows.py",
+        f"""
+        from fmha_harness import FmhaArgs, Sweep
+
+        test_all = Sweep([FmhaArgs(**{fields}, window=window) for window in {wrong + right}])
+        """,
+    )
+    project.pytest("test_windows.py", f"--fmha-kernel={adapter}")
+    found = [(case["outcome"], "xfail" in str(case["rules"])) for case in project.cases()]
+    assert found == [("xfailed", True)] * len(wrong) + [("passed", False)] * len(right)
+
+
 def test_a_library_with_another_convention_fails(on_standin, monkeypatch):
     subject = on_standin("flash-attn2")
     standin = importlib.import_module("flash_attn")
@@ -226,6 +319,14 @@ def test_without_a_gpu_the_error_says_so(project, monkeypatch):
     result = project.cli("check", "flash-attn4-paged")
     assert result.returncode == 2
     assert "the kernel needs cuda" in result.stderr
+
+
+def test_xformers_without_mslk_says_where_that_comes_from(project, monkeypatch):
+    project.write("xformers/ops/fmha/attn_bias.py", "from mslk.attention.fmha.attn_bias import *")
+    project.write("mslk.py", "raise ModuleNotFoundError(name='mslk')")
+    result = project.cli("check", "xformers")
+    assert result.returncode == 2
+    assert "install mslk from PyTorch's own index" in result.stderr
 
 
 @pytest.mark.parametrize(("adapter", "package"), [("flash-attn4", "flash-attn-4"), ("xformers", "xformers")])

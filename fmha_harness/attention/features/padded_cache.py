@@ -24,13 +24,15 @@ from fmha_harness.attention.views import Cache, Call
 _USUAL_SLACK = 19
 
 
+def padded_capacity(case: Fields, most_keys: int) -> int:
+    """The slots for each sequence, in a call whose longest has so many keys."""
+    return max(most_keys + (_USUAL_SLACK if case.cache_slack is None else int(case.cache_slack)), 1)
+
+
 def padded_cache(call: Call) -> Cache:
     """The slots past each length are poison."""
-    lengths, slack = (
-        call.indices(0).new_tensor([keys for _, keys in call.lengths]),
-        call.problem.case.cache_slack,
-    )
-    capacity = max(int(lengths.max()) + (_USUAL_SLACK if slack is None else slack), 1)
+    lengths = call.indices(0).new_tensor([keys for _, keys in call.lengths])
+    capacity = padded_capacity(call.problem.case, int(lengths.max()))
     call.give_integers("kv_lens", lengths)
     slots = call.indices(len(lengths) * capacity).view(-1, capacity)[
         call.indices(capacity) < lengths[:, None]

@@ -36,6 +36,9 @@ _EXTRAS = {
     "flashinfer": "flashinfer",
 }
 """The extra of ours that installs each optional module."""
+_MSLK = (
+    "install mslk from PyTorch's own index for your CUDA version, since the usual one has an empty package"
+)
 _FIXES = {
     **{
         name: f"install it, or reinstall fmha-harness with the extra [{extra}]"
@@ -45,7 +48,8 @@ _FIXES = {
     "flash_attn": "run `pip install flash-attn --no-build-isolation`",
     "flash_attn_interface": "build it from the `hopper` folder of the flash-attention repository",
     "flash_attn.cute": "run `pip install --pre flash-attn-4`",
-    "xformers": "run `pip install xformers`",
+    "xformers": f"run `pip install xformers`. From 0.0.36 its attention is in mslk: {_MSLK}",
+    "mslk": f"xformers has its attention there, so {_MSLK}",
 }
 
 

@@ -1,6 +1,15 @@
 """Stands in for flash-attn 3, with the parameters of its hopper/flash_attn_interface.py."""
 
-from plain_attention import cached, flash, split
+import torch
+from plain_attention import cached, flash, loaded_past, require, split
+
+
+def _check(q, v):
+    d, dv = q.shape[-1], v.shape[-1]
+    require(d <= 256 and d % 8 == dv % 8 == 0, "head sizes must be multiples of 8, up to 256")
+    if d != dv:
+        require((128 < d <= 192 and 96 < dv <= 128) or (d <= 64 and dv <= 512), "no kernel has this dv")
+        require(torch.cuda.get_device_capability()[0] == 9, "only Hopper takes a dv of its own")
 
 
 def flash_attn_func(
@@ -8,6 +17,7 @@ def flash_attn_func(
     window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False,
     sm_margin=0, return_attn_probs=False,
 ):  # fmt: skip
+    _check(q, v)
     out, lse = flash(
         q, k, v, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=False
     )
@@ -20,6 +30,7 @@ def flash_attn_varlen_func(
     window_size=(-1, -1), attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False,
     sm_margin=0, return_attn_probs=False,
 ):  # fmt: skip
+    _check(q, v)
     assert (seqused_q, seqused_k) == (None, None)
     qkv = split(q, cu_seqlens_q, max_seqlen_q), *(split(t, cu_seqlens_k, max_seqlen_k) for t in (k, v))
     out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=True)
@@ -34,6 +45,7 @@ def flash_attn_with_kvcache(
     rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, sm_margin=0,
     return_softmax_lse=False,
 ):  # fmt: skip
+    _check(q, v_cache)
     if packed := cu_seqlens_q is not None:
         assert max_seqlen_q is not None
         q = split(q, cu_seqlens_q, max_seqlen_q)
@@ -41,5 +53,7 @@ def flash_attn_with_kvcache(
         k, v = split(k, cu_seqlens_k_new), split(v, cu_seqlens_k_new)
     rotary = rotary_cos, rotary_sin, rotary_interleaved, causal or window_size != (-1, -1)
     qkv = cached(q, (k_cache, v_cache), (k, v), page_table, cache_seqlens, *rotary)
-    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=packed)
+    past = loaded_past(v_cache, page_table, cache_seqlens.new_tensor([len(keys) for keys in qkv[1]]))
+    options = softmax_scale, causal, window_size, softcap, None, attention_chunk
+    out, lse = flash(*qkv, *options, packed=packed, past=past)
     return (out, lse, None, None) if return_softmax_lse else out

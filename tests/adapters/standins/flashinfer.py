@@ -1,14 +1,30 @@
-"""Stands in for FlashInfer 0.7, with its wrappers' parameters as far as the data types."""
+"""Stands in for FlashInfer 0.7.8, with its wrappers' parameters as far as the data types."""
 
 import math
 
 import torch
-from plain_attention import attend, gather, split
+from plain_attention import attend, gather, require, split
+
+
+def _within_splits(queries, keys, left, bias):
+    """Its plan gives each tile of 64 queries only enough splits of 128 keys for a causal window."""
+    if min(keys, left + 64) <= 128:
+        return bias
+    first = (torch.arange(queries)[:, None] // 64 * 64 + keys - queries - left).clamp(min=0)
+    reached = (torch.arange(keys) < first + math.ceil((left + 64) / 128) * 128).double().log()
+    return reached if bias is None else reached + bias
 
 
 class _Wrapper:
     def __init__(self, float_workspace_buffer, kv_layout="NHD"):
         assert (float_workspace_buffer.dtype, kv_layout) == (torch.uint8, "NHD")
+
+    @property
+    def backend(self):
+        plan = self.planned
+        is_short = "paged_kv_indptr" in plan and plan["qo_indptr"].diff().max() <= 64
+        is_hopper = torch.cuda.get_device_capability()[0] == 9
+        return "fa3" if is_hopper and plan["custom_mask"] is None and not is_short else "fa2"
 
     def _run(self, q, ks, vs, return_lse):
         plan = self.planned
@@ -21,6 +37,9 @@ class _Wrapper:
             masks = plan["custom_mask"].split([math.prod(shape) for shape in shapes])
             biases = [mask.view(shape).double().log() for mask, shape in zip(masks, shapes, strict=True)]
             causal = False
+        if self.backend == "fa2" and plan["window_left"] >= 0 and not plan["causal"]:
+            members = zip(qs, ks, biases, strict=True)
+            biases = [_within_splits(len(q), len(k), plan["window_left"], bias) for q, k, bias in members]
         options = plan["sm_scale"], causal, (plan["window_left"], -1), plan["logits_soft_cap"] or 0
         members = zip(qs, ks, vs, biases, strict=True)
         outs, lses = zip(*(attend(*qkv, *options, bias=bias) for *qkv, bias in members), strict=True)
@@ -52,6 +71,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
 
     def run(self, q, paged_kv_cache, *, return_lse=False):
         plan = self.planned
+        k, v = paged_kv_cache
+        if self.backend == "fa3":
+            require(k.stride()[:2] == v.stride()[:2], "K and V must have the same page and token strides")
         pages, last = plan["paged_kv_indptr"].diff(), plan["paged_kv_last_page_len"]
         assert ((last <= plan["page_size"]) & ((last > 0) == (pages > 0))).all()
         lengths = (pages - 1).clamp(min=0) * plan["page_size"] + last
@@ -62,7 +84,12 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
 class BatchDecodeWithPagedKVCacheWrapper:
     def __init__(self, float_workspace_buffer, kv_layout="NHD", use_cuda_graph=False, use_tensor_cores=False):
         self.prefill = BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout)
-        self.use_tensor_cores, self.run = use_tensor_cores, self.prefill.run
+        self.use_tensor_cores = use_tensor_cores
+
+    def run(self, q, paged_kv_cache, *, return_lse=False):
+        k, v = paged_kv_cache
+        require(self.use_tensor_cores or k.stride() == v.stride(), "K and V must have the same strides")
+        return self.prefill.run(q, paged_kv_cache, return_lse=return_lse)
 
     def plan(
         self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, *,

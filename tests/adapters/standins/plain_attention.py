@@ -5,7 +5,13 @@ import math
 import torch
 
 
-def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, longest=0, bias=None, sinks=None):
+def require(condition, message):
+    """A precondition that the real library checks."""
+    if not condition:
+        raise RuntimeError(message)
+
+
+def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, bias=None, sinks=None):
     """One sequence, as [tokens, heads, dim]. A side of -1 is open. The LSE is [heads, tokens]."""
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
@@ -18,7 +24,7 @@ def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, longes
     if slopes is not None:
         assert slopes.dtype == torch.float32
         # flash-attn 2's causal kernel leaves the row out of it, which the softmax can't tell
-        is_causal = right == 0 and (left < 0 or left >= longest)
+        is_causal = right == 0 and left < 0
         scores = scores - slopes.double()[:, None, None] * (-key if is_causal else (position - key).abs())
     hidden = ((left >= 0) & (key < position - left)) | ((right >= 0) & (key > position + right))
     if chunk:
@@ -41,6 +47,13 @@ def split(packed, starts, longest=None):
 def gather(pool, table, lengths):
     assert all(row.dtype == torch.int32 for row in (*table, lengths))
     return [pool[pages.long()].flatten(0, 1)[:length] for pages, length in zip(table, lengths, strict=True)]
+
+
+def loaded_past(pool, table, lengths):
+    """The rest of each sequence's last tile of V, for a library that multiplies it by weights of 0."""
+    table = torch.arange(len(lengths), dtype=torch.int32)[:, None] if table is None else table
+    tiles = gather(pool, table, (lengths + 127) // 128 * 128)
+    return [values[length:] for values, length in zip(tiles, lengths, strict=True)]
 
 
 def cached(qs, caches, news, table, lengths, cos, sin, interleaved, moves):
@@ -77,9 +90,11 @@ def rotate(x, cos, sin, interleaved):
     return x
 
 
-def flash(qs, ks, vs, *options, packed, sinks=None, empty=math.inf):
+def flash(qs, ks, vs, *options, packed, sinks=None, empty=math.inf, past=None):
     """A batch, with flash-attn's LSE: before version 4, +inf for a row that sees nothing."""
-    members, longest = zip(qs, ks, vs, strict=True), max(map(len, ks))
-    outs, lses = zip(*(attend(*qkv, *options, longest=longest, sinks=sinks) for qkv in members), strict=True)
+    members = zip(qs, ks, vs, strict=True)
+    outs, lses = zip(*(attend(*qkv, *options, sinks=sinks) for qkv in members), strict=True)
+    if past is not None:
+        outs = [out + (0 * values).sum() for out, values in zip(outs, past, strict=True)]
     out, lse = (torch.cat(outs), torch.cat(lses, 1)) if packed else (torch.stack(outs), torch.stack(lses))
     return out, lse.masked_fill(lse == -math.inf, empty)

@@ -1,6 +1,7 @@
 """Stands in for flash-attn 2, with the parameters of its flash_attn_interface.py."""
 
-from plain_attention import cached, flash, split
+import flash2_operator as operator
+from plain_attention import cached, flash, require, split
 
 
 def flash_attn_func(
@@ -8,8 +9,12 @@ def flash_attn_func(
     alibi_slopes=None, deterministic=False, return_attn_probs=False,
 ):  # fmt: skip
     assert dropout_p == 0
-    assert k.shape == v.shape
-    out, lse = flash(q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, packed=False)
+    queries, keys = q.shape[1], k.shape[1]
+    operator.check(q, k, v, queries, launches=keys > 0)
+    window = operator.sides(causal, operator.opened(window_size, keys), queries, alibi_slopes)
+    operator.folds(q, k, queries, window, alibi_slopes)
+    window = operator.launched(window, keys)
+    out, lse = flash(q, k, v, softmax_scale, False, window, softcap, alibi_slopes, packed=False)
     return (out, lse, None) if return_attn_probs else out
 
 
@@ -20,7 +25,9 @@ def flash_attn_varlen_func(
 ):  # fmt: skip
     assert (dropout_p, block_table) == (0, None)
     qkv = split(q, cu_seqlens_q, max_seqlen_q), *(split(t, cu_seqlens_k, max_seqlen_k) for t in (k, v))
-    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, alibi_slopes, packed=True)
+    sizes = cu_seqlens_q, max_seqlen_q, max_seqlen_k
+    window = operator.packed_window(q, k, v, *sizes, causal, window_size, alibi_slopes)
+    out, lse = flash(*qkv, softmax_scale, False, window, softcap, alibi_slopes, packed=True)
     return (out, lse, None) if return_attn_probs else out
 
 
@@ -30,8 +37,15 @@ def flash_attn_with_kvcache(
     window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0,
     return_softmax_lse=False,
 ):  # fmt: skip
-    assert block_table is None or k_cache.shape[1] % 256 == 0
-    rotary = rotary_cos, rotary_sin, rotary_interleaved, causal or window_size != (-1, -1)
+    require(block_table is None or k_cache.shape[1] % 256 == 0, "a page must be a multiple of 256 keys")
+    queries, capacity = q.shape[1], k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    operator.check(q, k_cache, v_cache, queries)
+    window = operator.sides(causal, window_size, queries, alibi_slopes)
+    if q.shape[3] % 8 == 0 and operator.folds(q, k_cache, queries, window, alibi_slopes):
+        queries = q.shape[2] // k_cache.shape[2]
+    require(k is None or queries <= capacity, "the new keys must be no more than the cache holds")
+    window = operator.launched(window, capacity)
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, window != (-1, -1)
     qkv = cached(q, (k_cache, v_cache), (k, v), block_table, cache_seqlens, *rotary)
-    out, lse = flash(*qkv, softmax_scale, causal, window_size, softcap, alibi_slopes, packed=False)
+    out, lse = flash(*qkv, softmax_scale, False, window, softcap, alibi_slopes, packed=False)
     return (out, lse) if return_softmax_lse else out

@@ -2,12 +2,14 @@
 
 import math
 
-from plain_attention import flash, gather, split
+from plain_attention import flash, gather, loaded_past, split
 
 
-def _attend(qkv, scale, causal, window, softcap, sinks, return_lse, packed):
+def _attend(qkv, scale, causal, window, softcap, sinks, return_lse, packed, past=None):
     sides = [-1 if side is None else side for side in window]
-    out, lse = flash(*qkv, scale, causal, sides, softcap, packed=packed, sinks=sinks, empty=-math.inf)
+    out, lse = flash(
+        *qkv, scale, causal, sides, softcap, packed=packed, sinks=sinks, empty=-math.inf, past=past
+    )
     return out, lse if return_lse else None
 
 
@@ -30,11 +32,11 @@ def flash_attn_varlen_func(
 ):  # fmt: skip
     assert qv is None
     if page_table is None:
+        past = None
         kv = (split(tensor, cu_seqlens_k, max_seqlen_k) for tensor in (k, v))
     else:
         assert cu_seqlens_k is None
-        whole_pages = (seqused_k + v.shape[1] - 1) // v.shape[1] * v.shape[1]
-        assert all(values.isfinite().all() for values in gather(v, page_table, whole_pages))
+        past = loaded_past(v, page_table, seqused_k)
         kv = (gather(pool, page_table, seqused_k) for pool in (k, v))
     qkv = split(q, cu_seqlens_q, max_seqlen_q), *kv
-    return _attend(qkv, softmax_scale, causal, window_size, softcap, learnable_sink, return_lse, True)
+    return _attend(qkv, softmax_scale, causal, window_size, softcap, learnable_sink, return_lse, True, past)
