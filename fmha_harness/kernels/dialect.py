@@ -35,8 +35,6 @@ class Reading:
     """Whether the same launch has also passed, and no earlier calls make it fail reliably."""
     after: list[str] = field(default_factory=list)
     """The earlier cases without which this failure does not happen, each as its flags."""
-    resumable: bool = True
-    """False if the launch used a file that the kernel's fingerprint does not cover."""
 
 
 class Dialect(Protocol):

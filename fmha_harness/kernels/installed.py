@@ -1,36 +1,31 @@
 """What pip has installed, as its records tell. They hold a digest of each file."""
 
-from __future__ import annotations
-
 import hashlib
 import os
-import re
 import sys
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 
-_OF_THIS_MACHINE = re.compile(rb"^(?:\.\.|/|[^,\n]*(?:\.pyc|\.pth|direct_url\.json),).*\n", re.MULTILINE)
+_OF_THIS_MACHINE = (".pyc", ".pth", "direct_url.json", ".dist-info/RECORD")
 
 
-def installed_digest() -> str:
-    """Changes with any package's content, even under one version."""
-    return hashlib.sha256(b"".join(sorted(_records().values()))).hexdigest()[:16]
-
-
-@cache
-def is_installed(file: Path) -> bool:
-    return any(
-        b"\n%s," % os.fsencode(file.relative_to(folder)) in listing
-        for folder, listing in _records().items()
-        if file.is_relative_to(folder)
-    )
-
-
-@cache
-def _records() -> dict[Path, bytes]:
-    listings = {}
-    for folder in {Path(entry).resolve() for entry in sys.path}:
-        records = b"\n".join(record.read_bytes() for record in sorted(folder.glob("*.dist-info/RECORD")))
-        if records:
-            listings[folder] = b"\n" + _OF_THIS_MACHINE.sub(b"", records)
-    return listings
+class Installed:
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self.edited: set[Path] = set()
+        """Those that are newer than their record, which then no longer describes them."""
+        rows = []
+        for folder in {os.path.realpath(entry) for entry in sys.path}:
+            for record in Path(folder).glob("*.dist-info/RECORD"):
+                written = record.stat().st_mtime
+                for row in os.fsdecode(record.read_bytes()).splitlines():
+                    if (name := row.rsplit(",", 2)[0]).endswith(_OF_THIS_MACHINE) or name.startswith(
+                        ("..", "/")
+                    ):
+                        continue
+                    rows.append(row)
+                    self.files.add(file := f"{folder}/{name}")
+                    with suppress(OSError):
+                        if int(os.stat(file).st_mtime) > written:
+                            self.edited.add(Path(file))
+        self.digest = hashlib.sha256(os.fsencode("\n".join(sorted(rows)))).hexdigest()

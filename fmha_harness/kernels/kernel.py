@@ -112,7 +112,7 @@ class Kernel(ABC):
         return []
 
     def sources(self) -> list[Path]:
-        """The files that define the kernel. Without any, no launch of it is reused or resumed."""
+        """The files that the kernel has used so far. Without any, no launch of it is reused or resumed."""
         return []
 
     def move_to(self, gpu: Device) -> None:

@@ -14,6 +14,7 @@ from typing import IO
 
 import msgspec
 
+from fmha_harness.kernels.environment import environment
 from fmha_harness.kernels.kernel import Host
 from fmha_harness.kernels.process import Child, Completed
 
@@ -68,7 +69,7 @@ class Channel:
 
 class Nursery:
     def __init__(self, arguments: Sequence[str], host: Host) -> None:
-        self._host = host
+        self._host, self.environment = host, environment()
         ours, theirs = socket.socketpair()
         with theirs:
             argv = [sys.executable, "-u", "-m", "fmha_harness.kernels.worker", str(theirs.fileno())]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
@@ -21,15 +21,14 @@ from fmha_harness.filters.verdicts import Skip, XFail
 from fmha_harness.kernels.binary import bundled_build, timed_out
 from fmha_harness.kernels.case_flags import case_flags
 from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.environment import environment
 from fmha_harness.kernels.fmha_dialect import describe_exit, join_output
 from fmha_harness.kernels.history import Hunts
-from fmha_harness.kernels.installed import installed_digest, is_installed
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
 from fmha_harness.kernels.nursery import Nursery, ProcessLost
 from fmha_harness.kernels.process import Completed
 from fmha_harness.kernels.protocol import Answer, Explanation, Exported, Refusal
-from fmha_harness.kernels.python_sources import python_sources
 from fmha_harness.kernels.session import Session
 from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
 from fmha_harness.results.diagnosis import Diagnosis
@@ -58,7 +57,7 @@ class WarmKernel(Kernel):
         self._session: Session | None = None
         self._device: str | None = None
         self._warnings: list[str] = []
-        self._loaded: set[Path] = set()
+        self._loaded = {absolute(f"{file}.py" if colon else file, base)} if is_file else set()
         self._hunts, self._mismatches = Hunts(), 0
         self._xfails: Sequence[XFail] = ()
         self._may_borrow_unawares = isolate or ":" in name  # an adapter says what it calls
@@ -76,13 +75,12 @@ class WarmKernel(Kernel):
                 raise
             self._warnings = [f"the kernel's own limits are not applied, since {error}"]
             return
-        description, self._loaded = session.description, set(session.loaded)
+        description = session.description
+        self._loaded |= session.loaded
         self._device, self._warnings = description.device, list(description.warnings)
         self._refuses = description.refuses
         self.claims = Claims.from_json(description.claims)
         self.versions = description.versions | {"isolated": str(int(isolate))}
-        if not dry_run:
-            self.versions["installed"] = installed_digest()
         self.can_use_gpu = self._device == "cuda"
         self.bundled = self.kind == "library" and bundled_build(absolute(name, base)) is not None
 
@@ -109,7 +107,7 @@ class WarmKernel(Kernel):
         return [*self._warnings, f"a GPU is present, but {self.name} ran on the {self._device}: {cause}"]
 
     def sources(self) -> list[Path]:
-        return sorted(self._sources)
+        return list(self._loaded)
 
     def command(self, case: Case) -> list[str]:
         return self.run_command(case)
@@ -120,6 +118,8 @@ class WarmKernel(Kernel):
 
     def launch(self, case: Case) -> Reading:
         flags = case_flags(case)
+        if self._nursery and self._nursery.environment != environment():  # a test has changed a variable
+            self.close()
         if case.skip_checks and self._watches and self.can_use_gpu:
             self._watches = False  # the GPU's profiler stays attached, and would slow what is now timed
             self.close()
@@ -145,9 +145,8 @@ class WarmKernel(Kernel):
         """The reading of an answer from a process that has used these files."""
         if torch_attention := answer.borrowed if self._may_borrow_unawares else None:
             self._warn("calls torch's own attention, so its passes may say nothing of its own code")
-        unforeseen = (file for file in loaded - self._sources if file.resolve() not in self._sources)
-        resumable = all(map(is_installed, unforeseen))
-        return replace(answer.reading, resumable=resumable, torch_attention=torch_attention)
+        self._loaded |= loaded
+        return replace(answer.reading, torch_attention=torch_attention)
 
     def diagnose(self, case: Case) -> Diagnosis | None:
         """A request of its own, so that a crash in its experiments can't change the case's outcome."""
@@ -189,12 +188,6 @@ class WarmKernel(Kernel):
             if process:
                 process.close()
         self._session = self._nursery = None
-
-    @cached_property
-    def _sources(self) -> set[Path]:
-        if self.kind == "library":
-            return {absolute(self.name, self._base)}
-        return python_sources(self.name, self._loaded, self._base)
 
     def _launch(self, session: Session, flags: list[str]) -> Reading:
         session.history.append(flags)

@@ -1,97 +1,108 @@
-"""Identifies what a launch depends on: the content of the kernel's files, and the environment."""
+"""Identifies what a kernel's launches depend on: its files, the harness, the packages and the environment."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from fmha_harness.kernels.environment import environment, names_a_session
+from fmha_harness.kernels.installed import Installed
+from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.running.dependencies import linked_libraries, named_files
+
+_HARNESS = Path(__file__).resolve().parents[1]
 _LARGEST_READ_LIBRARY = 64 << 20
 """cuBLAS and its like are hundreds of megabytes, which every worker would read on every run."""
-_LDD_SECONDS = 30
 _SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
-"""Nobody rebuilds these in the middle of a run, so they are read once and not watched."""
-_SETTINGS = (
-    b"FMHA_",
-    b"TORCH",
-    b"PYTORCH_",
-    b"TRITON_",
-    b"XLA_",
-    b"JAX_",
-    b"FLASH",
-    b"CUDNN_",
-    b"NVIDIA_TF32",
-)
-"""The variables that begin so choose among a library's kernels."""
-_READS_VARIABLE = re.compile(rb"""(?:environ|getenv)[\w.]*[(\[]\s*["'](\w+)["']""")
-_PLACES = {b"TORCHINDUCTOR_CACHE_DIR", b"TRITON_CACHE_DIR", b"TORCH_HOME", b"TORCH_EXTENSIONS_DIR"}
-_SET_BY_US = {b"FMHA_THREADS", b"OMP_NUM_THREADS", b"CUDA_VISIBLE_DEVICES"}
+"""Nobody rebuilds these in the middle of a run, and they differ between machines that hold one build."""
+_BLOCK, _OVERLAP = 16 << 20, 256
 
 
 class Fingerprint:
-    def __init__(self, sources: Iterable[Path]) -> None:
-        own = list(sources)
-        own += sorted({program for file in own for program in _started_programs(file)} - set(own))
-        linked = sorted({library for file in own for library in _linked_libraries(file)})
-        built = [file for file in linked if not str(file).startswith(_SYSTEM_FOLDERS)]
-        self._stamps = {file: _stamp(file) for file in (*own, *built)}
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._environment = kernel, environment()
+        self._installed = None if kernel.kind == "binary" else Installed()
+        self._ignored = set(filter(names_a_session, self._environment))
+        """The variables of a session, until one of the kernel's files is found to name them."""
+        self._seen = set(kernel.sources())
+        self._files = {file.resolve() for file in self._seen}
+        pending = [file for file in self._files if not self._is_packaged(file)]
+        while pending:
+            named = [file for file in named_files(pending.pop()) - self._files if not self._is_packaged(file)]
+            self._files.update(named)
+            pending += named
+        linked = {library for file in self._files for library in linked_libraries(file)} - self._files
+        built = {file for file in linked if not str(file).startswith(_SYSTEM_FOLDERS)}
+        self._stamps = {file: _stamp(file) for file in self._files | built}
         self._digest: str | None = None
         self.build: str | None = None
         """Equal on two machines that hold the same build of the kernel."""
-        if not own:
-            return
         with suppress(OSError):
-            contents = sorted(map(_content, own))
-            identities = {file: _library_identity(file) for file in linked}
-            undated = sorted(identities[file].partition("@")[0] for file in built)
-            self._digest = _digest_of([*contents, *identities.values(), _harness(), _variables_read(own)])
-            self.build = _digest_of(contents + undated)[:16]
+            own = {file for file in self._files if not self._is_packaged(file)}
+            contents = {file: self._read(file) for file in own}
+            contents |= {file: _if_large(file) or self._read(file) for file in self._stamps.keys() - own}
+            others = (linked - built) | (self._installed.edited if self._installed else set())
+            everything = contents | {file: _if_large(file) or _content(file) for file in others}
+            if contents:
+                self.build = _digest_of(sorted(part.partition("@")[0] for part in contents.values()))[:16]
+                files = sorted((file.name, part) for file, part in everything.items())
+                packages = self._installed and self._installed.digest
+                self._digest = _digest_of([files, harness_digest(), packages])
 
     def current(self) -> str | None:
-        """None if a file can't be read, or has changed in this run: then we can't say what ran."""
+        """None once we can't say what ran: a file can't be read, has changed, or was not foreseen."""
+        late = set(self._kernel.sources()) - self._seen
+        self._seen |= late
+        if any(file not in self._files and not self._is_packaged(file) for file in map(Path.resolve, late)):
+            self._digest = None
         if self._digest and any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
             self._digest = None
         return self._digest
 
+    def variables(self) -> list[tuple[bytes, bytes]]:
+        now = environment()
+        ignored = {name for name in self._ignored if now.get(name) == self._environment[name]}
+        return sorted(item for item in now.items() if item[0] not in ignored)
 
-class Variables:
-    """Ours, and those that a test has changed. The rest differ between shells that mean the same."""
+    def _is_packaged(self, file: Path) -> bool:
+        return file.is_relative_to(_HARNESS) or bool(self._installed and str(file) in self._installed.files)
 
-    def __init__(self) -> None:
-        self._first = _environment()
-        self._ours = {name for name in self._first if name.startswith(_SETTINGS)} - _SET_BY_US - _PLACES
+    def _read(self, file: Path) -> str:
+        """Its digest. A variable that it names is no longer ignored."""
+        digest, tail = hashlib.sha256(), b""
+        with file.open("rb") as stream:
+            while block := stream.read(_BLOCK):
+                digest.update(block)
+                text, tail = tail + block, block[-_OVERLAP:]
+                present = {start for start in {name[:5] for name in self._ignored} if start in text} - {b"_"}
+                for name in [name for name in self._ignored if name[:5] in present]:
+                    if re.search(rb"%s(?<!\w%s)(?!\w)" % (re.escape(name), re.escape(name)), text):
+                        self._ignored.remove(name)
+        return digest.hexdigest()
 
-    def current(self) -> list[tuple[bytes, bytes | None]]:
-        now = _environment()
-        changed = {name for name, _ in now.items() ^ self._first.items() if not name.startswith(b"PYTEST_")}
-        return [(name, now.get(name)) for name in sorted(changed | self._ours)]
+
+@cache
+def harness_digest() -> str:
+    """A pass means nothing once the cases, the flags, the oracle or the reading of a verdict has changed."""
+    files = (file for file in _HARNESS.rglob("*") if file.suffix in (".py", ".toml", ".csv"))
+    return _digest_of(sorted(map(_content, files)))[:16]
 
 
 def _digest_of(parts: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()
 
 
-@cache
-def _harness() -> str:
-    """A pass means nothing once the cases, the flags, the oracle or the reading of a verdict has changed."""
-    files = Path(__file__).parents[1].rglob("*")
-    return _digest_of(sorted(_content(file) for file in files if file.suffix in (".py", ".toml", ".csv")))
+def _content(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def _variables_read(sources: Iterable[Path]) -> list[tuple[bytes, bytes]]:
-    python = (file.read_bytes() for file in sources if file.suffix == ".py")
-    names = {name for text in python for name in _READS_VARIABLE.findall(text)} - _SET_BY_US
-    return [(name, os.environb[name]) for name in sorted(names) if name in os.environb]
-
-
-def _environment() -> dict[bytes, bytes]:
-    # Going through the mapping's own methods would cost a tenth of a small launch.
-    return dict(getattr(os.environb, "_data", os.environb))
+def _if_large(library: Path) -> str | None:
+    status = library.stat()
+    return f"{status.st_size}@{int(status.st_mtime)}" if status.st_size > _LARGEST_READ_LIBRARY else None
 
 
 def _stamp(file: Path) -> tuple[int, ...] | None:
@@ -100,43 +111,3 @@ def _stamp(file: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _content(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def _library_identity(file: Path) -> str:
-    status = file.stat()
-    return (
-        f"{status.st_size}@{int(status.st_mtime)}"
-        if status.st_size > _LARGEST_READ_LIBRARY
-        else _content(file)
-    )
-
-
-def _started_programs(file: Path) -> Iterator[Path]:
-    """Those that a script names: a launcher stays the same while the binary behind it is rebuilt."""
-    with suppress(OSError), file.open("rb") as stream:
-        if os.access(file, os.X_OK) and stream.read(2) == b"#!":
-            for word in map(os.fsdecode, set(re.findall(rb"[\w./+-]+", stream.read(1 << 16)))):
-                paths = (Path(word).absolute(), file.parent / word.lstrip("/"))  # as after $(dirname $0)
-                programs = (path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK))
-                yield from (path for path in programs if not str(path).startswith(("/bin/", "/usr/bin/")))
-
-
-def _linked_libraries(file: Path) -> list[Path]:
-    """A thin driver stays the same while the library that holds its kernels is rebuilt."""
-    try:
-        with file.open("rb") as stream:
-            if stream.read(4) != b"\x7fELF":
-                return []
-        listing = subprocess.run(["ldd", file], capture_output=True, timeout=_LDD_SECONDS).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    names = re.findall(r"^\s*(?:.* => )?(.*/.*) \(0x", listing.decode(errors="surrogateescape"), re.MULTILINE)
-    return [Path(name).absolute() for name in names]

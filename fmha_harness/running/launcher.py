@@ -18,7 +18,7 @@ from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.running.broker import Connection
 from fmha_harness.running.estimates import memory_needed
-from fmha_harness.running.fingerprint import Fingerprint, Variables
+from fmha_harness.running.fingerprint import Fingerprint
 from fmha_harness.running.leases import Request
 from fmha_harness.running.timing.rounds import timed
 from fmha_harness.version import harness_version
@@ -36,7 +36,6 @@ class Launcher:
         self._reuse = reuse
         self._fingerprints: dict[Kernel, Fingerprint] = {}
         self._warm: set[Kernel] = set()
-        self._variables = Variables()
 
     def command(self, kernel: Kernel, case: Case) -> list[str]:
         return [*(self._wrapper.argv if self._wrapper else ()), *kernel.command(case)]
@@ -71,12 +70,13 @@ class Launcher:
     def _key(self, kernel: Kernel, case: Case, alone: bool) -> str | None:
         """Equal for launches that are bound to end alike, on any GPU of one model in any machine."""
         if kernel not in self._fingerprints:
-            self._fingerprints[kernel] = Fingerprint(kernel.sources())
-        content = self._fingerprints[kernel].current()
+            self._fingerprints[kernel] = Fingerprint(kernel)
+        fingerprint = self._fingerprints[kernel]
+        content = fingerprint.current()
         facts = (
             (harness_version(), kernel.name, content, str(kernel.hardware(case)), platform.machine()),
             sorted(kernel.versions.items()),
-            (type(case).__name__, tuple(case), str(self._wrapper), alone, self._variables.current()),
+            (type(case).__name__, tuple(case), str(self._wrapper), alone, fingerprint.variables()),
         )
         return content and hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
@@ -84,8 +84,7 @@ class Launcher:
         launch = self._attempt(kernel, case, alone, bench=alone)
         if launch.reading.outcome is Outcome.OOM and launch.device_uuid:
             launch = replace(self._attempt(kernel, case, True, bench=alone), attempts=2)
-        is_known = launch.reading.resumable and self._fingerprints[kernel].current()
-        return replace(launch, key=key if is_known else None)
+        return replace(launch, key=key if self._fingerprints[kernel].current() else None)
 
     def _attempt(self, kernel: Kernel, case: Case, alone: bool, *, bench: bool) -> Launch:
         with self._lease(kernel, case, alone):

@@ -9,6 +9,8 @@ from fmha_harness.kernels.resolve import DEFAULT_KERNEL
 from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
 from fmha_harness.results.writer import CARRIED, ReportLine, ReportWriter
+from fmha_harness.running.fingerprint import harness_digest
+from fmha_harness.running.resume import environment_marks
 from fmha_harness.running.runner import Runner
 from fmha_harness.version import harness_version
 
@@ -21,12 +23,14 @@ class Recorder:
         self._warn(*runner.earlier.notices)
         self._heard: set[str] = set()
         """The rules that had an opinion on some case."""
+        self._run = _describe(runner) if report or runner.settings.resume else {}
+        self._builds: set[tuple[str, str | None]] = set()
         self._writer: ReportWriter | None = None
         self._opening: list[ReportLine] = []
         """The report's first lines, until they are written."""
         if report:
             carried = [(CARRIED, result.to_json()) for result in runner.earlier.to_carry(report)]
-            self._opening = [("run", _describe(runner)), *carried]
+            self._opening = [("run", self._run), *carried]
             self._writer = ReportWriter(report)
             if not self._writer.holds_report:
                 self.begin()
@@ -40,6 +44,8 @@ class Recorder:
     def add(self, result: Result) -> None:
         self.tally.add(result)
         self._heard.update(step["rule"] for step in result.rules)
+        if result.executed:
+            self._builds.add((result.kernel, result.build))
         if self._writer:
             self.note("case", result.to_json())
 
@@ -58,7 +64,7 @@ class Recorder:
         """`complete` is false for a run that was stopped before its last case."""
         runner, tally = self._runner, self.tally
         if len(runner.earlier) and tally.executed and not tally.resumed:
-            self._warn("nothing was resumed: the kernel, the device or the commands have changed")
+            self._warn(f"nothing was resumed: {runner.earlier.changes(self._run, self._builds)}")
         if tally.outcomes and not runner.settings.disable_rules:
             self._warn(*idle_notices(runner.waivers, self._heard))
         writer, self._writer = self._writer, None
@@ -86,4 +92,6 @@ def _describe(runner: Runner) -> dict[str, Any]:
         "dry_run": settings.dry_run,
         "disable_rules": settings.disable_rules,
         "wrap": runner.wrapper and str(runner.wrapper),
+        "harness": harness_digest(),
+        "environment": environment_marks(),
     }

@@ -1,5 +1,6 @@
 """Resuming and wrapping kernels that run in a worker process, and moving them between GPUs."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -45,6 +46,42 @@ def test_a_change_in_an_installed_package_that_is_imported_late_undoes_a_pass(pr
     assert [check(project), check(project)] == [("passed", False), ("passed", True)]
     project.write("site-packages/fast/parts.py", PARTS.replace("* scale", "* scale * 2"))
     assert check(project) == ("mismatch", False)
+
+
+@pytest.mark.slow
+def test_an_edit_where_pip_installed_a_module_undoes_a_pass(project, monkeypatch):
+    project.write("mine.py", KERNEL.replace("from parts", "from fast"))
+    module = project.write("site-packages/fast.py", PARTS)
+    record = project.write("site-packages/fast-1.dist-info/RECORD", "fast.py,sha256=abc,1\n")
+    for file in (module, record):
+        os.utime(file, (1e9, 1e9))
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"))
+    assert [check(project), check(project)] == [("passed", False), ("passed", True)]
+    module.write_text(PARTS.replace("* scale", "* scale * 2"))
+    assert check(project) == ("mismatch", False)
+
+
+@pytest.mark.slow
+def test_a_variable_that_a_helper_reads_at_import_undoes_a_pass_also_within_a_run(project, monkeypatch):
+    project.write("mine.py", KERNEL)
+    switch = "import os\nGAIN = 1 + bool(os.environ.get('_'.join(['FAST', 'PATH'])))\n"
+    project.write("parts.py", switch + PARTS.replace("* scale", "* scale * GAIN"))
+    assert check(project) == ("passed", False)
+    project.write(
+        "test_switch.py",
+        f"""
+        import pytest
+        from fmha_harness import *
+
+        @pytest.mark.parametrize("switch", [None, "1"])
+        def test_it(switch, monkeypatch):
+            if switch:
+                monkeypatch.setenv("FAST_PATH", switch)
+            fmha_harness("mine.py:attention", {CASE})
+        """,
+    )
+    project.pytest("test_switch.py", "--fmha-resume=report.jsonl")
+    assert [(c["outcome"], c["resumed"]) for c in project.cases()] == [("passed", True), ("mismatch", False)]
 
 
 @pytest.mark.slow

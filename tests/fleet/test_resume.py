@@ -14,7 +14,7 @@ import pytest
 LOGS = """
 echo "$*" >> log
 case "$*" in
-  *"-b ${HANG:-0} "*) touch hung; sleep 600;;
+  *"-b $(cat hang 2>/dev/null || echo 0) "*) touch hung; sleep 600;;
   *"-b ${WRONG:-0} "*) echo '<row> & "7" is off'; echo 'Checks........: FAILED'; exit 1;;
 esac
 echo 'Checks........: SUCCESS'
@@ -93,12 +93,14 @@ def test_after_two_kills_a_resumed_run_ends_with_every_case_exactly_once(project
     report = project.path / "report.jsonl"
 
     def kill_at(batch):
-        env = {**os.environ, "HANG": str(batch)}
+        hang = project.write("hang", str(batch))
+        env = {**os.environ, "PYTHONPATH": os.getcwd()}
         run = subprocess.Popen([*PYTEST, "--fmha-resume=report.jsonl"], env=env, stdout=subprocess.DEVNULL)
         assert eventually((project.path / "hung").exists)
         os.kill(run.pid, signal.SIGKILL)
         run.wait()
         (project.path / "hung").unlink()
+        hang.unlink()
 
     kill_at(7)
     assert launched() == [1, 2, 3, 4, 5, 6, 7]
@@ -135,7 +137,7 @@ def test_only_a_pass_of_the_same_kernel_device_and_command_is_resumed(
     assert resumed("--fmha-wrap=env")[1] == everything
     project.executable("bin/fmha.exe", LOGS + "# rebuilt")
     result, batches = resumed()
-    result.stdout.fnmatch_lines(["warning: nothing was resumed*"])
+    result.stdout.fnmatch_lines(["warning: nothing was resumed: the files of bin/fmha.exe have changed"])
     assert batches == everything
     project.executable("bin/fmha.exe", LOGS)
     fake_gpus("A100,80,40960,GPU-one")
@@ -152,6 +154,47 @@ def test_check_resumes_and_wraps_too(project, launched):
     project.executable("objects", '"$@"; exit 3')
     assert check("--wrap=./objects", "-x").returncode == 1
     assert project.cases("r.jsonl")[-1]["outcome"] == "sanitizer"
+
+
+def test_any_variable_undoes_a_pass_but_those_of_a_session_that_the_kernel_does_not_name(
+    project, monkeypatch
+):
+    project.write(
+        "kernel.cpp",
+        """
+        #include <cstdio>
+        #include <cstdlib>
+        int main() {
+            char name[] = "XAST_PATH";
+            name[0] = 'F';
+            bool wrong = std::getenv(name) || std::getenv("SLURM_LOCALID");
+            std::puts(wrong ? "Checks........: FAILED" : "Checks........: SUCCESS");
+            return wrong;
+        }
+        """,
+    )
+    subprocess.run([*os.environ.get("CXX", "c++").split(), "kernel.cpp", "-o", "kernel"], check=True)
+    project.write(
+        "test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs()], exe_path='kernel')"
+    )
+    monkeypatch.setenv("API_TOKEN", "a secret value")
+    project.pytest("test_it.py", "--fmha-report=first.jsonl").assert_outcomes(passed=1)
+    assert "secret value" not in (project.path / "first.jsonl").read_text()
+
+    def resumed(**variables):
+        with monkeypatch.context() as shell:
+            for name, value in variables.items():
+                shell.setenv(name, value)
+            said = project.pytest("test_it.py", "--fmha-resume=first.jsonl").stdout.str()
+        [case] = project.cases()
+        return case["outcome"], case["resumed"], said
+
+    retried = ["SHLVL", "OLDPWD", "SSH_CONNECTION", "GITHUB_RUN_ATTEMPT", "CI_JOB_ID", "SLURM_RESTART_COUNT"]
+    assert resumed(**dict.fromkeys(retried, "7"))[:2] == ("passed", True)
+    outcome, _, said = resumed(FAST_PATH="1", SHLVL="7")
+    assert (outcome, "resumed: the environment differs in FAST_PATH\n" in said) == ("mismatch", True)
+    outcome, _, said = resumed(SLURM_LOCALID="1")
+    assert (outcome, "names one of the variables SLURM_LOCALID" in said) == ("mismatch", True)
 
 
 def test_a_rebuilt_library_that_the_binary_links_invalidates_its_passes(project):
