@@ -48,6 +48,7 @@ class Answer(Struct, frozen=True, tag=True):
     """The process can't be trusted with another case."""
     borrowed: str | None = None
     """torch's own attention, if the kernel was seen to call it."""
+    profiler_failure: str | None = None
 
     @property
     def code(self) -> int:

@@ -145,6 +145,11 @@ class WarmKernel(Kernel):
         """The reading of an answer from a process that has used these files."""
         if torch_attention := answer.borrowed if self._may_borrow_unawares else None:
             self._warn("calls torch's own attention, so its passes may say nothing of its own code")
+        if answer.profiler_failure:
+            self._warn(
+                f"could not be watched by torch's profiler ({answer.profiler_failure}), so its paths "
+                "leave out operators and GPU kernels, and a call of torch's own attention goes unnoticed"
+            )
         self._loaded |= loaded
         return replace(answer.reading, torch_attention=torch_attention)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
+from fmha_harness.devices import memcheck
 from fmha_harness.errors import SetupError, suggest
 from fmha_harness.kernels.binary import judge, start
 from fmha_harness.kernels.dialect import Reading
@@ -26,10 +27,14 @@ PRESETS = {
     tool: f"compute-sanitizer --tool {tool} --target-processes all"
     for tool in ("memcheck", "racecheck", "initcheck", "synccheck")
 }
+# Without padding, an overrun of one allocation can land in the next, which is valid memory.
+PRESETS["memcheck"] = "compute-sanitizer --tool memcheck --target-processes=all --padding=65536"
 _FINDING_CODE = 86
 """No kernel exits with it."""
 _EXIT_OPTION = "--error-exitcode"
 _TAKE_EXIT_OPTION = ("compute-sanitizer", "valgrind")
+_RUNS_MEMCHECK = re.compile(r"(^|[ /])compute-sanitizer (?!.*--tool[ =](?!memcheck))")
+"""It is the default tool."""
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: [1-9].*")
 _FIRST_FINDING = re.compile(
     r"^(?:==\d+==|=========) +"
@@ -46,7 +51,7 @@ _TOOL_FAILED = re.compile(r"^========= +(Error: .*)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Wrapper:
-    argv: tuple[str, ...]
+    words: tuple[str, ...]
     finding_code: int | None = None
     """The exit code by which the wrapper reports a finding."""
 
@@ -73,10 +78,17 @@ class Wrapper:
         return cls((*words[: tool + 1], f"{_EXIT_OPTION}={code}", *kept), code)
 
     def __str__(self) -> str:
-        return shlex.join(self.argv)
+        return shlex.join(self.words)
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        """What goes ahead of a kernel's command. It sets the variables, so that a reproducer does too."""
+        if not _RUNS_MEMCHECK.search(" ".join(self.words)):
+            return self.words
+        return ("env", *(f"{name}={value}" for name, value in memcheck.VARIABLES.items()), *self.words)
 
     def require_program(self) -> None:
-        program = self.argv[0]
+        program = self.words[0]
         if shutil.which(program) is None:
             fix = "it comes with the CUDA toolkit"
             if program != "compute-sanitizer":
@@ -128,7 +140,7 @@ class Wrapper:
             return run_to_end(begin, kernel.host.timeout)
         except OSError as error:
             raise SetupError(
-                f"the wrapper {self.argv[0]} can't be started ({error.strerror}); mend its #! line"
+                f"the wrapper {self.words[0]} can't be started ({error.strerror}); mend its #! line"
             ) from None
 
     def _finding(self, completed: Completed, reading: Reading, *, is_content: bool) -> str | None:
@@ -143,5 +155,5 @@ class Wrapper:
         if (failed := _TOOL_FAILED.search(reading.output)) and is_content:
             return failed[1][:300]  # such as a GPU that it does not support: the pass was not sanitized
         if code and (code == self.finding_code or is_content):
-            return f"{self.argv[0]} reported a finding (exit code {code})"
+            return f"{self.words[0]} reported a finding (exit code {code})"
         return None

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fmha_harness.devices.memcheck import has_guard_bands
 from fmha_harness.oracle.finding import Fault
 
 POISON = 0xFF
@@ -79,10 +80,10 @@ class Guarded:
             + sum((size - 1) * stride for size, stride in zip(whole, strides, strict=True) if size)
         )
         row = (strides[-2] if len(strides) > 1 else 1) * dtype.itemsize
-        band = _round_up(min(128 * row, _LARGEST_BAND))
-        self._buffer = torch.empty(
-            2 * band + _round_up(extent * dtype.itemsize), dtype=torch.uint8, device=device
-        )
+        band, size = 0, extent * dtype.itemsize
+        if has_guard_bands(device.type):
+            band, size = _round_up(min(128 * row, _LARGEST_BAND)), _round_up(size)
+        self._buffer = torch.empty(2 * band + size, dtype=torch.uint8, device=device)
         self.view = self._buffer.view(dtype).as_strided(whole, tuple(strides), band // dtype.itemsize)
         self._live = bits(self.view)[skipped:]
         self._values: Tensor | None = None
@@ -90,7 +91,8 @@ class Guarded:
         self._written: tuple[Tensor, Tensor] | None = None
         # The gigabytes between far slices are left alone, so on a CPU they take no memory.
         sparse = extent > FAR and extent > 4 * math.prod(shape)
-        self._poisoned = (self._buffer[:band], self._buffer[-band:]) if sparse else (self._buffer,)
+        bands = (self._buffer[:band], self._buffer[-band:]) if band else ()
+        self._poisoned = bands if sparse else (self._buffer,)
         for part in self._poisoned:
             part.fill_(POISON)
         if sparse:

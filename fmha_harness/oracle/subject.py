@@ -15,6 +15,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.limits import refusal
 from fmha_harness.contract.signature import claimed_parameters
+from fmha_harness.devices.memcheck import caches_cuda_memory
 from fmha_harness.errors import SetupError
 from fmha_harness.oracle.problem import Problem, spell_out
 
@@ -80,7 +81,7 @@ class Subject:
         self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]
     ) -> Callable[[], Any]:
         """The call, to be made again once its tensors hold other values. On CUDA it is a graph."""
-        if problem.device.type != "cuda":
+        if problem.device.type != "cuda" or not caches_cuda_memory():
             return partial(self.call, problem, qkv, features)
         graph = torch.cuda.CUDAGraph()
         try:

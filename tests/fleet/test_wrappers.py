@@ -65,6 +65,42 @@ def test_a_preset_runs_compute_sanitizer_and_reads_both_its_summary_and_its_exit
     assert (project.path / "options").read_text() == "--error-exitcode=86 --tool racecheck\n"
 
 
+@pytest.mark.parametrize(
+    ("wrapper", "is_memcheck"),
+    [
+        ("memcheck", True),
+        ("compute-sanitizer -q -l 0 --x", True),
+        ("compute-sanitizer --tool initcheck -q -q", False),
+    ],
+)
+def test_memcheck_and_its_reproducer_run_without_caching_or_guards(
+    project, monkeypatch, wrapper, is_memcheck
+):
+    project.executable("bin/fmha.exe", PASSES)
+    sweep(project, [1])
+    script = 'echo $PYTORCH_NO_CUDA_MEMORY_CACHING $FMHA_NO_GUARD_BANDS >> seen; shift 5; "$@"'
+    project.executable("tools/compute-sanitizer", script)
+    monkeypatch.setenv("PATH", f"{project.path / 'tools'}:{os.environ['PATH']}")
+    project.pytest("test_it.py", f"--fmha-wrap={wrapper}").assert_outcomes(passed=1)
+    subprocess.run(project.cases()[0]["argv"], check=True, capture_output=True)
+    assert (project.path / "seen").read_text().splitlines() == ["1 cuda" if is_memcheck else ""] * 2
+
+
+@pytest.mark.parametrize(("device", "is_exact"), [("cpu", True), ("cuda", False)])
+def test_only_the_named_device_loses_its_guard_bands(project, monkeypatch, device, is_exact):
+    project.write(
+        "mine.py",
+        f"""
+        def attention(q, k, v):
+            assert (q.untyped_storage().nbytes() == q.nbytes) == {is_exact}
+            return ((q.double() @ k.double().mT * q.shape[3] ** -0.5).softmax(-1) @ v.double()).to(q.dtype)
+        """,
+    )
+    monkeypatch.setenv("FMHA_NO_GUARD_BANDS", device)
+    result = project.cli("run", "mine.py:attention", "-bf16", "-b", 1, "-s", 9, "-d", 24, "-x-probe", "noise")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_any_wrapper_can_object_and_its_words_stay_words(project):
     project.executable("bin/fmha.exe", f"""case "$*" in *"-b 3 "*) exit 9;; esac; {PASSES}""")
     sweep(project, [1, 2, 3])

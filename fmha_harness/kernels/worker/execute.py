@@ -15,7 +15,7 @@ from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.protocol import Answer
 from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
 from fmha_harness.kernels.worker.verdict import verdict
-from fmha_harness.kernels.worker.watch import torchs_attention
+from fmha_harness.kernels.worker.watch import profiler_failure, torchs_attention
 from fmha_harness.kernels.worker.witness import Witness
 from fmha_harness.oracle.examine import examine
 from fmha_harness.oracle.interception import intercepted
@@ -32,7 +32,12 @@ def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint
     witness = Witness(subject.function, watch=watch)
     answer = _attempt(subject, flags, witness, hint=hint)
     reading = replace(answer.reading, path=witness.path)
-    return structs.replace(answer, reading=reading, borrowed=torchs_attention(witness.marks))
+    return structs.replace(
+        answer,
+        reading=reading,
+        borrowed=torchs_attention(witness.marks),
+        profiler_failure=profiler_failure(witness.marks),
+    )
 
 
 def refusal(subject: Subject, case: FmhaArgs) -> str | None:

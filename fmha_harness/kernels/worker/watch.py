@@ -1,9 +1,10 @@
 """Watches what a call reaches: the kernel's Python branches, Triton's specializations, and operators.
 
-A path leaves out how often a branch is taken; the code of Python, torch, Triton, JAX and the harness;
-imports, compiling and autotuning, which happen only once; and views, copies and elementwise GPU kernels. A
-miss in the kernel's own cache is a branch like any other. Only the first forward call of each shape is
-watched. Where a debugger or a profiler is in use, its part is done without.
+A path leaves out how often a branch is taken; the code of Python, torch, Triton, JAX, CUTLASS and the
+harness; imports, compiling and autotuning, which happen only once; views and copies; and the GPU kernels of
+cuBLAS, cub and torch's general operators. A miss in the kernel's own cache is a branch like any other. Only
+the first forward call of each shape is watched. Where a debugger or a profiler is in use, its part is done
+without.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -28,15 +29,25 @@ _ONCE_ONLY = {
     ("triton.runtime.autotuner", "_bench"),
     ("triton.compiler.compiler", "compile"),
     ("torch._dynamo.convert_frame", "_compile"),
+    ("cutlass.base_dsl.compiler", "_compile"),
+    ("cutlass.base_dsl.dsl", "compile_and_cache"),
 }
 """What runs within these depends on what ran before, and not on the case."""
 _TRITON_LAUNCH = ("triton.runtime.jit", "run")
 _FLEX = ("torch.nn.attention.flex_attention", "flex_attention")
 _WATCHED_MODULES = {module for module, _ in (*_ONCE_ONLY, _TRITON_LAUNCH, _FLEX)}
-_PLUMBING = re.compile(
-    r"aten::(alias|slice|select|contiguous|to|view|reshape|expand)$|Mem(cpy|set)|void at::native::"
-)
+_TOOLKITS = {"cutlass", "cuda", "tvm_ffi"}
+"""CuTe DSL, and the bindings through which it launches a kernel."""
+_PLUMBING = re.compile(r"aten::(alias|slice|select|contiguous|to|view|reshape|expand)$|Mem(cpy|set)")
 """Whether these run follows from strides and sizes of 1, which would split every path many times."""
+_LIBRARY_KERNELS = re.compile(
+    r"(void |std::enable_if<.*>::type )?"
+    r"(at::native::|(at_cuda_detail::)?cub::|cublas|nvjet_|sm\d+_xmma_gemm|(volta|turing|ampere)_\w*gemm"
+    r"|cutlass::Kernel2?<cutlass_\d+_|(internal::)?gemv(x::|2[NT]_|NSP_|k1_)|splitKreduce_kernel"
+    r"|\(anonymous namespace\)::softmax_warp_)"
+)
+"""A library chooses among these by size, whoever calls it. That is no choice of the kernel's."""
+_PROFILER_FAILED = "the profiler failed: "
 _TORCHS_ATTENTION = re.compile(r"aten::\w*attention\w*|flex_attention")
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -52,6 +63,12 @@ def watching(marks: set[str], device: torch.device) -> Iterator[None]:
 
 def torchs_attention(marks: set[str]) -> str | None:
     return max(filter(_TORCHS_ATTENTION.fullmatch, marks), default=None)
+
+
+def profiler_failure(marks: set[str]) -> str | None:
+    """The error, if torch's profiler could not be used. Its interface is private, and so may change."""
+    errors = (mark.removeprefix(_PROFILER_FAILED) for mark in marks if mark.startswith(_PROFILER_FAILED))
+    return min(errors, default=None)
 
 
 @contextmanager
@@ -95,7 +112,7 @@ class _Steps:
             tracer = self._specialization
         elif function == _FLEX:
             self._marks.add(_FLEX[1])
-        elif self._left > 0 and is_kernels(frame.f_globals):
+        elif self._left > 0 and is_kernels(frame.f_globals) and not _is_toolkit(module):
             frame.f_trace_opcodes = True
             tracer = self._follow(self.reached.setdefault(frame.f_code, set()))
         elif module not in _WATCHED_MODULES:
@@ -126,11 +143,24 @@ class _Steps:
         return self._specialization
 
 
+def _is_toolkit(module: object) -> bool:
+    return str(module).partition(".")[0] in _TOOLKITS
+
+
+@contextmanager
+def _noting_failure(marks: set[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if "CUDA error" not in str(error):  # which is the kernel's, and is raised again when its call ends
+            marks.add(f"{_PROFILER_FAILED}{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+
+
 @contextmanager
 def _operators(marks: set[str], device: torch.device, pauses: list[range]) -> Iterator[None]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each call
     profile = None
-    with suppress(Exception):
+    with _noting_failure(marks):
         if not torch._C._autograd._profiler_enabled():
             on_device: dict[str, Any] = {} if device.type == "cpu" else {"use_device": device.type}
             profile = torch.autograd.profiler.profile(use_kineto=True, **on_device).__enter__()
@@ -138,7 +168,7 @@ def _operators(marks: set[str], device: torch.device, pauses: list[range]) -> It
         yield
     finally:
         if profile:
-            with suppress(Exception):
+            with _noting_failure(marks):
                 profile.__exit__(None, None, None)
                 events = profile.kineto_results.events()
                 marks.update(
@@ -149,6 +179,7 @@ def _operators(marks: set[str], device: torch.device, pauses: list[range]) -> It
 def _names(events: list[Any]) -> Iterator[str]:
     """Of torch's operators, those that the kernel called, and the backend that its attention chose."""
     busy_until = 0
+    general = {event.correlation_id() for event in events if _is_general_operator(event.name())}
     for event in sorted(events, key=lambda event: (event.start_ns(), -event.duration_ns())):
         name = event.name()
         if name.startswith("aten::"):
@@ -157,5 +188,11 @@ def _names(events: list[Any]) -> Iterator[str]:
             busy_until = max(busy_until, event.start_ns() + event.duration_ns())
         elif "::" not in name and event.device_type().name == "CPU":
             continue  # the driver's calls and the compiler's notes
-        if not _PLUMBING.match(name):
+        elif event.device_type().name != "CPU" and event.linked_correlation_id() in general:
+            continue  # the operator that launched it is its mark
+        if not _PLUMBING.match(name) and not _LIBRARY_KERNELS.match(name):
             yield name
+
+
+def _is_general_operator(name: str) -> bool:
+    return name.startswith("aten::") and not _TORCHS_ATTENTION.fullmatch(name)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef, reduce_tensor
 
+from fmha_harness.devices.memcheck import keep_caching_and_guards
 from fmha_harness.kernels.worker.isolation.messages import Form
 
 _SMALLEST = 1 << 12
@@ -33,6 +34,8 @@ class Lender:
         self._leases: dict[StorageWeakRef, int] = {}
         self._new: dict[int, Any] = {}
         self._descriptors: list[int] = []
+        self._stream: torch.cuda.Stream | None = None
+        keep_caching_and_guards()  # CUDA IPC needs the first, and memcheck can't see a slot's bounds
 
     def lend(self, tensor: Tensor) -> Form:
         storage = tensor.untyped_storage()
@@ -72,9 +75,20 @@ class Lender:
             self._new[slot] = (_map, (f"/proc/{os.getpid()}/fd/{self._descriptors[-1]}", size))
             self._slots[slot] = _map(*self._new[slot][1])
         else:
-            self._slots[slot] = torch.empty(size, dtype=torch.uint8, device=device)
+            self._slots[slot] = self._from_own_pool(size, device)
             self._new[slot] = reduce_tensor(self._slots[slot])
         return slot
+
+    def _from_own_pool(self, size: int, device: torch.device) -> Tensor:
+        """CUDA IPC exports a tensor's whole segment, so a slot must share none with the oracle.
+
+        torch's allocator keeps a pool of segments for each stream. Unlike a `MemPool`, that pool exists in
+        every release, and gives back its freed segments when memory runs short. Nothing runs on the stream.
+        """
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(device, priority=-1)  # ordinary streams are handed out in turn
+        with torch.cuda.stream(self._stream):
+            return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 class Borrower:
