@@ -199,13 +199,14 @@ class _Check:
     def _shrink(self, shrinker: Shrinker, case: FmhaArgs, failure: Result) -> None:
         """Its launches are not cases of the run, so the counts don't have them."""
         self._may_shrink = False
-        if failure.outcome in (Outcome.TIMEOUT, Outcome.XPASSED):  # each try would wait out the timeout
+        # Each try would wait out the timeout, or pass by luck.
+        if failure.outcome in (Outcome.TIMEOUT, Outcome.XPASSED) or failure.intermittent:
             return
         smallest = shrinker.shrink(case, failure, budget=DEFAULT_BUDGET, seconds=_SHRINK_SECONDS)
         self._smallest = smallest.result
         shrunk = {"of": failure.id, "finished": smallest.finished, "case": smallest.result.to_json()}
         self._recorder.note("shrunk", shrunk)
-        if smallest.result.id != failure.id:
+        if smallest.result.id != failure.id or smallest.result.intermittent:
             self._progress.say(f"{smallest.describe(self._settings.cwd)}\n")
 
     def _conclude(self, search: Search, complete: bool) -> CheckResult:
@@ -220,6 +221,7 @@ class _Check:
         if smallest:
             lines += [
                 f"Smallest failure: {smallest.id}: {smallest.outcome}: {smallest.message[:160]}",
+                *(f"  {line}" for line in _reason(smallest)),
                 f"  {text.reproducer(smallest, self._settings.cwd)}",
             ]
         seconds = time.monotonic() - self._started
@@ -234,3 +236,9 @@ class _Check:
         self._progress.say("\n".join([*lines, verdict]))
         counts = Counter({outcome.value: count for outcome, count in tally.outcomes.items()})
         return CheckResult(ok, counts, self.failures, smallest, verdict, self._progress.transcript())
+
+
+def _reason(failure: Result) -> list[str]:
+    if failure.diagnosis and failure.diagnosis["cause"]:
+        return failure.diagnosis["lines"][:1]
+    return [f"hint: {failure.hint}"] if failure.hint else []

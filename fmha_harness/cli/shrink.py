@@ -24,7 +24,7 @@ from fmha_harness.running.options import add_arguments, read_count, read_options
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
 from fmha_harness.search.shrinking import bug_report
-from fmha_harness.search.shrinking.launches import Shrinker
+from fmha_harness.search.shrinking.launches import Shrinker, intermittent
 from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
 from fmha_harness.tools.triage import origin
 from fmha_harness.tools.triage.run import read_run
@@ -176,7 +176,7 @@ def _shrink(
     shrinker = Shrinker(runner, kernel, rules)
     print(f"kernel: {printable(kernel.describe())}\ncase:   {case.id}", flush=True)
     for tries in range(1, min(_TRIES, args.budget) + 1):  # noqa: B007 - counted afterwards
-        result = shrinker.launch(shrinker.decide(case))
+        result = shrinker.launch(shrinker.decide(case), explained=True)
         if not result.executed:
             unclaimed = result.message.startswith(f"{CLAIMS_RULE}:")
             fix = "drop that from the flags" if unclaimed else "try --disable-rules"
@@ -188,8 +188,8 @@ def _shrink(
         if reported and reported.device != result.device:
             tell([f"it failed on {reported.device}; run this there, or set CUDA_VISIBLE_DEVICES to that GPU"])
         return 0
-    if tries > 1:
-        tell(["the case fails only now and then, so it may shrink less than it could"])
+    if tries > 1 and not result.intermittent and "-x-after" not in result.argv:
+        result = intermittent(result)
     if reported and reported.outcome not in (result.outcome, Outcome.XFAILED):
         tell([f"the report has {reported.outcome}, but it is {result.outcome} now; that is what is shrunk"])
     smallest = shrinker.shrink(case, result, budget=args.budget, seconds=args.max_seconds, spent=tries)

@@ -1,4 +1,4 @@
-"""Finds the earlier calls that a failure needs."""
+"""Launches a failure again: it is steady, or it needs certain earlier calls, or it is intermittent."""
 
 from __future__ import annotations
 
@@ -6,15 +6,21 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.protocol import ORACLE_FAULTS
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import counted
 
-_MOST_HUNTS, _MOST_ON_ONE_PATH = 12, 3
-"""Many failures of one kind, which may be expected ones, leave some hunts for the next kind."""
+_RERUN_OUTCOMES = (*ORACLE_FAULTS, Outcome.CRASH, Outcome.ERROR)
+_RERUNS, _RERUNS_WHEN_LATE = 6, 3
+"""A history must fail so often, and the case alone must pass so often. Chance does both once in 4,096."""
+_MOST_STUDIED, _MOST_ON_ONE_PATH = 12, 3
+"""Many failures of one kind, which may be expected ones, leave some fresh workers for the next kind."""
 _SECONDS = 60.0
-"""For all the hunts of a run. A launch that has begun may take its own timeout."""
+"""For all the fresh workers of a run. A launch that has begun may take its own timeout."""
 _LONGEST_HISTORY = 2000
 _LONGEST_REPRODUCER = 32
 _AFTER = "-x-after"
@@ -24,67 +30,111 @@ class OutOfTime(Exception):
     pass
 
 
-class Hunts:
-    """A failure in a warm worker is tried again in a fresh one, as its reproducer will be."""
+class Rerun(NamedTuple):
+    reading: Reading
+    is_steady: bool
+    """Whether the worker fails so every time. Otherwise a pass in an experiment would mean nothing."""
 
-    def __init__(self) -> None:
-        self.found = False
-        """Whether some failure did not happen in a fresh worker."""
-        self._hunted = Counter[tuple[Outcome, str | None]]()
-        self._seconds = _SECONDS
 
-    def explain(
+class Rerunner:
+    def __init__(self, launch_fresh: Callable[[list[str]], Reading]) -> None:
+        self.state_matters = False
+        """Whether some failure has depended on what its worker ran before."""
+        self.saw_intermittent = False
+        self._launch_fresh = launch_fresh
+        self._seen = Counter[tuple[Outcome, str | None]]()
+        self._studied, self._seconds, self._deadline = 0, _SECONDS, 0.0
+
+    def rerun(
         self,
         failure: Reading,
         history: Sequence[list[str]],
         flags: list[str],
-        launch_fresh: Callable[[list[str]], Reading],
-    ) -> Reading:
-        if failure.outcome not in (Outcome.MISMATCH, Outcome.CRASH, Outcome.ERROR) or not history:
-            return failure
-        kind = (failure.outcome, failure.path)
-        if (
-            self._hunted.total() == _MOST_HUNTS
-            or self._hunted[kind] == _MOST_ON_ONE_PATH
-            or self._seconds <= 0
-        ):
-            doubt = "like an earlier failure of this run, this one may need calls that came before it"
-            return _noted(failure, doubt) if self.found else failure
-        deadline = time.monotonic() + self._seconds
-        try:
-            return self._hunt(failure, history, flags, launch_fresh, deadline)
-        finally:
-            self._hunted[kind] += 1
-            self._seconds = deadline - time.monotonic()
+        launch_again: Callable[[], Reading | None],
+    ) -> Rerun:
+        """`launch_again` uses the worker that failed, after `history`, and gives None once that has ended."""
+        if failure.outcome not in _RERUN_OUTCOMES:
+            return Rerun(failure, is_steady=False)
+        self._seen[failure.outcome, failure.path] += 1
+        is_new = self._seen[failure.outcome, failure.path] <= _MOST_ON_ONE_PATH and self._seconds > 0
+        started, endings = time.monotonic(), [_ending(failure)]
+        while len(endings) <= _RERUNS and (again := launch_again()):
+            endings.append(_ending(again))
+            if len(set(endings)) == 1 and not (is_new or self.saw_intermittent):
+                break
+        changes = len(list(groupby(endings))) - 1
+        is_steady = len(endings) > 1 and not changes
+        self._deadline = started + self._seconds
+        if changes > 1:  # a cache that fills, or a first call, explains one change at most
+            reading = self._intermittent(failure)
+        elif is_new and self._studied < _MOST_STUDIED and (history or not is_steady):
+            self._studied += 1
+            reading = self._in_fresh_workers(failure, history, flags, is_steady=is_steady)
+            self.state_matters |= bool(changes) and not reading.intermittent
+        elif changes and (self.saw_intermittent or not self.state_matters):
+            reading = self._intermittent(failure)
+        elif self.state_matters and history:
+            doubt = "like an earlier failure of this run, this one may depend on the calls before it"
+            reading, is_steady = _noted(failure, doubt), False
+        else:
+            reading = failure
+        if is_new:
+            self._seconds = self._deadline - time.monotonic()
+        return Rerun(reading, is_steady and reading is failure and not self.saw_intermittent)
 
-    def _hunt(
-        self,
-        failure: Reading,
-        history: Sequence[list[str]],
-        flags: list[str],
-        launch_fresh: Callable[[list[str]], Reading],
-        deadline: float,
+    def _in_fresh_workers(
+        self, failure: Reading, history: Sequence[list[str]], flags: list[str], *, is_steady: bool
     ) -> Reading:
-        if launch_fresh(flags).outcome is not Outcome.PASSED:
-            return failure
-        self.found = True
+        """The reproducer will run in one."""
+        if (alone := self._launch_fresh(flags)).outcome.fails:
+            repeats = is_steady or self._always(lambda: _ending(self._launch_fresh(flags)) == _ending(alone))
+            return failure if repeats else self._intermittent(failure)
         *own, last = _calls(flags)
 
         def fails_after(calls: Sequence[str]) -> bool:
-            if time.monotonic() > deadline:
-                raise OutOfTime
             earlier = [word for call in (*calls, *own) for word in (_AFTER, call)]
-            return launch_fresh([*last.split(), *earlier]).outcome is failure.outcome
+            return self._launch_fresh([*last.split(), *earlier]).outcome is failure.outcome
+
+        def fails_in_time(calls: Sequence[str]) -> bool:
+            if time.monotonic() > self._deadline:
+                raise OutOfTime
+            return fails_after(calls)
 
         earlier = [call for launch in history for call in _calls(launch)]
-        needed = _needed_calls(earlier[-_LONGEST_HISTORY:], fails_after)
-        if needed is None or len(needed) > _LONGEST_REPRODUCER:
-            doubt = (
-                "it passes in a fresh process, so it needs earlier calls that were not found, or is a race"
-            )
-            return _noted(failure, doubt)
-        note = f"it passes alone, and fails after {counted(len(needed), 'earlier case')}: see {_AFTER}"
-        return replace(_noted(failure, note), after=[*needed, *own])
+        needed = _needed_calls(earlier[-_LONGEST_HISTORY:], fails_in_time) if earlier else None
+        if not needed or not self._always(
+            lambda: fails_after(needed) and not self._launch_fresh(flags).outcome.fails
+        ):
+            return self._intermittent(failure)
+        self.state_matters = True
+        note = f"it passes alone, and fails after {counted(len(needed), 'earlier case')}"
+        if len(needed) > _LONGEST_REPRODUCER:
+            return _noted(failure, f"{note}, which are too many for a reproducer")
+        return replace(_noted(failure, f"{note}: see {_AFTER}"), after=[*needed, *own])
+
+    def _always(self, holds: Callable[[], bool]) -> bool:
+        return all(
+            holds()
+            for done in range(_RERUNS)
+            if done < _RERUNS_WHEN_LATE or time.monotonic() < self._deadline
+        )
+
+    def _intermittent(self, failure: Reading) -> Reading:
+        self.saw_intermittent = True
+        note = (
+            "the same inputs pass at other times, and no earlier calls were found that decide it. "
+            "Suspect a race, or uninitialized memory; the reproducer may need several tries"
+        )
+        return replace(_noted(failure, note), message=as_intermittent(failure.message), intermittent=True)
+
+
+def as_intermittent(message: str) -> str:
+    return f"intermittent: {message}"
+
+
+def _ending(reading: Reading) -> tuple[bool, str | None, bool]:
+    """Probes and their calls come in a fixed order, so a launch that fails later has passed this call."""
+    return reading.outcome.fails, reading.probe, reading.fault == "repeat"
 
 
 def _noted(failure: Reading, note: str) -> Reading:

@@ -23,12 +23,12 @@ from fmha_harness.kernels.case_flags import case_flags
 from fmha_harness.kernels.dialect import Reading
 from fmha_harness.kernels.environment import environment
 from fmha_harness.kernels.fmha_dialect import describe_exit, join_output
-from fmha_harness.kernels.history import Hunts
+from fmha_harness.kernels.history import Rerunner
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
 from fmha_harness.kernels.nursery import Nursery, ProcessLost
 from fmha_harness.kernels.process import Completed
-from fmha_harness.kernels.protocol import Answer, Explanation, Exported, Refusal
+from fmha_harness.kernels.protocol import ORACLE_FAULTS, Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.session import Session
 from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
 from fmha_harness.results.diagnosis import Diagnosis
@@ -58,7 +58,7 @@ class WarmKernel(Kernel):
         self._device: str | None = None
         self._warnings: list[str] = []
         self._loaded = {absolute(f"{file}.py" if colon else file, base)} if is_file else set()
-        self._hunts, self._mismatches = Hunts(), 0
+        self._rerunner, self._mismatches = Rerunner(self._launch_fresh), 0
         self._xfails: Sequence[XFail] = ()
         self._may_borrow_unawares = isolate or ":" in name  # an adapter says what it calls
         self._is_shrinking, self._watches, self._hints = False, True, True
@@ -123,7 +123,7 @@ class WarmKernel(Kernel):
         if case.skip_checks and self._watches and self.can_use_gpu:
             self._watches = False  # the GPU's profiler stays attached, and would slow what is now timed
             self.close()
-        if self._is_shrinking and (self._hunts.found or case.as_fmha().after):
+        if self._is_shrinking and (self._rerunner.state_matters or case.as_fmha().after):
             return self._launch_fresh(flags)
         self._retire_if_worn()
         session = self._warm()
@@ -131,11 +131,16 @@ class WarmKernel(Kernel):
         was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
         if self._is_shrinking or was_stopped or not reading.outcome.fails or self._is_expected(reading):
             return reading
-        if hinted := self._hinted(session, flags, reading):  # which says all that further experiments could
-            return hinted
-        reading = self._hunts.explain(reading, session.history[:-1], flags, self._launch_fresh)
-        # A failure that needs earlier calls is not explained by experiments on its own values.
-        if reading.outcome is Outcome.MISMATCH and not reading.after:
+        reading, is_steady = self._rerunner.rerun(
+            reading,
+            session.history[:-1],
+            flags,
+            lambda: self._launch(session, flags) if session.is_alive else None,
+        )
+        if is_steady and (hinted := self._hinted(session, flags, reading.outcome)):
+            return hinted  # which says all that further experiments could
+        # Experiments on a case's own values explain neither a race nor a failure that needs earlier calls.
+        if reading.outcome in ORACLE_FAULTS and not (reading.after or self._rerunner.saw_intermittent):
             self._mismatches += 1
             if self._mismatches <= _DIAGNOSED or self._mismatches % _DIAGNOSED == 0:
                 return replace(reading, diagnosis=self.diagnose(case))
@@ -152,6 +157,17 @@ class WarmKernel(Kernel):
             )
         self._loaded |= loaded
         return replace(answer.reading, torch_attention=torch_attention)
+
+    def hinted(self, case: Case, outcome: Outcome) -> Reading | None:
+        """A failing case's reading with its hint, if it gets one."""
+        if self._rerunner.state_matters or self._rerunner.saw_intermittent:
+            return None
+        return self._hinted(self._warm(), case_flags(case), outcome)
+
+    def forget_hints(self) -> None:
+        """A worker prefers a hint that it has given before, even one for a case that was only a trial."""
+        if self._session:
+            self._session.close()
 
     def diagnose(self, case: Case) -> Diagnosis | None:
         """A request of its own, so that a crash in its experiments can't change the case's outcome."""
@@ -198,13 +214,13 @@ class WarmKernel(Kernel):
         session.history.append(flags)
         return self._run(session, flags, hint=False)
 
-    def _hinted(self, session: Session, flags: list[str], failure: Reading) -> Reading | None:
+    def _hinted(self, session: Session, flags: list[str], outcome: Outcome) -> Reading | None:
         """The same failure with a hint. A request of its own, since its experiments may crash or hang."""
         if not (self._hints and session.is_alive):
             return None
         again = self._run(session, flags, hint=True)
         self._hints = session.is_alive
-        return again if again.hint and again.outcome is failure.outcome else None
+        return again if again.hint and again.outcome is outcome else None
 
     def _run(self, session: Session, flags: list[str], *, hint: bool) -> Reading:
         try:

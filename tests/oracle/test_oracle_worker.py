@@ -140,6 +140,7 @@ def test_the_readmes_kernel_is_caught_and_its_reproducer_repeats_the_failure(pro
     failure = project.cases()[-1]
     assert failure["outcome"] == "mismatch"
     assert re.search(r"mismatch: probe \w+", readme)[0] in check.stdout
+    assert "\n  cause: exp overflows" in check.stdout.partition("Smallest failure")[2]
     assert not any(word.startswith("-force-") for word in failure["argv"])
     for argv in (failure["argv"], [*failure["argv"][:3], failure["id"]]):
         rerun = subprocess.run(argv, capture_output=True, text=True)

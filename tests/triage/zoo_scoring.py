@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fmha_harness import FmhaArgs, Outcome
+from fmha_harness import FmhaArgs
 from fmha_harness.cases.geometry import query_length, sequence_groups
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
@@ -102,8 +102,7 @@ def failure(subject, case):
     if subject.refusal(case):
         return None
     answer = execute(subject, case.to_flags())
-    message = answer.stderr.partition("\n")[0]
-    return bool(answer.code) and signature(answer.outcome or Outcome.MISMATCH, message, answer.stdout)
+    return bool(answer.code) and signature(answer.reading.outcome, answer.reading.message, answer.fault)
 
 
 def shrunk(subject, case, way):

@@ -47,6 +47,7 @@ def _work(descriptors: Sequence[int], mark: int, name: str, base: Path, *, isola
     try:
         os.setpgid(0, 0)
         set_mark(mark)
+        _reseed()
         channel, *streams = descriptors
         for standard, stream in enumerate(streams, 1):
             os.dup2(stream, standard)
@@ -56,6 +57,14 @@ def _work(descriptors: Sequence[int], mark: int, name: str, base: Path, *, isola
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def _reseed() -> None:
+    """As in a new process. With one state for all workers, a random failure would seem to repeat."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpys := sys.modules.get("numpy.random"):
+        numpys.seed()
 
 
 if __name__ == "__main__":

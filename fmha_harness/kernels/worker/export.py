@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.names import absolute, adapter_target
@@ -85,11 +86,23 @@ def _calls(
                 "name": f"call{number}",
                 "options": {name: value for name, value in given.items() if name not in tensors},
                 "tensors": {name: _form(tensor) for name, tensor in tensors.items()},
+                "out": subject.spellings.get("out") if "out" in call.features else None,
+                "returns_lse": bool(call.features.get("return_lse")),
+                "synonyms": _synonyms(subject, call.features, given),
                 "dtype": str(dtype_of(problem.arithmetic.output)),
                 "deterministic": problem.claims.deterministic,
             }
         )
     return calls, arrays
+
+
+def _synonyms(subject: Subject, features: dict[str, Any], given: dict[str, Any]) -> dict[str, list[str]]:
+    """The other names under which a kernel would get the same value. A mended one may use them."""
+    return {
+        own: [name, *PARAMETERS[name].spellings]
+        for name, own in subject.spellings.items()
+        if own in given and name in PARAMETERS and given[own] is features.get(name, PARAMETERS[name].off)
+    }
 
 
 def _memory(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from fmha_harness.errors import SetupError
 from fmha_harness.kernels.binary import start
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.process import Completed, run_to_end
+from fmha_harness.kernels.protocol import ORACLE_FAULTS
 from fmha_harness.kernels.warm import WarmKernel
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
@@ -66,11 +67,11 @@ def _shown(ran: Completed, failure: Result | None) -> tuple[str, bool]:
     """A copy that lacks one of the kernel's files fails too."""
     endings = list(_ENDING.finditer(ran.stdout))
     if ran.returncode is None:
-        shown, outcome = "the kernel hangs", Outcome.TIMEOUT
+        shown, outcomes = "the kernel hangs", [Outcome.TIMEOUT]
     elif not endings:
-        shown, outcome = "the kernel crashes", Outcome.CRASH
+        shown, outcomes = "the kernel crashes", [Outcome.CRASH]
     elif endings[-1]["error"]:
         return endings[-1][0][:300], failure is None or f" {endings[-1]['error']}: " in f"{failure.message} "
     else:
-        shown, outcome = endings[-1][0][:300], Outcome.MISMATCH
-    return shown, failure is None or failure.outcome is outcome
+        shown, outcomes = endings[-1][0][:300], [*ORACLE_FAULTS]
+    return shown, failure is None or failure.outcome in outcomes

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from fmha_harness.cases.args import Case
 from fmha_harness.errors import CaseError
@@ -43,11 +44,13 @@ class _Spent(Exception):
 def shrink(case: Case, fails: Fails, *, budget: int = DEFAULT_BUDGET, seconds: float = math.inf) -> Shrunk:
     """`case` is known to fail."""
     search = _Search(case, fails, budget, time.monotonic() + seconds)
-    try:
-        search.run()
-    except _Spent:
-        return Shrunk(search.case, search.launches, finished=False)
-    return Shrunk(search.case, search.launches, finished=True)
+    return search.outcome_of(search.run)
+
+
+def halve(case: Case, fails: Fails, enough: Callable[[Case], bool], *, budget: int, seconds: float) -> Shrunk:
+    """Halves one size at a time until the case is small `enough`. Small steps seldom meet another fault."""
+    search = _Search(case, fails, budget, time.monotonic() + seconds)
+    return search.outcome_of(partial(search.halve, enough))
 
 
 class _Search:
@@ -56,6 +59,18 @@ class _Search:
         self._fails, self._budget, self._deadline = fails, budget, deadline
         self._tried = {case}
         self._climbed: set[Dimension] = set()
+
+    def outcome_of(self, steps: Callable[[], None]) -> Shrunk:
+        try:
+            steps()
+        except _Spent:
+            return Shrunk(self.case, self.launches, finished=False)
+        return Shrunk(self.case, self.launches, finished=True)
+
+    def halve(self, enough: Callable[[Case], bool]) -> None:
+        for dimension in (*COUNTS, *LENGTHS, *WIDTHS):
+            while not enough(self.case) and self._first(dimension, _half):
+                pass
 
     def run(self) -> None:
         """What gains most comes first, so that a small budget is spent well."""
@@ -131,6 +146,12 @@ class _Search:
 def _ladder(dimension: Dimension, size: int) -> list[int]:
     rungs = {(1 << power) + (not dimension.aligned) for power in range(size.bit_length())}
     return sorted(rung for rung in rungs | {0, 1} if dimension.least <= rung < size)
+
+
+def _half(dimension: Dimension, size: int) -> list[int]:
+    """A length keeps its remainder by the usual tiles."""
+    half = size // 2 + (size - size // 2) % 256 if size > 512 else (size + 1) // 2
+    return [half] if half >= dimension.least and not (dimension.aligned and half % 8) else []
 
 
 def _odd_sizes(dimension: Dimension, size: int) -> list[int]:

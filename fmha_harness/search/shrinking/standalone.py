@@ -12,6 +12,7 @@ import faulthandler
 import functools
 import importlib
 import importlib.util
+import inspect
 import json
 import sys
 import traceback
@@ -44,6 +45,17 @@ def import_file(path: Path) -> ModuleType:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def spelt_for(
+    kernel: Callable[..., Any], arguments: dict[str, Any], synonyms: dict[str, list[str]]
+) -> dict[str, Any]:
+    """A mended kernel may call `softmax_scale` what the faulty one called `scale`."""
+    own = inspect.signature(kernel).parameters
+    return {
+        next((spelling for spelling in (name, *synonyms.get(name, ())) if spelling in own), name): value
+        for name, value in arguments.items()
+    }
 
 
 def differences(what: str, found: Any, wanted: Tensor, bound: Tensor) -> Iterator[str]:
@@ -81,29 +93,29 @@ def faults(
         print("calling the kernel", flush=True)
         if device != "cpu":  # the allocator hands this block out again, so an unwritten element is NaN
             torch.full((qkv[0].numel() * qkv[0].element_size(),), 0xFF, dtype=torch.uint8, device=device)
-        result = kernel(*qkv, **given, **options)
+        result = kernel(*qkv, **spelt_for(kernel, given | options, call["synonyms"]))
         if device != "cpu":  # the kernel may use a stream of its own
             torch.get_device_module(device).synchronize()
-        if options.get("return_lse") and not (isinstance(result, tuple | list) and len(result) == 2):
+        if call["returns_lse"] and not (isinstance(result, tuple | list) and len(result) == 2):
             yield "with return_lse the kernel should return (out, lse)"
             return
-        out, lse = result if options.get("return_lse") else (result, None)
-        out = given.get("out", out)
+        out, lse = result if call["returns_lse"] else (result, None)
+        out = given.get(call["out"], out)
         if isinstance(out, Tensor) and (str(out.dtype), out.device.type) != (call["dtype"], device):
             yield f"out is {out.dtype} on {out.device.type}, but should be {call['dtype']} on {device}"
             return
         found = list(differences(f"{turn}out", out, stored("expected"), stored("bound")))
-        if options.get("return_lse"):
+        if call["returns_lse"]:
             found += differences(f"{turn}lse", lse, stored("expected_lse"), stored("lse_bound"))
         if found:
             yield from found
             return
         results.append(out.detach().clone().nan_to_num())
-        if "out" in given:
-            given["out"].copy_(view(stored("out"), "out"))
+        if buffer := call["out"]:
+            given[buffer].copy_(view(stored(buffer), buffer))
         for name in memory:
             if not torch.equal(memory[name].cpu(), stored(name)):
-                yield f"the kernel wrote {'outside of' if name == 'out' else 'to its input'} {name}"
+                yield f"the kernel wrote {'outside of' if name == buffer else 'to its input'} {name}"
                 return
     if call["deterministic"] and not torch.equal(*results):
         yield "two identical calls gave different outputs"
