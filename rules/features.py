@@ -33,5 +33,5 @@ def native_head_size(case: FmhaArgs, gpu_compute_cap: int, kernel: Kernel) -> Fm
     rows = (row for row in kernel.host.table.rows if row.compute_cap == gpu_compute_cap)
     sizes = {d for row in rows for d, dv in row.head_sizes if d == dv}
     if kernel.nvidia and case.head_dim == 64 and sizes and 64 not in sizes:
-        return case._replace(head_dim=min(sizes))
+        return case._replace(head_dim=80 if 80 in sizes else min(sizes))  # older builds lack d = 72
     return None

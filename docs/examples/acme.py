@@ -3,6 +3,8 @@
 A dialect may also define:
 
 refuses(case)  A reason to skip the case, or None.
+decisive(case) If the program's check would pass zeros on the case's data: a case with better data, which must
+               pass too, or a reason why a pass is `unverified`. Otherwise None, which is the default.
 KEYWORDS       Lines with these words reach `read` even from the middle of a flood of output.
 DEVICE         A name for the device in reports, if it is not an NVIDIA GPU or the CPU.
 

@@ -13,7 +13,8 @@ from fmha_harness.attention.spelling import Integer
 __all__ = ["CROSS_FIELDS", "FIELDS", "LAYOUT", "PRECISION", "FmhaFields", "FmhcaFields"]
 
 _SHARED = """min_seq_len head_dim batch num_head precision use_interleaved use_tma scale_bmm1 scale_softmax
-    scale_bmm2 runs warm_up_runs epsilon skip_checks seed force_cpu extra_flags"""
+    scale_bmm2 runs warm_up_runs epsilon skip_checks seed force_cpu extra_flags
+    ones ones_q ones_k ones_v range_q range_k range_v scale_q scale_k scale_v"""
 _BY_NAME = {field.name: field for field in FIELDS}
 
 CROSS_FIELDS = (

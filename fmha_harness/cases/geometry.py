@@ -27,8 +27,9 @@ def masking(case: FmhaArgs) -> Masking:
 def flops(case: Case) -> int:
     """An upper bound on the work of a launch: full lengths, no mask, every repeat."""
     case = case.as_fmha()
-    queries = case.q_lens or (query_length(case),)
-    keys = case.kv_lens or (case.seq_len,)
+    longest = min(case.min_seq_len, case.seq_len) if case.fix_s and not case.kv_lens else case.seq_len
+    queries = case.q_lens or (longest if case.seq_len_q is None else case.seq_len_q,)
+    keys = case.kv_lens or (longest,)
     if len(queries) == len(keys) == case.batch:
         pairs = sum(q * k for q, k in zip(queries, keys, strict=True))
     else:

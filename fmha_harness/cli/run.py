@@ -7,20 +7,17 @@ import resource
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cli._saved_call import is_saved_call, run_saved
 from fmha_harness.errors import CaseError, SetupError
-from fmha_harness.kernels.binary import require_executable
 from fmha_harness.kernels.case_flags import case_flags
-from fmha_harness.kernels.dialect_file import find_dialect
 from fmha_harness.kernels.envelope import sealed
+from fmha_harness.kernels.foreground import run_binary
 from fmha_harness.kernels.names import absolute
 from fmha_harness.kernels.protocol import ORACLE_FAULTS, Answer, Reply, Unusable
 from fmha_harness.kernels.resolve import is_for_oracle, require_isolable
 from fmha_harness.kernels.worker.loader import load_traced
-from fmha_harness.project import current_root
 from fmha_harness.wording import printable
 
 _ID = re.compile(r"\w+-sq?\d+-")
@@ -57,7 +54,7 @@ def execute(args: argparse.Namespace) -> int:
         return run_saved(args.kernel, args.flags)
     case = _case_of(args.flags[0]) if args.flags and _ID.match(args.flags[0]) else None
     if not is_for_oracle(args.kernel, Path.cwd()):
-        _become_binary(absolute(args.kernel, Path.cwd()), case, args.flags)
+        return run_binary(absolute(args.kernel, Path.cwd()), case, args.flags[1:] if case else args.flags)
     if args.flags in (["--help"], ["-h"]):
         args.show_help()
         return 0
@@ -113,13 +110,3 @@ def _case_of(identifier: str) -> Case:
                 "line, which are its `argv` in a report"
             ) from error
         raise
-
-
-def _become_binary(path: Path, case: Case | None, flags: Sequence[str]) -> NoReturn:
-    require_executable(path)
-    if case:
-        dialect = find_dialect(path.name, (Path.cwd(), current_root()))
-        if dialect and (reason := dialect.refusal(case)):
-            raise CaseError(f"{path.name} can't run this case: {reason}")
-        flags = [*(dialect.flags(case) if dialect else case.to_flags()), *flags[1:]]
-    os.execv(path, [str(path), *flags])

@@ -64,6 +64,12 @@ def flags(case: FmhaArgs) -> list[str]:
     return [f"-{name}={value}" for name, value in values.items() if value is not None]
 
 
+def decisive(case: FmhaArgs) -> FmhaArgs:
+    """Its default V is uniform on [0, 1], so no row averages to within its tolerance of zero. Others may."""
+    others = tuple(flag for flag in case.extra_flags if not flag.startswith("-init="))
+    return case._replace(extra_flags=others)
+
+
 def read(completed: Completed) -> Reading:
     if refused := _REFUSED.search(f"{completed.stdout}\n{completed.stderr}"):
         return Reading(Outcome.UNSUPPORTED, refused[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +19,8 @@ from fmha_harness.kernels.fmha_dialect import FmhaDialect, join_output
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.process import Child, Completed, run_to_end
 from fmha_harness.kernels.stock import checker
-from fmha_harness.kernels.stock.table import Selection
+from fmha_harness.kernels.stock.optional import OptionalKernels
+from fmha_harness.kernels.stock.table import Selection, read_table
 from fmha_harness.results.outcome import Outcome
 
 TABLE_RULE = "kernel_table"
@@ -47,6 +48,7 @@ class BinaryKernel(Kernel):
             if (has_cuda := bundled_build(path)) is not None:
                 self.bundled, self.can_use_gpu = True, has_cuda
         self.nvidia = not self.bundled and isinstance(self.dialect, FmhaDialect)
+        self._optional = OptionalKernels(host.gates)
         if self.nvidia:
             self.declarations = [Rule(self._beyond_the_table, name=TABLE_RULE, only_probes=True)]
 
@@ -61,6 +63,16 @@ class BinaryKernel(Kernel):
         if self.nvidia and reading.outcome is Outcome.UNSUPPORTED and "Unsupported config" in reading.message:
             return replace(reading, hint=_TABLE_HINT)
         return reading
+
+    def verify(self, case: Case, launch: Callable[[Case], Reading]) -> Reading:
+        return launch_decisively(case, self.dialect, launch)
+
+    def why_absent(self, case: Case, compute_cap: int, launch: Callable[[Case], Reading]) -> str | None:
+        if not self.nvidia or self.host.table is not read_table():  # a user's table says what must run
+            return None
+        return self._optional.excuse(
+            case, compute_cap, lambda sample: launch(sample).outcome is not Outcome.UNSUPPORTED
+        )
 
     def sources(self) -> list[Path]:
         return [self.path]
@@ -95,6 +107,23 @@ def _checker_hint(case: Case) -> str | None:
     return f"{objection}, so the kernel may be right" + (
         f"; it can answer {shlex.join(nearest.to_flags())}" if nearest else ""
     )
+
+
+def launch_decisively(case: Case, dialect: Dialect, launch: Callable[[Case], Reading]) -> Reading:
+    """A pass that zeros would get too counts only after a second launch, with data that zeros fail."""
+    first = launch(case)
+    if first.outcome is not Outcome.PASSED or not (blind := dialect.blind_spot(case)):
+        return first
+    if blind.decisive is None:
+        return replace(first, outcome=Outcome.UNVERIFIED, message=blind.reason)
+    second = launch(blind.decisive)
+    if second.outcome is Outcome.PASSED:
+        return first
+    if second.outcome is Outcome.UNSUPPORTED:
+        message = f"{blind.reason}, and it refuses other data: {second.message}"
+        return replace(first, outcome=Outcome.UNVERIFIED, message=message)
+    note = f"It passed at first, but {blind.reason}. This is its second launch, with other data."
+    return replace(second, output=f"{note}\n{second.output}", is_second=True)
 
 
 def start(argv: Sequence[str], host: Host, keywords: Sequence[bytes]) -> Child:

@@ -1,12 +1,14 @@
 """A dialect renders a case as one kind of binary's flags, and reads that binary's output."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fmha_harness.cases.args import Case
 from fmha_harness.kernels.process import Completed
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
+
+ZEROS_MAY_PASS = "the binary's check may pass zeros on the case's own data"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Reading:
     """Whether the same launch has also passed, and no earlier calls make it fail reliably."""
     after: list[str] = field(default_factory=list)
     """The earlier cases without which this failure does not happen, each as its flags."""
+    is_second: bool = False
+    """Whether this failure is of the case's second launch, which had decisive data."""
+
+
+class BlindSpot(NamedTuple):
+    """Why a binary's pass of a case, on the case's own data, would verify nothing."""
+
+    reason: str
+    decisive: Case | None = None
+    """The same case with data under which a pass counts, if the binary's flags can give it those."""
 
 
 class Dialect(Protocol):
@@ -45,3 +57,6 @@ class Dialect(Protocol):
 
     def read(self, completed: Completed) -> Reading:
         """Judges a process that ended in time."""
+
+    def blind_spot(self, case: Case) -> BlindSpot | None:
+        """None if the binary's check would fail zeros in the case's longest rows."""

@@ -14,7 +14,7 @@ from typing import Any
 from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.cases.fields import PRECISION
 from fmha_harness.errors import SetupError, suggest
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.dialect import ZEROS_MAY_PASS, BlindSpot, Reading
 from fmha_harness.kernels.dialect_needs import needed_fields
 from fmha_harness.kernels.fmha_dialect import describe_exit, join_output
 from fmha_harness.kernels.process import Completed
@@ -95,6 +95,20 @@ class DialectFile:
         return replace(
             reading, outcome=outcome, message=message, output=join_output(completed), exit_code=code
         )
+
+    def blind_spot(self, case: Case) -> BlindSpot | None:
+        if not hasattr(self._module, "decisive"):
+            return None
+        answer = self._guard(self._module.decisive, case.as_fmha())
+        if answer is None or answer == case.as_fmha():
+            return None
+        if isinstance(answer, str):
+            return BlindSpot(answer)
+        if not isinstance(answer, FmhaArgs):
+            raise self._fault(f"decisive returned {answer!r:.80}", "return None, a case or a reason")
+        if reason := self.refusal(answer):
+            raise self._fault(f"decisive returned a case that it refuses ({reason})", "mend it")
+        return BlindSpot(ZEROS_MAY_PASS, answer)
 
     def _names(self, attribute: str, known: Collection[str] | None = None) -> list[str]:
         names = getattr(self._module, attribute, ())

@@ -9,7 +9,8 @@ import signal
 from collections import defaultdict
 
 from fmha_harness.cases.args import Case
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.decisive_data import blind_spot
+from fmha_harness.kernels.dialect import BlindSpot, Reading
 from fmha_harness.kernels.process import Completed
 from fmha_harness.results.outcome import Outcome
 
@@ -49,6 +50,9 @@ class FmhaDialect:
         return Reading(
             outcome, message, join_output(completed), _metrics(lines), device, completed.returncode
         )
+
+    def blind_spot(self, case: Case) -> BlindSpot | None:
+        return blind_spot(case)
 
 
 def join_output(completed: Completed) -> str:

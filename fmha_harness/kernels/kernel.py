@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -127,6 +127,14 @@ class Kernel(ABC):
 
     @abstractmethod
     def launch(self, case: Case) -> Reading: ...
+
+    def verify(self, case: Case, launch: Callable[[Case], Reading]) -> Reading:
+        """Makes every launch that the case's verdict needs. `launch` is this kernel's own, or a wrapper's."""
+        return launch(case)
+
+    def why_absent(self, case: Case, compute_cap: int, launch: Callable[[Case], Reading]) -> str | None:
+        """Why this build may refuse a case that its table lists. It may take launches to find out."""
+        return None
 
     def close(self) -> None:  # noqa: B027 - most kernels hold nothing open
         """Ends any process that outlives a launch."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import CPU, HOST_MEMORY, Device
@@ -89,7 +90,8 @@ class Launcher:
     def _attempt(self, kernel: Kernel, case: Case, alone: bool, *, bench: bool) -> Launch:
         with self._lease(kernel, case, alone):
             started = time.perf_counter()
-            reading = self._wrapper.launch(kernel, case) if self._wrapper else kernel.launch(case)
+            launch = partial(self._wrapper.launch, kernel) if self._wrapper else kernel.launch
+            reading = kernel.verify(case, launch)
             if bench and reading.outcome is Outcome.PASSED and not self._wrapper:
                 reading = timed(kernel, case, reading)
             seconds = round(time.perf_counter() - started, 6)

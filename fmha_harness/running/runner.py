@@ -16,7 +16,7 @@ from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import Device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.errors import HarnessError, SetupError
-from fmha_harness.filters.decision import Decision, Question, decide
+from fmha_harness.filters.decision import Decision, Question, Step, decide
 from fmha_harness.filters.discovery import load_rules
 from fmha_harness.filters.rule import Rule, RuleLike, flatten
 from fmha_harness.filters.waivers.file import read_waivers
@@ -25,6 +25,7 @@ from fmha_harness.kernels.kernel import Host, Kernel, open_gates
 from fmha_harness.kernels.reaper import Reaper
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
 from fmha_harness.kernels.saved import SavedFunctions
+from fmha_harness.kernels.stock.optional import OPTIONAL_RULE
 from fmha_harness.kernels.stock.table import read_table
 from fmha_harness.kernels.warm import WarmKernel
 from fmha_harness.kernels.wrapper import Wrapper
@@ -222,13 +223,15 @@ class Runner:
         xfails = [xfail for _, xfail in decision.xfails]
         with kernel.expecting(xfails) if isinstance(kernel, WarmKernel) else nullcontext():
             launch = self._launcher.launch(kernel, case, alone=alone)
-        if skip := decision.excuse(launch.reading.outcome):
+        if skip := self._excuse(decision, kernel, launch.reading.outcome):
             message, steps = f"{skip.rule}: {skip.reason}", [*result.rules, skip._asdict()]
             return replace(
                 result, outcome=Outcome.SKIPPED, message=message, rules=steps, seconds=launch.seconds
             )
         if earlier := tuple(launch.reading.after):
             result = replace(result, argv=self.command(case.as_fmha()._replace(after=earlier), kernel))
+        if launch.reading.is_second and (blind := kernel.dialect.blind_spot(case)) and blind.decisive:
+            result = replace(result, argv=self.command(blind.decisive, kernel))
         outcome, message = _settle(launch.reading, decision)
         return replace(
             result,
@@ -262,6 +265,18 @@ class Runner:
     def command(self, case: Case, kernel: Kernel) -> list[str]:
         """The reproducer, with the wrapper if there is one."""
         return self._launcher.command(kernel, case)
+
+    def _excuse(self, decision: Decision, kernel: Kernel, outcome: Outcome) -> Step | None:
+        """The skip that a refused launch comes to: a rule allowed for it, or the kernel is optional."""
+        if outcome is Outcome.UNSUPPORTED and not (decision.stand_in or decision.excuse(outcome)):
+            reason = kernel.why_absent(
+                decision.case,
+                decision.device.compute_cap,
+                lambda sample: self._launcher.launch(kernel, sample, alone=False).reading,
+            )
+            if reason and not any(xfail.outcome == outcome for _, xfail in decision.xfails):
+                return Step(OPTIONAL_RULE, "skip", reason)
+        return decision.excuse(outcome)
 
     def _resolve(self, name: str, base: Path, dry_run: bool) -> Kernel:
         key = (name, base, dry_run, self.host.machine.device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from random import Random
@@ -11,26 +10,30 @@ from typing import Any
 from fmha_harness.attention.precision.recipes import with_recipe
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import masking
+from fmha_harness.devices.device import Device
 from fmha_harness.filters.rule import Rule
-from fmha_harness.filters.verdicts import IfSupported
+from fmha_harness.filters.verdicts import IfSupported, Skip
 from fmha_harness.kernels.binary import TABLE_RULE
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.stock import checker
-from fmha_harness.kernels.stock.table import Family, HeadSize, Row, Setting, head_size, size_name
-from fmha_harness.results.outcome import Outcome
+from fmha_harness.kernels.stock.table import Family, HeadSize, Row, Setting, head_size
 from fmha_harness.results.result import Result
+from fmha_harness.running.estimates import memory_needed
 from fmha_harness.running.runner import Runner
-from fmha_harness.wording import counted, printable
+from fmha_harness.search.table_coverage import TableCoverage
 
-_ARCHITECTURE_RULE = "architecture_rule"
+_ARCHITECTURE_RULE, _BUDGET_RULE = "architecture_rule", "cpu_budget_rule"
 _SMOKE_CASES = 200
 _FULL_VISITS = 8
-_NAMED_ROWS = 10
+_USABLE_MEMORY = 0.75
 
 # The shortest and the longest sequence of a batch. They lie around the sizes of tiles.
 _LENGTHS = [(n, n) for n in (1, 7, 17, 33, 63, 64, 65, 127, 128, 129, 255, 257, 385, 513, 1025)]
 _LENGTHS += [(1, 96), (1, 256), (65, 384), (1, 512), (128, 1024)]
-_LONG = [(2049, 2049), (1024, 4096), (4097, 4097)]
+_MIDDLING = [(2049, 2049), (1024, 4096), (4097, 4097)]
+_LONG = (12289, 16383, 16384)
+"""Under a causal mask too, thousands of their rows have more than 8,192 keys."""
+_BARELY_LONG = 8257
 _CHEAP_LENGTH = 512
 _QUERIES = (1, 2, 7, 63, 128)
 _HEADS = ((1, None), (3, None), (4, 2), (6, 2), (4, 1))
@@ -64,13 +67,10 @@ class TableSearch:
         self._draw = Random(seed)
         self._device = runner.device(kernel, FmhaArgs())
         self._rows = [row for row in self._table.rows if row.compute_cap == self._device.compute_cap]
-        self._reached: set[tuple[Row, HeadSize]] = set()
-        self._verified: set[Row] = set()
-        self._unverified: dict[Row, None] = {}
-        self._passed = Counter[str]()
-        self._lengths: set[int] = set()
+        self._coverage = TableCoverage(self._table, self._device)
         enabled = () if runner.settings.disable_rules else runner.project_rules
         listed = [rule for rule in enabled if rule.name == _ARCHITECTURE_RULE]
+        listed.append(Rule(_checker_memory_rule, name="checker_memory_rule"))
         if not self._device.is_gpu:
             unknown = IfSupported("without a GPU, no table says what the binary must have")
             listed.append(Rule(lambda case: unknown, name=TABLE_RULE))
@@ -83,54 +83,29 @@ class TableSearch:
             self._varied(*kernel) for kernel in islice(self._in_turn(rows), max(_SMOKE_CASES, len(rows)))
         ]
         cases += [FmhaArgs(128, batch=3, num_head=2)._replace(**setting) for setting in _UNLISTED]
+        choose = self._draw.choice
+        cases += [case for row in rows for case in self._long(row, choose(row.head_sizes))]
         if self._tier != "smoke":
+            cases += [
+                case for row in rows for case in self._long(row, choose(row.head_sizes), choose(_QUERIES))
+            ]
             cases += [case for family, size in kernels for case in self._each_option(family, size)]
         if self._tier == "full":
             cases += [self._varied(*kernel) for kernel in kernels * _FULL_VISITS]
-            cases += [self._varied(*kernel, lengths=_LONG) for kernel in kernels]
+            cases += [self._varied(*kernel, lengths=_MIDDLING) for kernel in kernels]
+            cases += [case for row in rows for size in row.head_sizes for case in self._long(row, size)]
         yield self._finished(cases)
         while self._endless:
-            yield self._finished(self._varied(*kernel, lengths=_LENGTHS + _LONG) for kernel in kernels)
+            yield self._finished(self._varied(*kernel, lengths=_LENGTHS + _MIDDLING) for kernel in kernels)
 
     def note(self, case: FmhaArgs, result: Result) -> None:
-        if result.outcome is Outcome.UNVERIFIED:
-            self._unverified.update(dict.fromkeys(self._table.find(case, self._device.compute_cap)))
-        # An expected failure may be a missing kernel, and an unverified launch shows nothing.
-        if result.outcome not in (Outcome.PASSED, Outcome.MISMATCH, Outcome.XPASSED, Outcome.DRY_RUN):
-            return
-        case = self._runner.decide(case, self.rules, self._kernel).case.as_fmha()
-        rows = self._table.find(case, self._device.compute_cap)
-        self._reached.update((row, head_size(case)) for row in rows)
-        if result.outcome is Outcome.PASSED:
-            self._passed[case.precision] += 1
-            self._verified.update(rows)
-            self._lengths.add(case.min_seq_len if case.fix_s else case.seq_len)
+        self._coverage.note(self._runner.decide(case, self.rules, self._kernel).case.as_fmha(), result)
 
     def closing_lines(self) -> list[str]:
-        lines = []
-        if self._passed:
-            lines += [
-                f"Verified in {counted(self._passed.total(), 'case')}, by the binary's own check:",
-                f"  precisions: {', '.join(sorted(self._passed))}",
-                f"  keys: {counted(len(self._lengths), 'length')} up to {max(self._lengths)}",
-            ]
-        name, arch = printable(self._table.name), self._device.arch
-        if not self._rows:
-            fix = "" if self._device.is_gpu else "; name the GPU with --mock-gpu"
-            return [*lines, f"Kernel table: {name} has no rows for {arch}, so none was required{fix}"]
-        reached = {row for row, _ in self._reached}
-        missed = [row for row in self._rows if row not in reached]
-        lines += [f"Not reached: {_describe(row)}" for row in missed[:_NAMED_ROWS]]
-        verb = "would reach" if self._kernel.dry_run else "reached"
-        sizes = sum(len(row.head_sizes) for row in self._rows)
-        return [
-            *lines,
-            f"Kernel table: {verb} {len(reached)} of {len(self._rows)} rows of {name} for {arch} "
-            f"(counting head sizes, {len(self._reached)} of its {sizes} kernels)",
-        ]
+        return self._coverage.lines(dry_run=self._kernel.dry_run)
 
     def unverified_parts(self) -> list[str]:
-        return [f"the kernels {_describe(row)}" for row in self._unverified if row not in self._verified]
+        return self._coverage.unverified_parts()
 
     def _borrowed_rows(self) -> list[Row]:
         """For a GPU that the table lacks: the other GPUs' rows, as far as the rules admit them here."""
@@ -157,6 +132,31 @@ class TableSearch:
         yield family.case(size)._replace(seq_len=129, min_seq_len=129, batch=2, num_head=2)
         for option in _options(family, size) or [{}]:
             yield self._varied(family, size, option=option)
+
+    def _long(self, row: Row, size: HeadSize, queries: int | None = None) -> Iterator[FmhaArgs]:
+        """One head of one sequence, whose scores take 1 GiB in the checker. It has no window.
+
+        Without a real GPU it is made to fit the CPU budget, and left out if it can't be.
+        """
+        family, length = row.family, self._draw.choice(_LONG)
+        causal = self._draw.choice((False, True)) and not (family.sage_blocks or family.alibi)
+        forms = [
+            (size, length, queries),
+            (size, length, _QUERIES[-1]),
+            (min(row.head_sizes), _BARELY_LONG, None),
+        ]
+        takes_fewer_queries = family.layout != "packed_qkv" and not family.save_softmax
+        cases = (
+            family.case(head)._replace(
+                seq_len=keys, min_seq_len=keys, seq_len_q=few if takes_fewer_queries else None, causal=causal
+            )
+            for head, keys, few in forms
+        )
+        for case in self._finished(cases):
+            stop = self._runner.decide(case, self.rules, self._kernel).stop
+            if not stop or stop.rule != _BUDGET_RULE:
+                yield case
+                return
 
     def _varied(
         self,
@@ -214,5 +214,9 @@ def _options(family: Family, size: HeadSize) -> list[Setting]:
     return [] if _is_special(family, size) else family.options()
 
 
-def _describe(row: Row) -> str:
-    return f"{row.family} d={','.join(map(size_name, row.head_sizes))}"
+def _checker_memory_rule(case: FmhaArgs, device: Device) -> Skip | None:
+    """Skips a case whose scores the checker can't hold. It may keep s rows of them whatever -s-q is."""
+    needed = memory_needed(case._replace(seq_len_q=None))
+    if device.memory and needed > _USABLE_MEMORY * device.memory and not case.skip_checks:
+        return Skip(f"the binary's check needs about {needed >> 30} GiB of {device.memory >> 30}")
+    return None

@@ -165,6 +165,7 @@ class Builder:
         drops = "dropout_p" in self._claims.features
         if len(self.drawers) == 1:
             settings += chain.from_iterable(feature.specials(self._claims) for feature in FEATURES)
+            settings += () if self._oracle else specials.BINARY
             settings += specials.DROPOUT * drops + specials.BACKWARD * bool(self._fixed.get("backward"))
         settings += specials.HUGE_DROPOUT * (drops and stage is FULL)
         plain = plain | {"seed": self._seed}

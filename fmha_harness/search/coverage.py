@@ -19,7 +19,7 @@ class Coverage:
     def __init__(self, claims: Claims) -> None:
         self._claims, self._passed = claims, 0
         self._verified: defaultdict[str, set[object]] = defaultdict(set)
-        self._margin = 0.0
+        self._margins: list[float] = []
         self._recipe_errors: list[float] = []
         self._rows = Counter[str]()
 
@@ -43,7 +43,8 @@ class Coverage:
         verified["keys"].update(case.kv_lens or [case.seq_len])
         if "recipe_error" in result.metrics:
             self._recipe_errors.append(result.metrics["recipe_error"])
-        self._margin = max(self._margin, result.metrics.get("margin", 0))
+        if "margin" in result.metrics:  # a binary reports none
+            self._margins.append(result.metrics["margin"])
         self._rows.update({name: int(result.metrics.get(name, 0)) for name in ("rows", "rows_checked")})
 
     def lines(self) -> list[str]:
@@ -53,7 +54,8 @@ class Coverage:
             lines += [f"  {name}: {_listing(values)}" for name, values in self._verified.items() if values]
             if self._rows["rows"]:
                 share = self._rows["rows_checked"] / self._rows["rows"]
-                lines.append(f"  rows compared: {share:.1%}; worst error: {self._margin:.2f} of its bound")
+                worst = f"; worst error: {max(self._margins):.2f} of its bound" if self._margins else ""
+                lines.append(f"  rows compared: {share:.1%}{worst}")
             if self._recipe_errors:
                 typical = median(self._recipe_errors)
                 lines.append(f"  error from quantizing the inputs, not charged to the kernel: {typical:.1%}")

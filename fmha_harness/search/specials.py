@@ -26,6 +26,16 @@ SMOKE: list[Setting] = [
     lengths(4, 40) | {"probe": "masked_nan", "mask_pattern": "prefix"},
 ]
 
+BINARY: list[Setting] = [
+    *(
+        lengths(40, 16400) | heads(2, 1) | {"precision": precision}
+        for precision in ("fp16", "fp16_fp32", "bf16", "fp32")
+    ),
+    lengths(40, 16400) | _CAUSAL | _PAGED,
+    *(lengths(8400, 8400) | heads(1) | dims(16) | mask for mask in ({}, _CAUSAL)),
+]
+"""Long rows in each precision, in a cache and in a prefill. Only for a binary, which needs no oracle."""
+
 DROPOUT: list[Setting] = [
     # Enough draws to show a small error in the rate, and a mask that repeats from tile to tile.
     lengths(260, 260, 2) | heads(2, 1) | _QUICK | {"dropout_p": 0.5},

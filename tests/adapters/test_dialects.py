@@ -97,6 +97,26 @@ def test_its_output_and_exit_code_must_agree(project):
     assert [result["outcome"] for result in results] == [outcome for _, outcome in endings]
 
 
+def test_other_data_than_composable_kernels_default_get_a_second_launch(project):
+    script = f"""
+        case "$*" in *-init=tf*) echo '{LINE}, valid:y';; *) echo '{LINE}, valid:n'; exit 254;; esac
+    """
+    program = project.executable("tile_example_fmha_fwd", script)
+    [result] = run_cases(project, program, ["extra_flags=('-init=tf',)"])
+    assert (result["outcome"], "-init=tf" in result["argv"]) == ("mismatch", False)
+
+
+def test_a_dialect_can_say_that_a_pass_verifies_nothing(project):
+    decisive = "def decisive(case):\n    return 'its data are too small' if case.seq_len > 999 else None\n"
+    project.write("dialects/acme.py", f"{EXAMPLE}\n{decisive}")
+    program = project.executable("acme_attn", "echo PASS")
+    results = run_cases(project, program, ["seq_len=999", "seq_len=1000"])
+    assert [(result["outcome"], result["message"]) for result in results] == [
+        ("passed", ""),
+        ("unverified", "its data are too small"),
+    ]
+
+
 def test_the_manuals_dialect_is_one_file(project):
     project.write("dialects/acme.py", EXAMPLE)
     project.write("dialects/sql.py", "raise SystemExit('this file is none of ours')")

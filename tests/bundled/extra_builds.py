@@ -128,11 +128,13 @@ def cross_compiled_program(compiler):
 
 
 @functools.cache
-def planted_program():
-    """An fmha.exe whose kernel has the fault that the variable PLANTED_FAULT names."""
+def planted_program(name="fmha"):
+    """An fmha.exe or fmhca.exe whose kernel has the fault that the variable PLANTED_FAULT names."""
     planner = _planner()
     objects = [planner.compile(HERE / "programs/planted_faults.cpp"), *_host_kernel(planner)]
-    return _make(planner.link("fmha-planted", [*objects, *planner.driver("fmha")], "-Wl,--wrap=fmha_forward"))
+    return _make(
+        planner.link(f"{name}-planted", [*objects, *planner.driver(name)], "-Wl,--wrap=fmha_forward")
+    )
 
 
 @functools.cache

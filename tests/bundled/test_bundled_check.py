@@ -52,5 +52,13 @@ def test_one_bad_element_fails_a_sampled_case(fault, infs):
     assert "Expected: 0x7e00" not in run.out
 
 
+def test_a_row_of_zeros_is_compared_though_the_sample_lacks_it():
+    flags = f"{SAMPLED} -range-v 4"
+    right, wrong = planted("none", flags), planted("inner_row_zero", flags)
+    right.assert_passed()
+    wrong.assert_failed()
+    assert int(wrong.fields["Rows checked"].split()[0]) == int(right.fields["Rows checked"].split()[0]) + 1
+
+
 def test_no_epsilon_lets_an_inf_through():
     planted("one_inf", f"{SHAPE} -epsilon 1000 -v 0").assert_failed()

@@ -92,6 +92,15 @@ def test_a_failure_shows_the_reproducer_and_the_binarys_lines_but_no_traceback(p
     result.stdout.no_fnmatch_line("*fmha_harness/*.py*")
 
 
+def test_a_binary_that_refuses_the_data_flags_leaves_a_long_case_unverified(project):
+    project.executable(
+        "bin/fmha.exe", f'case "$*" in *-range-v*) {STAND_INS["unknown_flag"][0]};; esac; {SUCCESS}'
+    )
+    project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep(grid(seq_len=[128, 8192]))")
+    project.pytest("test_it.py")
+    assert [case["outcome"] for case in project.cases()] == ["passed", "unverified"]
+
+
 def test_a_timeout_kills_the_whole_group(project, eventually, is_gone):
     write_sweeps(project, {"hang": f"trap '' TERM; echo started; {HANG}"})
     assert project.pytest("test_it.py", "--fmha-timeout=2").ret == 1

@@ -1,7 +1,9 @@
 """The front doors on a stand-in for a stock build of NVIDIA's binary, which has its own table."""
 
 import re
+import subprocess
 from collections import Counter
+from fnmatch import fnmatch
 from pathlib import Path
 from random import Random
 
@@ -71,6 +73,8 @@ def test_a_whole_build_is_green_with_no_gate_set(project, stock, sm):
     assert "cpu_budget_rule" not in checked.stdout
     launches = stock.launches()
     assert {1, 17, 129, 257} <= {case.min_seq_len for _, _, case in launches if case.fix_s}
+    long = {(case.precision, case.layout) for _, _, case in launches if case.min_seq_len > 8192}
+    assert long >= {(case.precision, case.layout) for fate, _, case in launches if fate != "lacked"}
     for fates in (in_sweeps, Counter(fate for fate, _, _ in launches)):
         assert "misused" not in fates
         assert (fates["specialized"] > fates.total() / 2) == (sm == 90)
@@ -100,6 +104,137 @@ def test_the_standard_tier_reaches_every_kernel_and_names_those_that_are_missing
     assert not [case for fate, _, case in launches if fate == "misused"]
     reached = {(row, case.head_dim) for _, row, case in launches if row}
     assert len(reached) == sum(len(row.split(",")[11].split()) for row in built)
+
+
+@pytest.mark.slow
+def test_zeros_on_the_long_rows_of_any_one_kind_of_kernel_fail_check(project, stock):
+    rows = rows_of(90)
+    gpu = stock.build(90, [f"{row},ZEROS" for row in rows], fault="longest > 8192")
+    checked = project.cli("check", EXE, gpu, "--cpu-budget=none", "--report=report.jsonl")
+    assert checked.returncode == 1
+    launches = stock.launches()
+    assert "misused" not in {fate for fate, _, _ in launches}
+    failed = [FmhaArgs.from_flags(c["argv"][1:]) for c in project.cases() if c["outcome"] == "mismatch"]
+    assert len({row for _, row, case in launches if case in failed}) == len(rows)
+    smallest = next(line for line in project.lines() if line["type"] == "shrunk")["case"]["argv"]
+    assert (FmhaArgs.from_flags(smallest[1:]).min_seq_len, "-range-v" in smallest) == (8193, True)
+
+
+@pytest.mark.parametrize("wrap", [[], ["--fmha-wrap=env"]], ids=["plain", "wrapped"])
+def test_a_sweep_launches_again_where_zeros_would_pass_and_names_the_launch_that_failed(project, stock, wrap):
+    gpu = stock.build(90, [f"{row},ZEROS" for row in rows_of(90)], fault="longest > 100")
+    project.write(
+        "test_it.py",
+        """
+        from fmha_harness import *
+
+        def sweep(s, flags):
+            case = FmhaArgs(s, s, 32, force_non_warp_specialization=False)
+            return Sweep([case.with_flags(flags.split())])
+
+        test_short = sweep(96, "")
+        test_own_data = sweep(128, "")
+        test_fp16 = sweep(8192, "")
+        test_bf16 = sweep(4096, "-bf16")
+        test_ragged = sweep(8192, "-b 2 -min-s 1")
+        test_e4m3 = sweep(512, "-e4m3")
+        test_small_output_scale = sweep(128, "-e4m3 -scale-bmm2 0.01")
+        test_no_v = sweep(128, "-range-v 1")
+        test_wide_epsilon = sweep(128, "-epsilon 0.5")
+        test_huge_epsilon = sweep(128, "-epsilon 1")
+        """,
+    )
+    project.pytest("test_it.py", gpu, *wrap)
+    outcomes = project.outcomes()
+    assert (outcomes.pop("test_short"), outcomes.pop("test_huge_epsilon")) == ("passed", "unverified")
+    assert set(outcomes.values()) == {"mismatch"}
+    assert len(stock.launches()) == 3 + 2 * 7
+    for case in project.cases()[2:-1]:
+        own = [EXE, *FmhaArgs.from_id(case["id"]).to_flags()]
+        codes = [subprocess.run(argv, capture_output=True).returncode for argv in (own, case["argv"])]
+        assert (codes, case["argv"][0] == "env") == ([0, 1], bool(wrap))
+        assert "second launch" in case["output"]
+
+
+def test_run_launches_again_too(project, stock):
+    stock.build(80, [f"{row},ZEROS" for row in rows_of(80)], fault="longest > 8192")
+    for case, code in (("fp16-s16384-d64-b1-h1", 1), ("-b 1 -h 1 -s 16384", 1), ("-b 1 -h 1 -s 8192", 0)):
+        ran = project.cli("run", EXE, *case.split())
+        assert (ran.returncode, "-range-v 2" in ran.stderr, len(stock.launches())) == (code, True, 2)
+    assert "unverified: with an -epsilon" in project.cli("run", EXE, "-b", "1", "-epsilon", "2").stderr
+
+
+@pytest.mark.parametrize(
+    ("rule", "part"),
+    [
+        ("case.seq_len > 8192", "rows of more than 8192 keys"),
+        (
+            "case.seq_len > 8192 and case.precision == 'bf16'",
+            "rows of more than 8192 keys in bf16 *, and 5 more",
+        ),
+        ("case.layout == 'separate_q_k_v'", "the kernels bf16 separate_q_k_v tiled d=192/128"),
+    ],
+    ids=["long rows", "some long rows", "a row"],
+)
+@pytest.mark.slow
+def test_a_part_with_only_unverified_cases_is_the_verdict(project, stock, rule, part):
+    project.write(
+        "rules/lax.py",
+        f"""
+        from fmha_harness import rule
+
+        @rule(kernels="*")
+        def lax(case):
+            return ["-epsilon", "1"] if {rule} else None
+        """,
+    )
+    checked = project.cli("check", EXE, stock.build(100))
+    assert checked.returncode == 1
+    assert fnmatch(checked.stdout.splitlines()[-1], f"UNVERIFIED: *: no case was verified for {part}")
+
+
+@pytest.mark.slow
+def test_a_build_without_the_optional_gates_is_green_and_says_what_it_lacks(project, stock, monkeypatch):
+    plain = [row for row in rows_of(89) if "_fp32" not in row]
+    gpu = stock.build(89, plain)
+    checked = project.cli("check", EXE, gpu)
+    assert (checked.returncode, "Not reached" in checked.stdout) == (0, False)
+    for rows, gate in ((12, "ENABLE_HMMA_FP32"), (10, "ENABLE_SM89_QMMA")):
+        assert f"  kernels in {rows} rows of the table: the build was made without {gate}" in checked.stdout
+    assert project.pytest("-m", "debug or smoke", gpu).ret == 0
+
+    project.write("test_it.py", "from fmha_harness import *\ntest_it = Sweep(grid(precision='fp16_fp32'))")
+    project.pytest("test_it.py", gpu).assert_outcomes(skipped=1)
+    stock.build(89, [*plain, rows_of(89)[-1]])  # one row of the gate's, so the others are missing
+    project.pytest("test_it.py", gpu).assert_outcomes(failed=1)
+    stock.build(89, plain)
+    monkeypatch.setenv("ENABLE_HMMA_FP32", "1")
+    project.pytest("test_it.py", gpu).assert_outcomes(failed=1)
+
+
+@pytest.mark.slow
+def test_a_build_without_its_gpus_gate_verifies_nothing(project, stock):
+    checked = project.cli("check", EXE, stock.build(100, rows_of(90)), "--report=report.jsonl")
+    assert {case["outcome"] for case in project.cases()} == {"skipped"}
+    assert (checked.returncode, "the build was made without ENABLE_SM100" in checked.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(("sm", "added"), [(100, ",,72 "), (120, ",,64 128 ")])
+@pytest.mark.slow
+def test_a_build_of_an_earlier_release_is_green(project, stock, sm, added):
+    gpu = stock.build(sm, [row.replace(added, ",,") for row in rows_of(sm)])
+    checked = project.cli("check", EXE, gpu)
+    assert (checked.returncode, "the build is of a release without" in checked.stdout) == (0, True)
+    assert project.pytest("-m", "debug", gpu).ret == 0
+    assert project.outcomes()["test_default"] == "passed"
+
+
+def test_long_rows_are_left_out_where_the_checker_would_run_out_of_memory(project, stock, fake_gpus):
+    stock.build(86)
+    fake_gpus("NVIDIA GeForce RTX 3050,86,4096,GPU-a")
+    checked = project.cli("check", EXE)
+    assert (checked.returncode, "checker_memory_rule" in checked.stdout) == (0, True)
+    assert "  rows of more than 8192 keys: no such case passed" in checked.stdout
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 #include "driver/check.h"
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 
 #include "cpu/threads.h"
@@ -11,6 +12,7 @@ namespace fmha::driver {
 namespace {
 
 constexpr size_t kShown = 8;
+constexpr size_t kZeroRows = 8;  // of a head; some data rightly give zeros everywhere
 
 // Statistics are fp32 in every precision, so -epsilon is not their measure. This is 512 roundings: enough for
 // a sum of millions of weights, and little enough to notice one key too few in 30,000.
@@ -124,10 +126,41 @@ void scan_sequence(const Problem& p, const Tensors& t, int b, Findings& findings
   }
 }
 
+bool is_zero(int precision, const void* row, int size) {
+  for (int c = 0; c < size; ++c) {
+    if (load_element(precision, row, c) != 0) return false;
+  }
+  return true;
+}
+
+// The sample, and the rows of zeros that it lacks. Rows that see no key come first in a head, so the last
+// ones are taken.
+std::vector<RowGroup> rows_to_compare(const Problem& p, const Tensors& t) {
+  std::vector<RowGroup> groups = sample_rows(p);
+  std::set<int64_t> sampled;
+  for (const RowGroup& group : groups) {
+    for (const int i : group.rows) {
+      if (!is_zero(p.out_precision, t.out.row(group.b, group.h, i), p.dv)) continue;
+      sampled.insert(row_number(p, t, group.b, group.h, i));
+    }
+  }
+  for (int b = 0; b < p.b; ++b) {
+    for (int h = 0; h < p.h && p.kv_lens[b] > 0; ++h) {
+      std::vector<int> rows;
+      for (int i = p.q_lens[b] - 1; i >= 0 && rows.size() < kZeroRows; --i) {
+        if (!is_zero(p.out_precision, t.out.row(b, h, i), p.dv)) continue;
+        if (!sampled.count(row_number(p, t, b, h, i))) rows.insert(rows.begin(), i);
+      }
+      if (!rows.empty()) groups.push_back({b, h, rows});
+    }
+  }
+  return groups;
+}
+
 }  // namespace
 
 Findings check(const Problem& p, const Inputs& inputs, const Tensors& t) {
-  const std::vector<RowGroup> groups = sample_rows(p);
+  const std::vector<RowGroup> groups = rows_to_compare(p, t);
   const int threads = cpu::threads_for(double(p.query_rows()) * p.s_kv * (p.d + p.dv));
   std::vector<Findings> of_thread(threads);
   cpu::parallel_for(int64_t(groups.size()) + p.b, threads, [&](int64_t task, int thread) {

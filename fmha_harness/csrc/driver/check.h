@@ -21,7 +21,7 @@ struct Findings {
   std::vector<BadElement> first_bad;  // up to eight
 };
 
-// Sampled rows are compared with the reference. Every other row must still be finite.
+// Sampled rows are compared with the reference, and so are rows of zeros. Every other row must be finite.
 Findings check(const Problem& problem, const Inputs& inputs, const Tensors& tensors);
 
 }  // namespace fmha::driver

@@ -34,6 +34,19 @@ int __wrap_fmha_forward(const fmha_params* params, char* reason, size_t reason_s
   if (fault == "one_inf") change(inner, INFINITY);
   if (fault == "one_nan") change(inner, NAN);
   if (fault == "last_row_off_by_one") change(last, 1);
+  const auto clear = [&](const fmha::Head& of, int i) {
+    const int64_t at = fmha::query_offset(p, p.out, of, i);
+    for (int c = 0; c < p.dv; ++c) fmha::store_element(precision, p.out.data, at + c, 0);
+  };
+  if (fault == "last_row_zero") clear(head, last);
+  if (fault == "inner_row_zero") clear(head, inner);
+  for (int n = 0; fault == "zeros_above_8192_keys" && n < p.batch * p.heads; ++n) {
+    const fmha::Head each = fmha::locate_head(p, n / p.heads, n % p.heads);
+    for (int i = 0; i < each.n_q; ++i) {
+      const bool causal = p.features & FMHA_CAUSAL;
+      if ((causal ? i + 1 + each.n_kv - each.n_q : each.n_kv) > 8192) clear(each, i);
+    }
+  }
   if (fault == "statistic")
     static_cast<float*>(p.lse.data)[fmha::query_offset(p, p.lse, head, last)] += 1e-3f;
   return status;
