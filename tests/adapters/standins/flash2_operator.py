@@ -18,8 +18,9 @@ def sides(causal, window, queries, slopes):
     return window[0], 0 if causal and (queries != 1 or slopes is not None) else window[1]
 
 
-def folds(q, k, queries, window, slopes):
-    FOLDS.append(queries == 1 and q.shape[-2] > k.shape[-2] and max(window) < 0 and slopes is None)
+def folds(q, k, queries, window, slopes, dropout=0):
+    is_plain = max(window) < 0 and slopes is None and not dropout
+    FOLDS.append(queries == 1 and q.shape[-2] > k.shape[-2] and is_plain)
     return FOLDS[-1]
 
 
@@ -33,9 +34,9 @@ def launched(window, keys):
     return left, keys if left >= 0 > right else right
 
 
-def packed_window(q, k, v, starts, queries, keys, causal, window, slopes=None):
+def packed_window(q, k, v, starts, queries, keys, causal, window, slopes=None, dropout=0):
     check(q, k, v, queries, launches=keys > 0)
     window = sides(causal, window, queries, slopes)
-    if folds(q, k, queries, window, slopes):
+    if folds(q, k, queries, window, slopes, dropout):
         require(len(q) == len(starts) - 1, f"shape is invalid for input of size {q.numel()}")
     return launched(window, keys)

@@ -11,7 +11,7 @@ def require(condition, message):
         raise RuntimeError(message)
 
 
-def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, bias=None, sinks=None):
+def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, bias=None, sinks=None, drop=0):
     """One sequence, as [tokens, heads, dim]. A side of -1 is open. The LSE is [heads, tokens]."""
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
@@ -34,6 +34,8 @@ def attend(q, k, v, scale, causal, window, softcap, slopes=None, chunk=0, bias=N
     if sinks is not None:
         lse = lse.logaddexp(sinks.double()[:, None])
     weights = (scores - lse[..., None]).exp().masked_fill(scores == -math.inf, 0)
+    if drop:
+        weights = weights * (torch.rand(weights.shape) >= drop) / (1 - drop)
     return torch.einsum("hqk,khd->qhd", weights, v).to(q.dtype), lse.float()
 
 
@@ -90,10 +92,10 @@ def rotate(x, cos, sin, interleaved):
     return x
 
 
-def flash(qs, ks, vs, *options, packed, sinks=None, empty=math.inf, past=None):
+def flash(qs, ks, vs, *options, packed, sinks=None, empty=math.inf, past=None, drop=0):
     """A batch, with flash-attn's LSE: before version 4, +inf for a row that sees nothing."""
     members = zip(qs, ks, vs, strict=True)
-    outs, lses = zip(*(attend(*qkv, *options, sinks=sinks) for qkv in members), strict=True)
+    outs, lses = zip(*(attend(*qkv, *options, sinks=sinks, drop=drop) for qkv in members), strict=True)
     if past is not None:
         outs = [out + (0 * values).sum() for out, values in zip(outs, past, strict=True)]
     out, lse = (torch.cat(outs), torch.cat(lses, 1)) if packed else (torch.stack(outs), torch.stack(lses))

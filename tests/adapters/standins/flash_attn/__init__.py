@@ -8,13 +8,15 @@ def flash_attn_func(
     q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
     alibi_slopes=None, deterministic=False, return_attn_probs=False,
 ):  # fmt: skip
-    assert dropout_p == 0
+    require(not (softcap and dropout_p), "a softcap goes without dropout")
     queries, keys = q.shape[1], k.shape[1]
     operator.check(q, k, v, queries, launches=keys > 0)
     window = operator.sides(causal, operator.opened(window_size, keys), queries, alibi_slopes)
-    operator.folds(q, k, queries, window, alibi_slopes)
+    operator.folds(q, k, queries, window, alibi_slopes, dropout_p)
     window = operator.launched(window, keys)
-    out, lse = flash(q, k, v, softmax_scale, False, window, softcap, alibi_slopes, packed=False)
+    out, lse = flash(
+        q, k, v, softmax_scale, False, window, softcap, alibi_slopes, packed=False, drop=dropout_p
+    )
     return (out, lse, None) if return_attn_probs else out
 
 
@@ -23,11 +25,12 @@ def flash_attn_varlen_func(
     causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False,
     return_attn_probs=False, block_table=None,
 ):  # fmt: skip
-    assert (dropout_p, block_table) == (0, None)
+    assert block_table is None
+    require(not (softcap and dropout_p), "a softcap goes without dropout")
     qkv = split(q, cu_seqlens_q, max_seqlen_q), *(split(t, cu_seqlens_k, max_seqlen_k) for t in (k, v))
     sizes = cu_seqlens_q, max_seqlen_q, max_seqlen_k
-    window = operator.packed_window(q, k, v, *sizes, causal, window_size, alibi_slopes)
-    out, lse = flash(*qkv, softmax_scale, False, window, softcap, alibi_slopes, packed=True)
+    window = operator.packed_window(q, k, v, *sizes, causal, window_size, alibi_slopes, dropout_p)
+    out, lse = flash(*qkv, softmax_scale, False, window, softcap, alibi_slopes, packed=True, drop=dropout_p)
     return (out, lse, None) if return_attn_probs else out
 
 
