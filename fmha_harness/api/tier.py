@@ -35,6 +35,9 @@ class Tier:
         str | None, Option("the shapes and features of one model: its name, or a config.json", "NAME")
     ] = None
     tp: Annotated[int, Option("share that model's heads among N GPUs", "N", partial(read_count, least=1))] = 1
+    accept_assumptions: Annotated[
+        bool, Option("take a config.json whose model_type is not known as it reads, once you have seen how")
+    ] = False
 
     def __post_init__(self) -> None:
         read_options(Tier, vars(self), Path())  # refuses a bad value at the line that gives it
@@ -44,6 +47,9 @@ class Tier:
     ) -> Search:
         if self.tp != 1 and self.model is None:
             raise HarnessError("--tp shards a model's heads; name the model with --model")
+        layers = []
+        if self.model is not None:  # it may be a Path
+            layers = model_settings(str(self.model), self.tp, accept_assumptions=self.accept_assumptions)
         return start_search(
             runner,
             kernel,
@@ -51,7 +57,7 @@ class Tier:
             seed=self.seed,
             fixed=dict(fixed),
             seconds=seconds,
-            layers=() if self.model is None else model_settings(str(self.model), self.tp),  # it may be a Path
+            layers=layers,
         )
 
     def fitted_to(self, runner: Runner, kernel: Kernel) -> list[FmhaArgs]:

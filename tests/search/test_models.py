@@ -7,7 +7,8 @@ import pytest
 
 from fmha_harness import FmhaArgs
 from fmha_harness.errors import SetupError
-from fmha_harness.search.models import model_names, model_settings
+from fmha_harness.search.model_code import DERIVED_KEYS
+from fmha_harness.search.models import known_types, model_names, model_settings
 
 PLAIN = {"num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 768}
 FULL = {"num_head": 12, "num_kv_heads": 4, "head_dim": 64, "causal": True}
@@ -21,7 +22,7 @@ def read(tmp_path):
     def read(config, tp=1):
         data = config if isinstance(config, bytes) else json.dumps(config).encode()
         (tmp_path / "config.json").write_bytes(data)
-        return model_settings(str(tmp_path), tp)
+        return model_settings(str(tmp_path), tp, accept_assumptions=True)
 
     return read
 
@@ -97,10 +98,89 @@ def test_a_config_gives_each_kind_of_layer_once(read, config, expected):
     assert read(config) == expected
 
 
+BLOCKS = [{"attention": each} for each in ({"n_heads_in_group": 3}, {"no_op": True}, {"n_heads_in_group": 6})]
+SINKS, ENCODER = {"sinks": True}, BOTH_WAYS | {"num_kv_heads": 4}
+WINDOWED = PLAIN | {"sliding_window": 100}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "expected"),
+    [
+        ("qwen3", PLAIN, [FULL]),
+        ("my_vlm", {"text_config": PLAIN | {"model_type": "qwen2"}}, [FULL]),
+        (
+            "mimo_v2_flash",
+            WINDOWED | {"num_key_value_heads": 2},
+            [SLIDING | SINKS, FULL | {"num_kv_heads": 2}],
+        ),
+        (
+            "deepseek_v4",
+            WINDOWED | {"head_dim": 64, "layer_types": ["heavily_compressed_attention"]},
+            [SLIDING | SINKS],
+        ),
+        ("granite_swa", WINDOWED, [SLIDING | SINKS, FULL | SINKS]),
+        ("inkling2", {"text_config": WINDOWED}, [SLIDING | SINKS, FULL | SINKS]),
+        ("inkling", WINDOWED, [layer | {"scale_bmm1": 1 / 64} for layer in (SLIDING, FULL)]),
+        ("gemma3n", WINDOWED | {"head_dim": 64}, [layer | {"scale_bmm1": 1.0} for layer in (SLIDING, FULL)]),
+        ("zamba2", PLAIN | {"kv_channels": 64}, [FULL | {"head_dim": 128, "scale_bmm1": 0.125}]),
+        ("openai_privacy_filter", WINDOWED, [ENCODER | SINKS | {"window": (100, 100)}]),
+        (
+            "longformer",
+            PLAIN | {"attention_window": [8, 8, 32]},
+            [ENCODER | {"window": (n, n)} for n in (4, 16)],
+        ),
+        ("roformer", PLAIN, [ENCODER]),
+        ("roformer", PLAIN | {"is_decoder": True}, [FULL]),
+        ("deberta-v2", PLAIN | {"pos_att_type": "p2c|c2p"}, [ENCODER | {"scale_bmm1": 192**-0.5}]),
+        (None, PLAIN | {"_class_name": "FluxTransformer2DModel", "attention_head_dim": 64}, [ENCODER]),
+        (
+            "nemotron-nas",
+            PLAIN | {"num_key_value_heads": None, "block_configs": BLOCKS},
+            [FULL, FULL | {"num_kv_heads": 2}],
+        ),
+        ("baichuan", PLAIN, [FULL | {"alibi": True}]),
+        ("baichuan", PLAIN | {"hidden_size": 4096, "head_dim": 64}, [FULL]),
+    ],
+)
+def test_a_known_type_brings_what_only_its_code_says(tmp_path, kind, config, expected):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": kind}))
+    assert model_settings(str(tmp_path)) == expected
+
+
+def test_each_type_with_code_is_known():
+    assert DERIVED_KEYS.keys() <= known_types()
+
+
+@pytest.mark.parametrize(
+    ("kind", "problem"),
+    [("next_years", "its model_type 'next_years' is not known"), (None, "has no model_type")],
+)
+def test_check_refuses_to_guess_until_its_assumptions_are_accepted(project, kind, problem):
+    project.write("config.json", json.dumps(WINDOWED | {"model_type": kind}))
+    project.write("mine.py", "def attention(q, k, v, causal=False, window=None): ...")
+    command = ("check", "mine.py:attention", "--model", "config.json", "--dry-run")
+    refused = project.cli(*command)
+    assert (refused.returncode, problem in refused.stderr) == (2, True)
+    assert "12 heads on 4 KV heads, d = 64, dv = 64, scale d^-0.5, causal, a window of 99" in refused.stderr
+    assert "no sinks" in refused.stderr
+    assert project.cli(*command, "--accept-assumptions").returncode == 0
+
+
+@pytest.mark.parametrize("accepted", [False, True])
+def test_a_sweep_refuses_to_guess_too(project, accepted):
+    project.write("config.json", json.dumps(PLAIN))
+    project.write("mine.py", "def attention(q, k, v, causal=False): ...")
+    tier = f"Tier(model='config.json', accept_assumptions={accepted})"
+    project.write("test_it.py", f"from fmha_harness import *\ntest_it = Sweep({tier})")
+    result = project.pytest("test_it.py", "--fmha-kernel=mine.py:attention", "--collect-only")
+    assert (result.ret == 0) == accepted
+    assert ("would be assumed" in result.stdout.str() + result.stderr.str()) != accepted
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(read, tmp_path, encoding):
     assert read(json.dumps(PLAIN, indent=2).replace("\n", "\r\n").encode(encoding)) == [FULL]
-    assert model_settings(str(tmp_path / "config.json"), 1) == [FULL]
+    assert model_settings(str(tmp_path / "config.json"), accept_assumptions=True) == [FULL]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +193,8 @@ def test_a_config_saved_on_windows_reads_the_same(read, tmp_path, encoding):
         (PLAIN | {"num_key_value_heads": 5}, 1, "5 KV heads don't divide its 12"),
         (PLAIN | {"layer_types": ["slidng_attention"]}, 1, "did you mean 'sliding_attention'"),
         (PLAIN | {"layer_types": ["mamba"]}, 1, "none of its layers"),
+        ({"model_type": "mamba2", "num_heads": 128, "head_dim": 64}, 1, "none of its layers"),
+        (PLAIN | {"model_type": "nemotron-nas"}, 1, "no block_configs"),
         (PLAIN, 3, "--tp 3 can't share out .* choose from 1, 2, 4, 12$"),
         (PLAIN, 0, "--tp must be a whole number above 0"),
     ],
@@ -132,12 +214,16 @@ def test_a_bad_name_or_folder_is_explained(tmp_path):
 def test_any_values_give_cases_or_a_message(read):
     names = """num_attention_heads num_key_value_heads hidden_size head_dim v_head_dim kv_lora_rank model_type
     qk_nope_head_dim sliding_window attention_chunk_size layer_types per_layer_config text_config rope_scaling
-    attn_logit_softcapping query_pre_attn_scalar alibi max_window_layers use_bidirectional_attention"""
+    attn_logit_softcapping query_pre_attn_scalar alibi max_window_layers use_bidirectional_attention
+    attention_window block_configs pos_att_type head_ratio"""
     values = [None, True, 0, -1, 1, 4, 2.5, 1e-320, 10**40, float("nan"), "8", "", [], [1], {}, {"0": 1}]
     chance, cases = random.Random(0), []
     for _ in range(400):
         try:
-            settings = read(PLAIN | {key: chance.choice(values) for key in chance.sample(names.split(), 2)})
+            kind = {"model_type": chance.choice(["llama", *DERIVED_KEYS])}
+            settings = read(
+                PLAIN | kind | {key: chance.choice(values) for key in chance.sample(names.split(), 2)}
+            )
         except SetupError:
             continue
         cases += [FmhaArgs(**setting) for setting in settings]

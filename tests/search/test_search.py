@@ -46,7 +46,7 @@ def test_it_finds_a_threshold_goes_on_for_a_time_and_says_what_it_left(project):
 
 def test_a_model_fixes_the_heads_in_every_regime(project):
     project.write("mine.py", KERNELS)
-    config = '{"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24, "hidden_size": 288}'
+    config = '{"model_type": "qwen3", "num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}'
     model = project.write("config.json", config)
     report = project.path / "report.jsonl"
     check_kernel(f"{project.path}/mine.py:any_shape", model=str(model), tp=2, dry_run=True, report=report)
