@@ -1,7 +1,7 @@
 """A project: somebody's rules, sweeps and pytest set-up. The package carries one to start from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fmha_harness.errors import HarnessError
@@ -18,12 +18,15 @@ def carried_project() -> Path:
 
 
 def current_root() -> Path:
-    """The nearest folder, from here upwards, whose conftest.py loads our plugin; failing that, here."""
-    here = Path.cwd()
-    for folder in (here, *here.parents):
-        if _is_project(folder):
-            return folder
-    return here
+    """The nearest project, from here upwards; failing that, here."""
+    return project_around([Path.cwd()]) or Path.cwd()
+
+
+def project_around(places: Iterable[Path]) -> Path | None:
+    """The nearest one that holds the first of these files or folders that is in any."""
+    paths = (Path(os.path.abspath(place)) for place in places)
+    folders = dict.fromkeys(folder for path in paths for folder in (path, *path.parents))
+    return next(filter(_is_project, folders), None)
 
 
 def sweeps_root() -> Path:
@@ -41,8 +44,7 @@ def rules_folder(root: Path) -> Path:
 
 def lacks_usual_rules(root: Path) -> bool:
     """Whether a stray `rules/` has taken the place of the carried rules, the guards among them."""
-    stray = not _is_project(root) and rules_folder(root) != rules_folder(carried_project())
-    return stray and not all((root / guard).is_file() for guard in GUARDS)
+    return not _is_project(root) and rules_folder(root) != rules_folder(carried_project())
 
 
 def waiver_file(root: Path) -> Path | None:
@@ -51,8 +53,14 @@ def waiver_file(root: Path) -> Path | None:
 
 
 def _is_project(folder: Path) -> bool:
-    conftest = folder / "conftest.py"
-    return conftest.is_file() and b"fmha_harness.plugin" in conftest.read_bytes()
+    """Its conftest.py loads our plugin, or it has the rules that `init --kernel` writes."""
+    return _holds(folder / "conftest.py", b"fmha_harness.plugin") or all(
+        _holds(folder / guard, b"fmha_harness") for guard in GUARDS
+    )
+
+
+def _holds(file: Path, words: bytes) -> bool:
+    return os.path.isfile(file) and os.access(file, os.R_OK) and words in file.read_bytes()
 
 
 def write_project(target: Path) -> list[Path]:

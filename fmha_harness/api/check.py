@@ -28,6 +28,7 @@ from fmha_harness.running.pool import Pool
 from fmha_harness.running.recorder import Recorder
 from fmha_harness.running.runner import KernelName, Runner
 from fmha_harness.running.settings import SMOKE_TIMEOUT, CaseOptions, Settings, case_fields
+from fmha_harness.running.signals import signals_as_interrupts
 from fmha_harness.search.shrinking.launches import Shrinker
 from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
 from fmha_harness.search.start import Search
@@ -36,6 +37,8 @@ _MOST_JOBS = 256
 _SHRINK_SECONDS = 60.0
 _FAILURES_IN_FULL = 3
 _FAILURES_IN_BRIEF = 20
+_FROM_PYTEST = "dry_run mock disable_rules waivers kernel_table timeout cpu_budget reuse wrap isolate"
+"""The settings of a pytest run that are also the defaults of a check within it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,13 +80,11 @@ def check_kernel(
     """
     __tracebackhide__ = True
     require_known(options, *OPTION_HOLDERS)
-    if test := RunningTest.current:
-        root = root or test.runner.settings.root
-        options.setdefault("dry_run", test.runner.settings.dry_run)
-    with closing(SavedFunctions()) as saved:
+    test = RunningTest.current
+    root = Path(root or (test.runner.settings.root if test else current_root())).absolute()
+    with signals_as_interrupts(resend=True), closing(SavedFunctions()) as saved:
         name = saved.save(function) if callable(function) else os.fspath(function)
-        root = Path(root or current_root()).absolute()
-        check = _Check(name, {**options, "tier": tier}, root, Progress(verbose))
+        check = _Check(name, {**options, "tier": tier}, root, Progress(verbose), test)
         try:
             return check.run()
         finally:
@@ -92,11 +93,14 @@ def check_kernel(
 
 
 class _Check:
-    def __init__(self, kernel: str, given: Mapping[str, Any], root: Path, progress: Progress) -> None:
+    def __init__(
+        self, kernel: str, given: Mapping[str, Any], root: Path, progress: Progress, test: RunningTest | None
+    ) -> None:
         read = partial(read_options, given=given, cwd=Path.cwd())
         self._tier, self._options = Tier(**read(Tier)), CheckOptions(**read(CheckOptions))
-        self._fixed = case_fields(**read(CaseOptions))
+        self._fixed = {**(test.runner.settings.fields if test else {}), **case_fields(**read(CaseOptions))}
         defaults: dict[str, Any] = {"timeout": SMOKE_TIMEOUT} if self._tier.tier == "smoke" else {}
+        defaults |= _given_to_pytest(test.runner.settings) if test else {}
         self._settings = Settings(
             root=root, kernel=kernel, workers=self._options.jobs, **defaults | read(Settings)
         )
@@ -104,7 +108,7 @@ class _Check:
             raise HarnessError(
                 "--time goes on from the results of the whole tier; drop it, or --dry-run and --shard"
             )
-        self._progress = progress
+        self._progress, self._test = progress, test
         self._started = time.monotonic()
         self.failures: list[Result] = []
         self._shown = 0
@@ -115,7 +119,12 @@ class _Check:
     def run(self) -> CheckResult:
         jobs = 1 if self._settings.dry_run else self._options.jobs
         with Runner(self._settings, detect()) as runner, Pool(runner, jobs) as pool:
-            search = self._start(runner)
+            try:
+                search = self._start(runner)
+            except KeyboardInterrupt:
+                Recorder(runner, self._settings.report).close(complete=False)
+                self._progress.say(text.STOPPED_AT_THE_START)
+                raise
             self._recorder = Recorder(runner, self._settings.report)
             complete = False
             try:
@@ -178,6 +187,8 @@ class _Check:
 
     def _record(self, case: FmhaArgs, result: Result) -> None:
         self._recorder.add(result)
+        if self._test:
+            self._test.report("case", result.to_json())
         if result.outcome is Outcome.PASSED:
             self._most_keys = max(self._most_keys, *case.kv_lens or [case.seq_len])
         elif result.outcome is Outcome.DRY_RUN:
@@ -206,6 +217,8 @@ class _Check:
         self._smallest = smallest.result
         shrunk = {"of": failure.id, "finished": smallest.finished, "case": smallest.result.to_json()}
         self._recorder.note("shrunk", shrunk)
+        if self._test:
+            self._test.report("shrunk", shrunk)
         if smallest.result.id != failure.id or smallest.result.intermittent:
             self._progress.say(f"{smallest.describe(self._settings.cwd)}\n")
 
@@ -236,6 +249,13 @@ class _Check:
         self._progress.say("\n".join([*lines, verdict]))
         counts = Counter({outcome.value: count for outcome, count in tally.outcomes.items()})
         return CheckResult(ok, counts, self.failures, smallest, verdict, self._progress.transcript())
+
+
+def _given_to_pytest(settings: Settings) -> dict[str, Any]:
+    usual = Settings(root=settings.root)
+    names = [name for name in _FROM_PYTEST.split() if getattr(settings, name) != getattr(usual, name)]
+    resume = [report for report in settings.resume if report.is_file()]  # a remote worker has none
+    return {name: getattr(settings, name) for name in names} | {"resume": resume}
 
 
 def _reason(failure: Result) -> list[str]:

@@ -28,6 +28,8 @@ class RunningTest:
 
     runner: Runner
     explain: Callable[[Result], str]
+    report: Callable[[str, dict[str, Any]], None]
+    """Writes a line of this type to the run's report, without deciding the test."""
     alone: bool = False
     """Whether its launches get a GPU to themselves."""
     results: list[Result] = field(default_factory=list)

@@ -9,9 +9,11 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from fmha_harness.errors import HarnessError
+from fmha_harness.running.signals import Terminated
 from fmha_harness.version import harness_version
 from fmha_harness.wording import printable
 
@@ -49,6 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (HarnessError, OSError) as error:
         print(f"fmha-harness: {printable(str(error))}", file=sys.stderr)
         return 2
+    except Terminated as stop:
+        with suppress(OSError):  # the terminal may be gone
+            print(f"fmha-harness: {stop}", file=sys.stderr)
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("fmha-harness: interrupted", file=sys.stderr)
         return 130

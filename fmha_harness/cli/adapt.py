@@ -9,6 +9,7 @@ from pathlib import Path
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.names import adapter_target
 from fmha_harness.replacing import replace_file
+from fmha_harness.running.signals import signals_as_interrupts
 from fmha_harness.tools.adapt.loading import source_file
 from fmha_harness.tools.adapt.process import KernelDied, Request, adapt
 from fmha_harness.wording import printable
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         type=float,
         default=Request.timeout,
-        help="for one call (default: %(default)s)",
+        help="for one call, or the kernel's import (default: %(default)s)",
     )
 
 
@@ -33,7 +34,8 @@ def execute(args: argparse.Namespace) -> int:
     request = Request(args.kernel, Path.cwd(), args.output, args.device, args.timeout)
     _vet(request, args.force)
     try:
-        adapted = adapt(request)
+        with signals_as_interrupts():
+            adapted = adapt(request)
     except KernelDied as error:
         print(f"fmha-harness: {printable(str(error))}", file=sys.stderr)
         return 1
@@ -43,7 +45,9 @@ def execute(args: argparse.Namespace) -> int:
         print(textwrap.fill(note, 110, initial_indent="- ", subsequent_indent="  "))
     wrapper = shlex.quote(f"{request.file}:attention")
     print(printable(f"Wrote {request.file}. Review it, and then:\n  fmha-harness check {wrapper}"))
-    return 0
+    if adapted.is_wrong:
+        print("FAILED: the kernel gave a wrong answer, which no known convention explains; see WRONG above")
+    return int(adapted.is_wrong)
 
 
 def _vet(request: Request, force: bool) -> None:

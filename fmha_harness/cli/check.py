@@ -4,6 +4,7 @@ import argparse
 
 from fmha_harness.api.check import OPTION_HOLDERS, check_kernel
 from fmha_harness.running.options import add_arguments
+from fmha_harness.running.signals import signals_as_interrupts
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,4 +17,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(args).items() if name != "execute" and value is not None}
-    return 0 if check_kernel(verbose=True, **given) else 1
+    with signals_as_interrupts():
+        return 0 if check_kernel(verbose=True, **given) else 1

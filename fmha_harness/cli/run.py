@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import resource
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,11 +57,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.flags in (["--help"], ["-h"]):
         args.show_help()
         return 0
-    answer = _run(args, [*case_flags(case), *args.flags[1:]] if case else args.flags)
-    if answer.code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        os.abort()
-    return answer.code
+    return _run(args, [*case_flags(case), *args.flags[1:]] if case else args.flags).code
 
 
 def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:

@@ -16,13 +16,14 @@ from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.filters.rule import RuleLike
 from fmha_harness.kernels.kernel import Kernel
-from fmha_harness.kernels.warm import CLAIMS_RULE
+from fmha_harness.kernels.warm import CLAIMS_RULE, WarmKernel
 from fmha_harness.project import current_root
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.running.options import add_arguments, read_count, read_options, read_seconds
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
+from fmha_harness.running.signals import signals_as_interrupts
 from fmha_harness.search.shrinking import bug_report
 from fmha_harness.search.shrinking.launches import Shrinker, intermittent
 from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
@@ -115,7 +116,7 @@ def execute(args: argparse.Namespace) -> int:
         reuse=False,
         **read_options(Settings, given, here),
     )
-    with Runner(settings, detect()) as runner:
+    with signals_as_interrupts(), Runner(settings, detect()) as runner:
         listed = sweep_rules(reported.test, root) if reported and not settings.disable_rules else ()
         return _shrink(
             runner, runner.kernel(), case, [listed, _named_rules(runner, args.rule)], args, reported
@@ -173,6 +174,8 @@ def _shrink(
     reported: Result | None,
 ) -> int:
     exporter = bug_report.require_python(kernel) if args.export else None
+    if isinstance(kernel, WarmKernel) and (too_large := kernel.size_refusal(case)):
+        raise HarnessError(too_large)
     shrinker = Shrinker(runner, kernel, rules)
     print(f"kernel: {printable(kernel.describe())}\ncase:   {case.id}", flush=True)
     for tries in range(1, min(_TRIES, args.budget) + 1):  # noqa: B007 - counted afterwards

@@ -60,10 +60,14 @@ class Channel:
         answer, _, self._received = self._received.partition(b"\n")
         return answer
 
-    def end(self, *, timed_out: bool = False) -> Completed:
+    def end(self, *, timed_out: bool = False, grace: float = 0) -> Completed:
+        """The child has `grace` seconds to end by itself."""
         if self.lost is None:
             self._socket.close()
-            self.lost = self.child.end(timed_out=timed_out)
+            try:
+                self.child.wait(grace)
+            finally:
+                self.lost = self.child.end(timed_out=timed_out)
         return self.lost
 
 

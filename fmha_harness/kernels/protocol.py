@@ -25,6 +25,13 @@ class Request(Struct, frozen=True):
     """Paths are bytes, since they need not be UTF-8."""
 
 
+class Loading(Struct, frozen=True, tag=True):
+    """Comes before the description, and starts the clock of the kernel's import anew."""
+
+    imported: bool = False
+    """What remains is our own work, such as starting the device."""
+
+
 class Description(Struct, frozen=True, tag=True):
     """A kernel that has been loaded."""
 
@@ -52,7 +59,7 @@ class Answer(Struct, frozen=True, tag=True):
 
     @property
     def code(self) -> int:
-        """The binary's exit code. Negative for a signal."""
+        """That of `fmha-harness run`."""
         return self.reading.exit_code or 0
 
     @property
@@ -81,7 +88,7 @@ class Unusable(Struct, frozen=True, tag=True):
     message: str
 
 
-Body = Description | Answer | Refusal | Explanation | Exported | Unusable
+Body = Loading | Description | Answer | Refusal | Explanation | Exported | Unusable
 
 
 class Reply(Struct, frozen=True):

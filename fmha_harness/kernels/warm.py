@@ -14,7 +14,7 @@ from pathlib import Path
 from fmha_harness.cases.args import Case
 from fmha_harness.contract.claims import Claims
 from fmha_harness.contract.limits import refusal
-from fmha_harness.devices.device import CPU, Device
+from fmha_harness.devices.device import CPU, HOST_MEMORY, Device
 from fmha_harness.errors import SetupError
 from fmha_harness.filters.rule import Rule
 from fmha_harness.filters.verdicts import Skip, XFail
@@ -30,14 +30,13 @@ from fmha_harness.kernels.nursery import Nursery, ProcessLost
 from fmha_harness.kernels.process import Completed
 from fmha_harness.kernels.protocol import ORACLE_FAULTS, Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.session import Session
+from fmha_harness.kernels.size_limit import size_refusal
 from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
 CLAIMS_RULE = "kernel_claims"
-_LEAST_START_SECONDS = 120.0
-"""Importing torch and a kernel is not charged to a case, and may outlast a short --fmha-timeout."""
 _DIAGNOSED = 10
 """The first so many mismatches get a diagnosis, and then one in so many: it costs several launches."""
 _MOST_DIAGNOSIS_SECONDS = 60.0
@@ -146,6 +145,12 @@ class WarmKernel(Kernel):
                 return replace(reading, diagnosis=self.diagnose(case))
         return reading
 
+    def size_refusal(self, case: Case) -> str | None:
+        if self.dry_run:  # whose decisions must not depend on the machine
+            return None
+        device = self.hardware(case)
+        return size_refusal(case.as_fmha(), device.memory or HOST_MEMORY, on_cpu=device.is_cpu)
+
     def adopt(self, answer: Answer, loaded: set[Path]) -> Reading:
         """The reading of an answer from a process that has used these files."""
         if torch_attention := answer.borrowed if self._may_borrow_unawares else None:
@@ -248,7 +253,7 @@ class WarmKernel(Kernel):
         """Skips what the kernel does not claim."""
         if self.claims is None:
             return None
-        reason = refusal(case.as_fmha(), self.claims)
+        reason = self.size_refusal(case) or refusal(case.as_fmha(), self.claims)
         reason = reason or (isolation_refusal(case.as_fmha()) if self._options else None)
         if reason is None and self._refuses:
             with suppress(ProcessLost):  # the launch meets the same fate, and reports it in full
@@ -273,7 +278,7 @@ class WarmKernel(Kernel):
     def _start(self) -> Session:
         if self._nursery is None or not self._nursery.is_alive:
             self._nursery = Nursery([self.name, str(self._base), *self._options], self.host)
-        return Session(self.name, self._nursery, max(self.host.timeout, _LEAST_START_SECONDS))
+        return Session(self.name, self._nursery, self.host.timeout)
 
 
 def ended_early(completed: Completed, timeout: float) -> Reading:

@@ -1,5 +1,6 @@
 """The pytest plugin. A project's conftest.py loads it with `pytest_plugins = ["fmha_harness.plugin"]`."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from fmha_harness.plugin.targets import Targets
 from fmha_harness.plugin.workers import NEWS
 from fmha_harness.running.probing import candidate
 from fmha_harness.running.runner import Runner
+from fmha_harness.running.signals import signals_as_interrupts
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,6 +34,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.option.help or config.option.markers or config.pluginmanager.has_plugin(PLANNING):
         return
+    handling = ExitStack()
+    handling.enter_context(signals_as_interrupts())
+    config.add_cleanup(handling.close)
     worker = getattr(config, "workerinput", None)
     try:
         runner, announce = _as_worker(config, worker["fmha"]) if worker else _as_controller(config)
@@ -40,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
     targets, register = Targets.of_machine(runner), config.pluginmanager.register
     register(targets, "fmha-targets")
     register(SweepCollection(config, targets), "fmha-collection")
-    register(Execution(targets), "fmha-execution")
+    register(Execution(targets, announce), "fmha-execution")
     if runner.settings.shard:
         register(Sharding(runner.settings.shard, targets, announce), "fmha-sharding")
     if runner.settings.probe_skips:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from fmha_harness.plugin.workers import Workers, has_remote_workers
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
+from fmha_harness.results.tally import Tally
 from fmha_harness.running.probing import Prober, Skipped
 from fmha_harness.running.recorder import Recorder
 from fmha_harness.running.runner import Runner
@@ -32,9 +34,21 @@ class Controller:
             config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan")
         )
         self._remote = has_remote_workers(config)
-        self._kernel = self._describe_kernel()
+        report = None if self._lists_only else runner.settings.report
+        try:
+            self._kernel = self._describe_kernel()
+        except KeyboardInterrupt:  # pytest has no session to finish yet
+            Recorder(runner, report).close(complete=False)
+            print(text.STOPPED_AT_THE_START, flush=True)
+            raise
         self._prober = self._make_prober()
-        self._recorder = Recorder(runner, None if self._lists_only else runner.settings.report)
+        self._recorder = Recorder(runner, report)
+        self._lock = threading.RLock()
+        self._decisive = Tally()
+        """Without the cases of `check_kernel`, whose caller decides what they mean."""
+        self._checks: dict[str | None, bool] = {}
+        """The tests that have called it, and whether one of its cases failed."""
+        self._interrupted = False
         self._workers = Workers(config, runner, self.hear)
         config.pluginmanager.register(self._workers, "fmha-workers")
         self._shard: dict[str, Any] | None = None
@@ -65,15 +79,23 @@ class Controller:
         except SetupError:
             if self._runner.settings.kernel is not None and not self._lists_only:
                 raise
-            return f"{self._runner.settings.kernel or DEFAULT_KERNEL} (not there)"  # tests may name another
+            named = self._runner.settings.kernel
+            return f"{named} (not there)" if named else f"each test's own ({DEFAULT_KERNEL} is not there)"
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
     def hear(self, subject: str, body: Any) -> None:
-        """News from whoever runs the tests. Under xdist it comes in other threads, so it is only kept."""
+        """News from whoever runs the tests. Under xdist it comes in other threads."""
         if subject == "shard":
             self._shard = body
+        elif subject == "case":
+            with self._recording():
+                self._add(result := Result.from_json(body))
+                self._checks[result.test] = self._checks.get(result.test) or result.outcome.fails
+        elif subject == "shrunk":
+            with self._recording():
+                self._recorder.note(subject, body)
         elif self._prober:
             self._prober.add(Skipped(*body))
 
@@ -116,25 +138,31 @@ class Controller:
         results = [Result.from_json(line) for line in vars(report).pop("fmha_results", ())]
         with self._recording():
             for result in results:
-                if result.outcome is Outcome.DRY_RUN:
-                    self._commands.append(text.command_line(result.argv, self._runner.settings.cwd))
-                self._recorder.add(result)
+                self._add(result)
+                self._decisive.add(result)
             untold = not results or (report.failed and not any(r.outcome.fails for r in results))
-            if untold and (results or self._shard or getattr(report, "fmha_test", False)):
+            failed_check = report.failed and self._checks.get(report.nodeid) is False  # as for too few passes
+            if untold and (results or self._shard or failed_check or getattr(report, "fmha_test", False)):
                 self._recorder.note("test", {"test": report.nodeid, "status": report.outcome})
+
+    def _add(self, result: Result) -> None:
+        if result.outcome is Outcome.DRY_RUN:
+            self._commands.append(text.command_line(result.argv, self._runner.settings.cwd))
+        self._recorder.add(result)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        try:
-            if self._shard and not self._shard_recorded:
-                self._shard_recorded = True
-                self._recorder.note("shard", self._shard)
-        except SetupError as error:
-            self._give_up(error)
-        try:
-            yield
-        except SetupError as error:
-            self._give_up(error)
+        with self._lock:
+            try:
+                if self._shard and not self._shard_recorded:
+                    self._shard_recorded = True
+                    self._recorder.note("shard", self._shard)
+            except SetupError as error:
+                self._give_up(error)
+            try:
+                yield
+            except SetupError as error:
+                self._give_up(error)
 
     def _give_up(self, error: SetupError) -> None:
         self._errors[:] = [str(error)]
@@ -154,6 +182,7 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._shard and self._shard["total"]:
             exitstatus = session.exitstatus = pytest.ExitCode.OK  # there are more shards than tests
+        self._interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not session.shouldfail
         ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         complete = ended and not (session.shouldfail or session.shouldstop)
         if complete:
@@ -164,13 +193,14 @@ class Controller:
                 for rule, result in self._prober.probe() if self._prober and complete else ():
                     self._recorder.note("probe", {"skipped_by": rule, **result.to_json()})
         try:
-            self._recorder.close(complete=complete)
+            with self._lock:
+                self._recorder.close(complete=complete)
         except SetupError as error:
             self._give_up(error)
         if complete and not self._lists_only and (shortfall := self._shortfall()):
             self._errors.append(shortfall)
         # A failure that a test caught and swallowed still fails the run.
-        if exitstatus == pytest.ExitCode.OK and (self._errors or self._recorder.tally.failed):
+        if exitstatus == pytest.ExitCode.OK and (self._errors or self._decisive.failed):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _shortfall(self) -> str | None:
@@ -184,7 +214,7 @@ class Controller:
             or any("::" in str(arg) for arg in self._config.args)
         )
         least = settings.min_executed
-        if least is None and not picked and (self._saw_kernel_test or tally.outcomes):
+        if least is None and not picked and (self._saw_kernel_test or self._decisive.outcomes):
             # A project that sets no minimum may skip everything, but may not launch and verify nothing.
             least = min(tally.executed, 1) if self._projects_least is None else self._projects_least
         if not least or settings.dry_run:
@@ -208,3 +238,6 @@ class Controller:
             terminalreporter.write_line("\n".join(self._prober.summary()))
         for error in self._errors:
             terminalreporter.write_line(f"FAILED: {printable(error)}", red=True, bold=True)
+        if self._interrupted and not self._lists_only:
+            verdict = f"INCOMPLETE: {self._recorder.tally.counts()}; the run was stopped before its end"
+            terminalreporter.write_line(verdict, red=True, bold=True)

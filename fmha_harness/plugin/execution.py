@@ -12,6 +12,7 @@ from fmha_harness.api.harness import RunningTest, default_compute_cap
 from fmha_harness.errors import SetupError
 from fmha_harness.filters.rule import RuleLike
 from fmha_harness.plugin.collection import is_kernel_test
+from fmha_harness.plugin.news import Announce
 from fmha_harness.plugin.targets import Targets
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
@@ -24,8 +25,8 @@ _RESULTS = pytest.StashKey[list[Result]]()
 class Execution:
     """Results travel to the controller as plain attributes of the report, which xdist carries."""
 
-    def __init__(self, targets: Targets) -> None:
-        self._targets = targets
+    def __init__(self, targets: Targets, announce: Announce) -> None:
+        self._targets, self._announce = targets, announce
         self._runner = next(iter(targets.runners.values()))
         self._several_gpus = len(self._runner.host.machine.gpus) > 1
 
@@ -57,7 +58,14 @@ class Execution:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         alone = item.get_closest_marker("bench") is not None
-        outer, test = RunningTest.current, RunningTest(self._targets.runner(item), self._explain, alone)
+
+        def report(line_type: str, fields: dict[str, Any]) -> None:
+            self._announce(line_type, fields | {"test": item.nodeid})
+
+        outer, test = (
+            RunningTest.current,
+            RunningTest(self._targets.runner(item), self._explain, report, alone),
+        )
         RunningTest.current, item.stash[_RESULTS] = test, test.results
         try:
             return (yield)

@@ -1,10 +1,12 @@
 """The plugin's command-line options, ini keys and markers."""
 
 from argparse import ArgumentTypeError
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from fmha_harness.project import project_around
 from fmha_harness.running.options import declared, read_count, read_options
 from fmha_harness.running.settings import CaseOptions, Settings, case_fields
 
@@ -23,7 +25,8 @@ _NVIDIAS = {"--dryrun", "--disable_rules"}
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("fmha", "fused attention kernels")
-    taken = _NVIDIAS.difference(parser.parse_known_and_unknown_args(list(_NVIDIAS))[1])
+    common = {*_NVIDIAS, "--dry-run"}  # a suite that a kernel's tests have joined may have its own
+    taken = common.difference(parser.parse_known_and_unknown_args(list(common))[1])
     for each in OPTIONS:
         group.addoption(
             *(name for name in each.spellings("pytest") if name not in taken), **each.keywords("pytest")
@@ -52,7 +55,15 @@ def read_settings(config: pytest.Config) -> Settings:
         config.invocation_params.dir,
     )
     fields = case_fields(**read_options(CaseOptions, given, cwd))
-    return Settings(root=config.rootpath, cwd=cwd, fields=fields, **read_options(Settings, given, cwd))
+    return Settings(root=_root(config), cwd=cwd, fields=fields, **read_options(Settings, given, cwd))
+
+
+def _root(config: pytest.Config) -> Path:
+    """Without an ini file, pytest's root may lie within the project. In a large repository it lies above."""
+    if project_around([config.rootpath]) == config.rootpath:
+        return config.rootpath
+    found = project_around(config.invocation_params.dir / str(arg) for arg in config.args)
+    return found if found and (found / "rules").is_dir() else config.rootpath
 
 
 def project_min_executed(config: pytest.Config) -> int | None:

@@ -151,7 +151,7 @@ class Planning(_Inspection):
         self.accepted = config.getini(AUDIT_ACCEPT)
         self._targets = Targets({label: self.runner.mocking(gpu) for label, gpu in scope.gpus.items()})
         config.pluginmanager.register(self._targets, "fmha-targets")
-        config.pluginmanager.register(Execution(self._targets), "fmha-execution")
+        config.pluginmanager.register(Execution(self._targets, lambda subject, body: None), "fmha-execution")
 
     def items(self, collector: pytest.Collector, name: str, sweep: Sweep) -> Iterable[pytest.Item]:
         return [WholeSweep.from_parent(collector, name=name, sweep=sweep, planning=self)]

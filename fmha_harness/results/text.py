@@ -14,6 +14,7 @@ from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
 from fmha_harness.wording import counted, printable
 
+STOPPED_AT_THE_START = "INCOMPLETE: the run was stopped before its first case"
 _SHOWN_LINES = 80
 _SHOWN_COLUMNS = 400
 _PLAIN = "    \n    \n -  \n    \n    \n    \n    \n    \n"

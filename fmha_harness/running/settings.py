@@ -71,7 +71,7 @@ class Settings:
     timeout: Annotated[
         float,
         Option(
-            f"kill a launch after S seconds "
+            f"kill a launch, or a kernel's import, after S seconds "
             f"(default: {DEFAULT_TIMEOUT:g}; {SMOKE_TIMEOUT:g} in check's smoke tier)",
             "S",
             read_seconds,

@@ -30,6 +30,12 @@ def crashes(q, k, v):
 def hangs(q, k, v):
     time.sleep(600)
 
+def wrong(q, k, v, causal=False):
+    scores = q.float() @ k.float().mT * q.shape[-1] ** -0.5
+    if causal:
+        scores += torch.full_like(scores, -torch.inf).triu(3)
+    return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
 def other(q, k, v, secret):
     return secret.open()
 """
@@ -80,6 +86,18 @@ def test_no_wrapper_is_written_for_a_kernel_that_gives_no_answer(
     assert ended == code, said
     assert all(word in said for word in words), said
     assert not (tmp_path / "wrapper.py").exists()
+
+
+@pytest.mark.slow
+def test_a_wrong_answer_is_exit_1_though_the_wrapper_is_written(adapt, tmp_path):
+    code, said = adapt("wrong", "-o", "wrapper.py")
+    assert (code, "- WRONG: " in said, (tmp_path / "wrapper.py").exists()) == (1, True, True), said
+
+
+def test_the_timeout_covers_the_import(adapt, tmp_path):
+    (tmp_path / "it's mine/mine.py").write_text("import time\ntime.sleep(600)")
+    code, said = adapt("any", "-o", "wrapper.py", "--timeout", "1")
+    assert (code, "hangs for over 1 s while it is loaded" in said) == (1, True), said
 
 
 def test_no_file_is_lost(adapt, tmp_path):

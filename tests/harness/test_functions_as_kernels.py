@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -115,5 +116,81 @@ def test_init_gives_a_python_kernel_a_test_that_runs(project, tmp_path, monkeypa
         assert project.cli("init", "--kernel", name).returncode == 2
     assert project.cli("init", "--kernel", "my kernels/it's.py:attention").returncode == 0
     assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 2 + 5
+    project.write(
+        "tests/test_sweep.py",
+        """
+        from fmha_harness import FmhaArgs, Sweep
+        cases = [FmhaArgs(s, s, 16, precision="fp32") for s in (2, 3)]
+        test_two = Sweep(cases, exe_path="my kernels/it's.py:attention")
+        """,
+    )
     monkeypatch.chdir(tmp_path / "tests")
-    project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    project.pytester.runpytest_subprocess("test_sweep.py").assert_outcomes(passed=2)
+    monkeypatch.chdir(tmp_path)
+    options = ("--fmha-report", "report.jsonl", "--fmha-resume", "report.jsonl")
+    for workers, is_resumed in (("-n1", False), ("-n0", True)):
+        project.pytester.runpytest_subprocess(*options, workers).assert_outcomes(passed=3)
+        passed = [case for case in project.cases() if case["outcome"] == "passed"]
+        assert (
+            sum(case["test"].endswith("::test_attention_kernel") for case in passed) == len(passed) - 2 > 20
+        )
+        assert {case["resumed"] for case in passed} == {is_resumed}
+        assert project.lines()[-1]["outcomes"]["passed"] == len(passed)
+
+
+def test_a_sweep_outside_any_project_is_never_passed_over(pytester):
+    pytester.makepyfile(test_it="from fmha_harness import *\ntest_it = Sweep([FmhaArgs()])")
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["*test_it is a Sweep, which needs fmha-harness's plugin*"])
+    assert pytester.runpytest_subprocess("--fmha-report=r.jsonl", "--dry-run").parseoutcomes() == {
+        "dry_run": 1
+    }
+
+
+def test_a_check_that_is_meant_to_fail_is_reported_but_does_not_fail_the_run(project):
+    project.executable("wrong", "echo 'Checks........: FAILED'; exit 1")
+    project.write(
+        "test_it.py",
+        """
+        from fmha_harness import check_kernel
+
+        def test_it():
+            assert not check_kernel("./wrong", exitfirst=True)
+        """,
+    )
+    assert project.pytest("test_it.py").ret == 0
+    assert [line["type"] for line in project.lines()] == ["run", "case", "shrunk", "summary"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--fmha-isolate"]])
+def test_only_a_failures_reproducer_keeps_a_temporary_folder(project, monkeypatch, tmp_path, options):
+    project.write(
+        "library.py", "import tempfile\nKEPT_UNTIL_EXIT = tempfile.TemporaryDirectory(prefix='library')"
+    )
+    project.write(
+        "test_it.py",
+        KERNEL
+        + """
+from fmha_harness import FmhaArgs, check_kernel, fmha_harness
+
+def scaled(gain):
+    def closure(q, k, v, scale):
+        import library
+        return attention(q, k, v, scale * gain)
+    return kernel(precisions="fp32", head_dims=[16])(closure)
+
+def test_right():
+    fmha_harness(scaled(1), FmhaArgs(8, 8, 16, precision="fp32"))
+    assert check_kernel(scaled(1.0), shard="1/200")
+
+def test_wrong():
+    fmha_harness(scaled(2), FmhaArgs(8, 8, 16, precision="fp32"))
+""",
+    )
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    project.pytest("test_it.py", *options).assert_outcomes(passed=1, failed=1)
+    copy = Path(project.cases()[-1]["kernel"].rpartition(":")[0])
+    assert (list(tmp_path.iterdir()), list(tmp_path.glob("*/*"))) == ([copy.parents[1]], [copy.parent])
+    assert copy.is_file()

@@ -254,9 +254,9 @@ def test_run_behaves_as_the_binary(capfd, flags, code, text):
     assert text in "".join(capfd.readouterr())
 
 
-def test_run_aborts_as_the_binary_on_a_case_that_the_kernel_lacks(project):
+def test_run_gives_the_reason_and_exit_2_for_a_case_that_the_kernel_lacks(project):
     run = project.cli("run", "good.py:attention", "-b", "1", "-s", "8", "-causal-mask")
-    assert run.returncode == -signal.SIGABRT
+    assert run.returncode == 2
     assert "Unsupported config: it has no parameter named causal" in run.stderr
 
 

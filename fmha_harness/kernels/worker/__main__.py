@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import socket
 import sys
@@ -53,6 +54,7 @@ def _work(descriptors: Sequence[int], mark: int, name: str, base: Path, *, isola
             os.dup2(stream, standard)
             os.close(stream)
         serve(channel, name, base, isolate=isolate)
+        atexit._run_exitfuncs()
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -7,12 +7,15 @@ from dataclasses import replace
 from difflib import get_close_matches
 from itertools import pairwise
 
+import torch
 from msgspec import structs
 
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.devices.device import HOST_MEMORY
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.protocol import Answer
+from fmha_harness.kernels.size_limit import size_refusal
 from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
 from fmha_harness.kernels.worker.verdict import verdict
 from fmha_harness.kernels.worker.watch import profiler_failure, torchs_attention
@@ -55,7 +58,7 @@ def _attempt(subject: Subject, flags: Sequence[str], witness: Witness, *, hint: 
         case = read_case(flags)
         if case.extra_flags:
             return _unrecognized(case.extra_flags[0])
-        if reason := refusal(subject, case):
+        if reason := _too_large(subject, case) or refusal(subject, case):
             return unsupported(reason)
         for earlier in case.after or ():
             # Only its calls matter, unless it was never made, or has left the process of no use.
@@ -73,6 +76,15 @@ def _attempt(subject: Subject, flags: Sequence[str], witness: Witness, *, hint: 
         return kernel_raised(subject, raised)
     except Exception as error:
         return oracle_raised(subject, error)
+
+
+def _too_large(subject: Subject, case: FmhaArgs) -> str | None:
+    try:
+        device = subject.device(case)
+    except SetupError:  # the kernel's own refusal may say more
+        return None
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else HOST_MEMORY
+    return size_refusal(case, memory, on_cpu=device.type == "cpu")
 
 
 def _unrecognized(flag: str) -> Answer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.kernels.dialect import Reading
@@ -30,7 +29,7 @@ def without_result(
 
 
 def unsupported(reason: str) -> Answer:
-    return without_result(Outcome.UNSUPPORTED, -signal.SIGABRT, f"Unsupported config: {reason}")
+    return without_result(Outcome.UNSUPPORTED, 2, f"Unsupported config: {reason}")
 
 
 def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
@@ -40,7 +39,7 @@ def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
     if isinstance(error, NotImplementedError):
         return unsupported(summary)
     if _is_out_of_memory(error):
-        return without_result(Outcome.OOM, 1, f"out of memory: {summary}\n{trace}", spent=True)
+        return without_result(Outcome.OOM, 1, f"out of memory: {summary}", spent=True)
     if _DEVICE_ERROR.search(summary) or getattr(error, "broke_device", False) or _device_is_broken(subject):
         return without_result(Outcome.CRASH, 1, f"CUDA error: {summary}\n{trace}", spent=True)
     advice = f"Hint..........: {raised.hint}" if raised.hint else ""
@@ -51,7 +50,7 @@ def oracle_raised(subject: Subject, error: Exception) -> Answer:
     """Each call of the kernel waits for the device, so even a device's error here is not the kernel's."""
     summary, trace = _summary(error), trace_from(error, error.__traceback__)
     if _is_out_of_memory(error):
-        text = f"out of memory: in the harness's oracle, not in the kernel: {summary}\n{trace}"
+        text = f"out of memory: in the harness's oracle, not in the kernel: {summary}"
         return without_result(Outcome.OOM, 1, text, spent=True)
     text = f"the harness's oracle failed, which is no verdict on the kernel: {summary}\n{trace}"
     return without_result(Outcome.ERROR, 2, text, spent=_device_is_broken(subject))

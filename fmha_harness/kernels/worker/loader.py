@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -10,6 +11,7 @@ import inspect
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +22,8 @@ from typing import TYPE_CHECKING, Any
 
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
+from fmha_harness.kernels.protocol import Loading
+from fmha_harness.kernels.worker.ownership import FRAMEWORKS
 from fmha_harness.kernels.worker.provenance import Provenance
 
 if TYPE_CHECKING:
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from fmha_harness.oracle.subject import Subject
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_NOT_THE_KERNELS = FRAMEWORKS | {"sympy", "fmha_harness"}
 _EXTRAS = {
     "torch": "torch",
     "onnx": "onnxruntime",
@@ -77,6 +82,7 @@ def load_traced(
         from fmha_harness.kernels.worker.isolation.link import Link
 
         link = Link(name, base, private)
+        atexit.register(link.close)
         from fmha_harness.kernels.worker.isolation.subject import IsolatedSubject
     return IsolatedSubject(link), link
 
@@ -90,6 +96,25 @@ def loading(name: str) -> Iterator[None]:
         raise
     except BaseException as error:
         raise SetupError(f"the kernel {name} can't be loaded: {_explain(error)}") from None
+
+
+@contextmanager
+def announcing_imports(announce: Callable[[Loading], None]) -> Iterator[None]:
+    """Around the kernel's import. A framework's modules take seconds, so each starts the clock anew."""
+    loader: tuple[int, int] | None = (os.getpid(), threading.get_ident())
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        is_loading = event == "import" and loader == (os.getpid(), threading.get_ident())
+        if is_loading and arguments[0].partition(".")[0] in _NOT_THE_KERNELS:
+            announce(Loading())
+
+    announce(Loading())
+    sys.addaudithook(audit)  # which can't be removed
+    try:
+        yield
+    finally:
+        loader = None
+    announce(Loading(imported=True))
 
 
 def limit_spinning() -> None:

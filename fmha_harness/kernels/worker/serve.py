@@ -15,7 +15,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.protocol import Body, Description, Exported, Refusal, Reply, Request, Unusable
-from fmha_harness.kernels.worker.loader import load_traced
+from fmha_harness.kernels.worker.loader import announcing_imports, load_traced
 from fmha_harness.wording import printable
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def serve(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:
         connection.sendall(msgspec.json.encode(Reply(number, body, loaded)) + b"\n")
 
     try:
-        subject, provenance = load_traced(name, base, isolate=isolate, private=[descriptor])
+        with announcing_imports(lambda news: send(news, [])):
+            subject, provenance = load_traced(name, base, isolate=isolate, private=[descriptor])
         send(_describe(subject, provenance.versions()), provenance.new_files())
         for line in connection.makefile("rb"):
             request = msgspec.json.decode(line, type=Request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -13,12 +14,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from fmha_harness.errors import HarnessError
+from fmha_harness.kernels.protocol import Loading
 from fmha_harness.kernels.reaper import Reaper, set_mark
-from fmha_harness.kernels.worker.loader import find_function, limit_spinning, loading
+from fmha_harness.kernels.worker.loader import announcing_imports, find_function, limit_spinning, loading
 from fmha_harness.tools.adapt.loading import import_lines
 
 _MOST_CRASHES, _MOST_HANGS = 24, 2
-_LOAD_SECONDS = 120
+_START_SECONDS = 120
+"""For importing torch and starting the device."""
 _LAST_WORDS = 600
 
 
@@ -35,6 +38,8 @@ class Request:
 class Adapted:
     source: str
     notes: list[str]
+    is_wrong: bool
+    """Whether the kernel gave an answer that no known convention explains."""
 
 
 class KernelDied(HarnessError):
@@ -88,14 +93,19 @@ def _attempt(request: Request, fatal: dict[str, str], reaper: Reaper) -> Adapted
         theirs.close()
         assert child.pid
         reaper.watch(child.pid)
-        key, case, seconds, hung = None, "", max(request.timeout, _LOAD_SECONDS), False
+        ample = max(request.timeout, _START_SECONDS)
+        key, case, seconds, hung = None, "", ample, False
         try:
             with suppress(EOFError):
                 while not (hung := not ours.poll(seconds)):
-                    message: Adapted | str | tuple[str, str] = ours.recv()
-                    if not isinstance(message, tuple):
+                    message: Adapted | str | Loading | tuple[str, str] = ours.recv()
+                    if isinstance(message, Loading):
+                        seconds = ample if message.imported else request.timeout
+                    elif isinstance(message, tuple):
+                        (key, case), seconds = message, request.timeout
+                    else:
+                        child.join(3)  # its exit handlers remove temporary files
                         return message
-                    (key, case), seconds = message, request.timeout
             child.join(0 if hung else 5)
         finally:
             child.kill()
@@ -125,15 +135,19 @@ def _work(request: Request, fatal: dict[str, str], pipe: Connection, log: str, m
     try:
         with loading(request.kernel):
             from fmha_harness.tools.adapt import bench, signature, source, study
+            from fmha_harness.tools.adapt.draft import WRONG
 
-            function, suffix = signature.entry_of(find_function(request.kernel, request.base))
+            with announcing_imports(pipe.send):
+                function, suffix = signature.entry_of(find_function(request.kernel, request.base))
             lines = import_lines(request.kernel, request.base, request.file, suffix)
         draft = study.study(
             function, bench.Bench(function, fatal, lambda *news: pipe.send(news)), request.device
         )
         notes = list(map(source.one_line, study.notes(draft)))
-        pipe.send(Adapted(source.wrapper(draft, notes, lines), notes))
+        is_wrong = any(finding.flag == WRONG for finding in draft.findings.values())
+        pipe.send(Adapted(source.wrapper(draft, notes, lines), notes, is_wrong))
     except HarnessError as error:
         pipe.send(str(error))
     except Exception:
         pipe.send(f"adapt failed, which is no verdict on the kernel:\n{traceback.format_exc()}")
+    atexit._run_exitfuncs()

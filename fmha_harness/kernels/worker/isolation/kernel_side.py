@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import inspect
 import io
 import os
@@ -54,6 +55,7 @@ class KernelSide:
             try:
                 order: Order = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
+                atexit._run_exitfuncs()  # they remove temporary files
                 os._exit(0)
             self._respond(lambda: self._obey(order))  # noqa: B023 - it is called at once
 

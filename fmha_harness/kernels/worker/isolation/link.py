@@ -49,6 +49,11 @@ class Link:
         self.marks: set[str] | None = None
         """Where the marks go, of a call that is watched."""
 
+    def close(self) -> None:
+        """Lets the kernel's process run its exit handlers."""
+        self._connection.close()
+        wait([self._exit], timeout=2)
+
     def new_files(self) -> list[bytes]:
         files, self._files = self._files, []
         return files
