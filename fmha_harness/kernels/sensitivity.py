@@ -114,7 +114,7 @@ def _share_above(case: FmhaArgs, keys: int, limit: float) -> float:
     near = keys_with_weight(case)
     # The number of equal weights that would average V as much as the row's unequal ones do.
     averaged = near / math.exp(min(deviation**2, math.log(near)) / 2)
-    gain = _gain(case, keys, averaged, _weight_of_keys(case, keys, deviation))
+    gain = _gain(case, keys, averaged, _weight_of_keys(case, keys))
     if not gain:
         return 0.0
     output = FORMATS.get(case.output_precision or "") or input_format(case.precision)
@@ -127,20 +127,25 @@ def _share_above(case: FmhaArgs, keys: int, limit: float) -> float:
     return min(of_one_key, element.cdf(-least) + 1 - element.cdf(least))
 
 
-def _weight_of_keys(case: FmhaArgs, keys: int, deviation: float) -> float:
+def _weight_of_keys(case: FmhaArgs, keys: int) -> float:
     """The share of a row's weight that a sink leaves to them."""
     if not case.sinks:
         return 1.0
+    q, k, deviation = _input(case, "q"), _input(case, "k"), score_deviation(case)
     if case.alibi or case.alibi_non_causal:  # a slope is below 1
         keys = min(keys, max(1, round(deviation)))
-    q, k = _input(case, "q"), _input(case, "k")
-    typical = score_scale(case) * case.head_dim * q.mean * k.mean
-    # The largest score of nearly every row is above this.
-    largest = typical + deviation * NormalDist().inv_cdf(_MOST_MISSED ** (1 / keys))
+    # In nearly every row, the scores' expectation, their mean and the largest are above these.
+    scale, rarely = score_scale(case), NormalDist().inv_cdf(_MOST_MISSED)
+    centre = scale * case.head_dim * q.mean * k.mean
+    centre += rarely * abs(scale * k.mean) * math.sqrt(case.head_dim * q.variance)
+    mean = centre + rarely * deviation / math.sqrt(keys)
+    largest = centre + deviation * NormalDist().inv_cdf(_MOST_MISSED ** (1 / keys))
+    if case.head_dim < FEW_CHANNELS and q.variance:  # a query may be all zeros
+        largest = min(largest, 0.0)
     if case.softcap:
-        typical, largest = (case.softcap * math.tanh(score / case.softcap) for score in (typical, largest))
+        mean, largest = (case.softcap * math.tanh(score / case.softcap) for score in (mean, largest))
     sink = math.log(max([case.seq_len, *(case.kv_lens or ())]) + 1) + _SINK_EXCESS
-    return (1 + math.tanh((max(typical + math.log(keys), largest) - sink) / 2)) / 2
+    return (1 + math.tanh((max(mean + math.log(keys), largest) - sink) / 2)) / 2
 
 
 def _gain(case: FmhaArgs, keys: int, averaged: float, weight: float) -> float:

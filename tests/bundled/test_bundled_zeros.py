@@ -51,6 +51,7 @@ FLAGS = '''
 -d 1
 -use-attention-sinks -sliding-window-size 1
 -use-attention-sinks -alibi
+-use-attention-sinks -s 1 -s-q 1 -x-seed 226 -bf16
 -softcapping-scale-bmm1 1 -d 40
 -scale-v 0 -scale-bmm1 0
 -x-kv-lens 3,9000 -b 2
@@ -69,6 +70,6 @@ test_cross = Sweep(
 def test_one_row_of_zeros_fails_whatever_the_flags_and_the_right_kernel_passes(project, plant):
     project.write("test_it.py", CASES)
     plant("none")
-    project.pytest("test_it.py").assert_outcomes(passed=16)
+    project.pytest("test_it.py").assert_outcomes(passed=17)
     plant("last_row_zero")
-    project.pytest("test_it.py").assert_outcomes(failed=16)
+    project.pytest("test_it.py").assert_outcomes(failed=17)

@@ -1,7 +1,7 @@
 """A numerical model of a right kernel and of NVIDIA's check, on the data that a case's flags describe.
 
-It shares no code with the harness. Wherever the real arithmetic is not known, it takes the least accurate
-that a right kernel or its reference may have. Run it to print the figures in docs/binaries.md.
+It shares no code with the harness. Where the real arithmetic is not known, it takes the less accurate
+of the usual choices. Run it to print the figures in docs/binaries.md.
 """
 
 import numpy as np

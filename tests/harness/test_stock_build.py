@@ -156,6 +156,16 @@ def test_a_sweep_launches_again_where_zeros_would_pass_and_names_the_launch_that
         assert "second launch" in case["output"]
 
 
+@pytest.mark.slow
+def test_a_rule_that_is_suggested_for_failures_of_second_launches_fits_their_cases(project, stock):
+    gpu = stock.build(80, [f"{row},ZEROS" for row in rows_of(80)], fault="longest > 8192")
+    cases = "grid(seq_len=[128, 256, 16384], head_dim=16, precision=['fp16', 'bf16'])"
+    project.write("test_it.py", f"from fmha_harness import *\ntest_it = Sweep({cases})")
+    project.pytest("test_it.py", gpu).assert_outcomes(passed=4, failed=2)
+    project.write("rules/known.py", project.cli("rules", "suggest", "report.jsonl").stdout)
+    project.pytest("test_it.py", gpu).assert_outcomes(passed=4, xfailed=2)
+
+
 def test_run_launches_again_too(project, stock):
     stock.build(80, [f"{row},ZEROS" for row in rows_of(80)], fault="longest > 8192")
     for case, code in (("fp16-s16384-d64-b1-h1", 1), ("-b 1 -h 1 -s 16384", 1), ("-b 1 -h 1 -s 8192", 0)):

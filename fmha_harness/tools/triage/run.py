@@ -13,6 +13,7 @@ from pathlib import Path
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cases.fields import PRECISION
 from fmha_harness.errors import CaseError, SetupError
+from fmha_harness.kernels.decisive_data import blind_spot
 from fmha_harness.results.merging import some
 from fmha_harness.results.reader import ReportReader
 from fmha_harness.results.result import Result
@@ -118,7 +119,13 @@ def case_of(result: Result) -> Case | None:
     kind = FmhcaArgs if _CROSS_ID.search(result.id) else FmhaArgs
     with suppress(CaseError):
         if (flags := _flags(result.argv)) and ("-s-kv" in flags) == (kind is FmhcaArgs):
-            return kind.from_flags(flags)
+            launched = kind.from_flags(flags)
+            if result.outcome.fails and launched.id != result.id:
+                with suppress(CaseError):  # rules never see the data of a binary's second launch
+                    named = kind.from_id(result.id)
+                    if (blind := blind_spot(named)) and blind.decisive == launched:
+                        return named
+            return launched
     with suppress(CaseError):  # another dialect's flags, or none at all
         return kind.from_id(result.id)
     return None
