@@ -70,7 +70,8 @@ def test_each_model_executes_exactly_its_plan(project, fake_gpus, monkeypatch, w
     result = project.pytest("test_it.py", "-n", workers)
     result.assert_outcomes(passed=14 + 7 + 10, skipped=11)
     launches = list(moments(project))
-    assert Counter((BOX[gpu][3], case) for gpu, case, _ in launches) == planned
+    first = Counter((BOX[gpu][3], case) for gpu, case, _ in launches if not case.range_v)
+    assert (first, len(launches) > planned.total()) == (planned, True)  # long cases are launched twice
     assert {gpu for gpu, _, _ in launches} == set(BOX)
     assert all(sum(map(memory_needed, cases)) <= BOX[gpu][2] << 30 for gpu, _, cases in launches)
     for case in project.cases():

@@ -149,7 +149,8 @@ def test_check_resumes_and_wraps_too(project, launched):
         return project.cli("check", "bin/fmha.exe", "--report=r.jsonl", "--resume=r.jsonl", *args)
 
     assert check().returncode == 0
-    count = len(launched())
+    count = len(project.cases("r.jsonl"))
+    assert len(launched()) > count  # a resumed case needs no second launch either
     assert (f"resumed {count}: " in check().stdout, launched()) == (True, [])
     project.executable("objects", '"$@"; exit 3')
     assert check("--wrap=./objects", "-x").returncode == 1

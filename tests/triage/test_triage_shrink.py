@@ -22,7 +22,9 @@ def smallest(ran):
 
 
 def launches(binary):
-    return binary.with_name(f"{binary.name}.log").read_text().splitlines()
+    """One for each case, so without the second launches."""
+    logged = binary.with_name(f"{binary.name}.log").read_text().splitlines()
+    return [flags for flags in logged if "-range-v 2" not in flags and "-1s-v" not in flags]
 
 
 @pytest.mark.parametrize(
