@@ -36,7 +36,7 @@ class Tier:
     ] = None
     tp: Annotated[int, Option("share that model's heads among N GPUs", "N", partial(read_count, least=1))] = 1
     accept_assumptions: Annotated[
-        bool, Option("take a config.json whose model_type is not known as it reads, once you have seen how")
+        bool, Option("use a --model of an unknown model_type, with the layers that its config implies")
     ] = False
 
     def __post_init__(self) -> None:
