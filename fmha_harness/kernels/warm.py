@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import sys
@@ -174,9 +175,9 @@ class WarmKernel(Kernel):
         if self._session:
             self._session.close()
 
-    def diagnose(self, case: Case) -> Diagnosis | None:
+    def diagnose(self, case: Case, seconds: float = math.inf) -> Diagnosis | None:
         """A request of its own, so that a crash in its experiments can't change the case's outcome."""
-        session, seconds = self._warm(), min(self.host.timeout, _MOST_DIAGNOSIS_SECONDS)
+        session, seconds = self._warm(), min(seconds, self.host.timeout, _MOST_DIAGNOSIS_SECONDS)
         try:
             explanation = session.ask(Explanation, seconds, ask="diagnose", flags=case_flags(case))
         except ProcessLost:

@@ -92,7 +92,8 @@ class Shrinker:
         trials = _Trials(first, reason, self._admission(known, failure), launch)
         repeats = min(_REPEATS, (budget - spent) // 4)
         finished = trials.search(case, budget - spent - repeats, deadline)
-        smallest, launches = trials.best, spent + trials.launches
+        smallest = next(found for found in reversed(trials.taken) if reason.is_shown_by(found.case))
+        launches = spent + trials.launches
         with self._runner.without_reuse():
             for found in [smallest] if smallest is first else [smallest, first]:
                 most = min(repeats, budget - launches, _affordable_repeats(found.result))
@@ -149,7 +150,8 @@ class _Trials:
         admit: Callable[[Case], Decision | None],
         launch: Callable[[Decision], Result],
     ) -> None:
-        self.best, self.launches = first, 0
+        self.taken, self.launches = [first], 0
+        """Each failure is smaller than the one before it."""
         self._reason, self._admit, self._launch = reason, admit, launch
         self._settled = {first.case}
         self._doubted: dict[Case, Result] = {}
@@ -162,7 +164,6 @@ class _Trials:
             return {"budget": budget - self.launches, "seconds": deadline - time.monotonic()}
 
         case = halve(case, self._fails, self._reason.is_cheap_to_name, **left()).case
-        self._reason.learn_from(self.best.case)
         while True:
             shrunk = shrink(case, self._fails, **left())
             if not (shrunk.finished and self._doubted) or shrunk.case == case or self._reason.cause:
@@ -179,10 +180,10 @@ class _Trials:
             self.launches += 1
         found = Failure(decision.case, result)
         looks_alike = self._reason.looks_alike(result)
-        if looks_alike and not self._reason.holds(found, self.best):
+        if looks_alike and not self._reason.holds(found, self.taken[-1]):
             self._doubted[found.case] = result
             return False
         self._settled.add(found.case)
         if looks_alike:
-            self.best = found
+            self.taken.append(found)
         return looks_alike

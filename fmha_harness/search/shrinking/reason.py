@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
 from fmha_harness.cases.args import Case
-from fmha_harness.cases.geometry import flops
+from fmha_harness.cases.geometry import flops, query_length
 from fmha_harness.kernels.protocol import ORACLE_FAULTS
 from fmha_harness.kernels.warm import WarmKernel
 from fmha_harness.results.diagnosis import Diagnosis
@@ -15,7 +17,9 @@ from fmha_harness.search.shrinking.signature import signature
 
 _SMALL_STEP = 5
 """A case with a fifth of the work is still a neighbour: both lengths may have been halved."""
-_CHEAP_TO_DIAGNOSE = 3e7
+_CHEAP_TO_DIAGNOSE, _LEAST_ROWS = 1e7, 64
+"""In FLOP. A decode costs as much as so many rows, since its keys must be drawn."""
+_LEAST_PATIENCE = 10.0
 
 
 class Failure(NamedTuple):
@@ -29,6 +33,7 @@ class Reason:
         self._kernel, self._first = kernel, first
         self._diagnoses: dict[Case, Diagnosis | None] = {}
         self._hinted: dict[Case, bool] = {first.case: True}
+        self._slowest = 0.0
         self.met_other_hint = False
         self.cause = first.result.diagnosis["cause"] if first.result.diagnosis else None
         """Once a case on the way has a named cause, every smaller one must have it too."""
@@ -43,10 +48,10 @@ class Reason:
         )
 
     def is_cheap_to_name(self, case: Case) -> bool:
-        return bool(self.cause) or not self.can_be_named or flops(case) <= _CHEAP_TO_DIAGNOSE
+        return not self.can_be_named or _is_cheap(case)
 
-    def learn_from(self, case: Case) -> None:
-        self.cause = self.cause or self._cause_of(case)
+    def is_shown_by(self, case: Case) -> bool:
+        return not self.cause or self._cause_of(case) == self.cause
 
     def looks_alike(self, result: Result) -> bool:
         first = self._first.result
@@ -60,9 +65,11 @@ class Reason:
             return False
         if not self.can_be_named:
             return True
-        if not self.cause and flops(smaller.case) * _SMALL_STEP >= flops(best.case):
-            return True
-        self.learn_from(best.case)
+        is_near = flops(smaller.case) * _SMALL_STEP >= flops(best.case)
+        if not self.cause and (not is_near or (_is_cheap(best.case) and not self._diagnoses)):
+            self.cause = self._cause_of(best.case)
+        if is_near and not (self.cause and _is_cheap(smaller.case)):
+            return True  # the case that the search ends on is diagnosed in any event
         found = self._cause_of(smaller.case)
         if self.cause:
             return found == self.cause
@@ -88,10 +95,20 @@ class Reason:
 
     def _cause_of(self, case: Case) -> str | None:
         if case not in self._diagnoses:
-            # A large case with the quick probes would only be described.
-            whole = case.as_fmha()._replace(probe=None) if case.as_fmha().probe == "quick" else case
-            self._diagnoses[case] = (
-                self._kernel.diagnose(whole) if self._kernel and self.can_be_named else None
-            )
+            self._diagnoses[case] = self._diagnose(case) if self.can_be_named else None
         diagnosis = self._diagnoses[case]
         return diagnosis["cause"] if diagnosis else None
+
+    def _diagnose(self, case: Case) -> Diagnosis | None:
+        """One that takes far longer than the others is given up, so that it leaves the search some time."""
+        assert self._kernel
+        if case.as_fmha().probe == "quick":  # a large one would only be described
+            case = case.as_fmha()._replace(probe=None)
+        started, patience = time.monotonic(), max(_LEAST_PATIENCE, 3 * self._slowest)
+        if diagnosis := self._kernel.diagnose(case, patience if self._slowest else math.inf):
+            self._slowest = max(self._slowest, time.monotonic() - started)
+        return diagnosis
+
+
+def _is_cheap(case: Case) -> bool:
+    return flops(case) * max(1, _LEAST_ROWS / max(query_length(case.as_fmha()), 1)) <= _CHEAP_TO_DIAGNOSE
