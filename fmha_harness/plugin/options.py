@@ -43,7 +43,12 @@ def _ignore_second_declarations(parser: Any) -> None:
     declare = parser.addoption
 
     def addoption(*spellings: str, **keywords: Any) -> None:
-        if _NVIDIAS.isdisjoint(spellings):
+        if "--dry-run" in spellings:  # a suite's own, which keeps its value under another spelling
+            others = [
+                spelling for spelling in spellings if spelling != "--dry-run" and spelling not in _NVIDIAS
+            ]
+            declare(*others or ["--suite-dry-run"], **{"dest": "dry_run", **keywords})
+        elif _NVIDIAS.isdisjoint(spellings):
             declare(*spellings, **keywords)
 
     parser.addoption = addoption

@@ -221,6 +221,16 @@ def test_nvidias_own_conftest_can_stay(project, place, args):
     assert (result.ret, result.parseoutcomes()) == (0, {"dry_run": 4})
 
 
+@pytest.mark.parametrize("place", ["conftest.py", "deep/er/conftest.py"])
+def test_a_suite_that_a_kernels_project_joins_keeps_its_own_dry_run_option(project, place):
+    for name in ("conftest.py", "pytest.ini"):
+        (project.path / name).unlink()
+    project.write(place, "def pytest_addoption(parser): parser.addoption('--dry-run', action='store_true')")
+    project.write("deep/er/test_it.py", "def test_it(pytestconfig): assert not pytestconfig.option.dry_run")
+    project.pytest("deep").assert_outcomes(passed=1)
+    assert project.cli("plan", "-m", "debug", "--gpu", "A100").returncode == 0
+
+
 def test_a_path_outside_the_project_may_follow_its_option_after_a_space(project, tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]")
     (tmp_path / "conftest.py").write_text("raise SystemExit('the project of the kernel, not ours')")
