@@ -18,14 +18,16 @@ from _measure import ROOT, judge
 from fmha_harness.adapters import emulated
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.precision.recipes import RECIPES
+from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import Probe, Values, all_probes
-from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
+from fmha_harness.oracle.verify import rows_to_check
 from fmha_harness.results.shards import read_shard
 from fmha_harness.results.text import markdown_table
 
@@ -102,7 +104,8 @@ def flagged_by_others(kernels):
         problem = subjects[names[0]].problem(case._replace(probe=None))
         for probe in {probe for probe, _ in METHODS.values()} if case.probe in (None, "quick") else ():
             inputs = draw_inputs(problem, probe)
-            expected = expect(problem, inputs)
+            parts = zip(inputs.batches, rows_to_check(problem, inputs), strict=True)
+            expected = [expect(problem, batch, rows, ()) for batch, rows in parts]
             for name in names:
                 unsure = [m for m, (own, _) in METHODS.items() if own is probe and name not in flagged[m]]
                 try:
@@ -189,11 +192,10 @@ def false_alarms(seeds, shard):
             runs += len(names)
             for probe in probes_for(problems[names[0]]):
                 inputs = draw_inputs(problems[names[0]], probe)
-                expected = expect(problems[names[0]], inputs)
                 for name in names:
                     try:
                         trial = Trial(subjects[name], problems[name], inputs)
-                        trial.check(expected, evidence, repeat=seed % 10 == 0)
+                        trial.check(evidence, repeat=seed % 10 == 0)
                     except Fault as fault:
                         alarms += 1
                         print(f"{name} on {case.id}, probe {probe.name}: {fault}")

@@ -26,6 +26,7 @@ def parameters() -> Rows:
     for name, parameter in PARAMETERS.items():
         others = f" ({_code(parameter.spellings)})" if parameter.spellings else ""
         yield f"`{name}`{others}", parameter.meaning
+        yield from ((_code(form.names), form.meaning) for form in parameter.forms)
 
 
 def declarations() -> Rows:

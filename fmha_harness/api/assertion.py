@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +9,6 @@ from fmha_harness.errors import HarnessError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-VACUOUS = "the bound on these tensors is so wide that an output of zeros would pass"
 
 
 def assert_attention(
@@ -31,16 +28,26 @@ def assert_attention(
 
     Each element must be as near to a float64 reference as a correct kernel's rounding can leave it.
     `features` are the kernel contract's parameters, such as `causal=True`, which is aligned at the bottom
-    right. `scale=None` means 1 / sqrt(d).
+    right. `scale=None` means 1 / sqrt(d). They may also be keywords of `@kernel`, such as
+    `accumulator="fp16"` or `level="O2"`.
 
     Returns the margin: the worst error over its bound, at most 1. Raises AssertionError with the worst
-    element and the likely mistake, or HarnessError if the arguments don't fit together.
+    element and the likely mistake, or HarnessError if the arguments don't fit together. If nothing was
+    compared, or zeros would pass too, it raises an error that is both.
     """
     __tracebackhide__ = True
-    from fmha_harness.oracle.tensors.call import UserCall, read_allows, read_empty_rows, switched_on
+    from fmha_harness.oracle.tensors.call import (
+        NotVerified,
+        UserCall,
+        read_allows,
+        read_declarations,
+        read_empty_rows,
+        switched_on,
+    )
     from fmha_harness.oracle.tensors.check import check
 
     try:
+        claims, features = read_declarations(features)
         call = UserCall(
             q=q,
             k=k,
@@ -51,12 +58,16 @@ def assert_attention(
             features=switched_on({"scale": scale, **features}),
             allows=read_allows(allows),
             empty_rows=read_empty_rows(empty_rows),
+            claims=claims,
         )
         checked = check(call)
     except HarnessError as error:
         raise error.with_traceback(None) from None
     if checked.failure:
         raise AssertionError(checked.failure)
-    if checked.is_vacuous:
-        warnings.warn(f"assert_attention verified nothing: {VACUOUS}", stacklevel=2)
+    if checked.unverified:
+        raise NotVerified(
+            f"this result can't be verified: {checked.unverified}. Use other tensors, or "
+            "`fmha-harness check`, which builds inputs that can be judged"
+        )
     return checked.margin

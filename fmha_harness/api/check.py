@@ -241,8 +241,8 @@ class _Check:
         ok, verdict = judge(
             tally,
             self._settings,
+            search,
             most_keys=self._most_keys,
-            unverified_parts=search.unverified_parts(),
             complete=complete,
             seconds=seconds,
         )

@@ -9,6 +9,7 @@ from typing import Any
 from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
 from fmha_harness.running.settings import Settings
+from fmha_harness.search.start import Search
 from fmha_harness.wording import counted, printable
 
 _FEW_CASES = 20
@@ -18,7 +19,7 @@ _FEW_KEYS = 64
 
 @dataclass(frozen=True, repr=False)
 class CheckResult:
-    """True if nothing failed and enough passed. `print` it for all that `fmha-harness check` would say."""
+    """True if the verdict is green. `print` it for all that `fmha-harness check` would say."""
 
     ok: bool
     counts: Counter[str]
@@ -48,9 +49,9 @@ class CheckResult:
 def judge(
     tally: Tally,
     settings: Settings,
+    search: Search,
     *,
     most_keys: int,
-    unverified_parts: list[str],
     complete: bool,
     seconds: float,
 ) -> tuple[bool, str]:
@@ -59,21 +60,23 @@ def judge(
     if tally.failed or not complete:
         return False, f"{'FAILED' if tally.failed else 'INCOMPLETE'}: {counts}"
     partial = settings.dry_run or settings.shard
+    if not partial and (parts := search.unverified_parts()):
+        return False, f"UNVERIFIED: {counts}: no case was verified for {'; '.join(parts)}"
     least = int(not partial) if settings.min_passed is None else settings.min_passed
     if few := tally.too_few_passed(least, "--min-passed"):
         return False, f"FAILED: {counts}: {few}"
-    if unverified_parts and not partial:
-        return False, f"UNVERIFIED: {counts}: no case was verified for {'; '.join(unverified_parts)}"
     if not tally.passed:
         return True, f"{'DRY RUN' if settings.dry_run else 'NOTHING VERIFIED'}: {counts}"
-    total = tally.outcomes.total()
-    if partial or (tally.passed >= max(_FEW_CASES, total / 4) and most_keys > _FEW_KEYS):
-        return True, f"OK: {counts}"
-    little = f"little was verified: only {tally.passed} of {total} cases passed, none with more than "
-    little += counted(most_keys, "key")
-    if most_keys == 1 and settings.min_passed is None:
-        return (
-            False,
-            f"FAILED: {counts}: {little}, where attention is a copy of v (--min-passed 1 accepts that)",
-        )
-    return True, f"OK: {counts}, but {little}"
+    caveats, total = [] if partial else search.caveats(), tally.outcomes.total()
+    if not partial and (tally.passed < max(_FEW_CASES, total / 4) or most_keys <= _FEW_KEYS):
+        little = f"little was verified: only {tally.passed} of {total} cases passed, none with more than "
+        little += counted(most_keys, "key")
+        if most_keys == 1 and settings.min_passed is None:
+            reason = f"{little}, where attention is a copy of v (--min-passed 1 accepts that)"
+            return False, f"FAILED: {counts}: {reason}"
+        caveats.insert(0, little)
+    if tally.by_torch:
+        caveats.append(f"in {counted(tally.by_torch, 'passed case')} it called torch's own attention")
+    if tally.sampled:
+        caveats.append(f"in {counted(tally.sampled, 'large case')} only some rows were compared")
+    return True, f"OK: {counts}, but {'; '.join(caveats)}" if caveats else f"OK: {counts}"

@@ -1,51 +1,75 @@
 """Arithmetic beyond the default, which a kernel declares by name.
 
-Each adds a term to the bound of oracle/bound.py, in whose notation they are:
+Each adds terms to the bound of oracle/bound.py, in whose notation they are:
 
-narrow_partials   u * sum(p |v|) in the worst case, else u * (1.25 |o| + z * sqrt(sum p^2 v^2)), which hold
-                  for any way to split the keys.
+narrow_partials   u times the sizes of the partial outputs, for any way to split the keys.
 approximate_tanh  A relative error of 2^-10.987 in each tanh.
-tf32              A truncation of 2^-10 in each operand of both matmuls.
-split_scale       2u in each product of q.k, unless the root is a power of two. The root itself must not be
-                  rounded.
+tf32              A truncation of up to 2^-10 in each operand of both matmuls.
+split_scale       u in each of q and k, after the scale's root is put on them. The root must not be rounded.
 narrow_scores     2u |score|, and 3u for each later step. A row of equal scores stays equal, which is how
                   the shift probes still catch faults of range.
+
+A rounding of q, k, v or the scores counts only as far as it changes the values at hand. The probe `exact`
+has values that it hardly changes, so an allowance does not hide a wrong constant of the same size.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fmha_harness.attention.precision.formats import Format
 
-_TF32_ROUNDOFF = 2.0**-10
-"""Ten bits are kept, and tensor cores cut the rest off."""
+LOG2_E = math.log2(math.e)
+_TF32_ROUNDOFF = 2.0**-11
+"""Ten bits are kept. Tensor cores cut the rest off, which loses up to twice this."""
 _TANH_ROUNDOFF = 2.0**-10.987
 """Of PTX's tanh.approx.f32."""
 
 
+class Rounding(NamedTuple):
+    """A rounding that a kernel may apply to a tensor."""
+
+    roundoff: float
+    """Of the format, when rounding to nearest."""
+    factors: tuple[float, ...] = (1.0,)
+    """The kernel may first have multiplied the tensor by any one of these."""
+    truncates: bool = False
+
+    @property
+    def largest(self) -> float:
+        """The largest relative error."""
+        return 2 * self.roundoff if self.truncates else self.roundoff
+
+
 class Allowance(NamedTuple):
     meaning: str
-    terms: Callable[[Format, float], dict[str, float]]
+    terms: Callable[[Format, float], dict[str, Any]]
     """From the input type and the scale: what it adds to the oracle's `Arithmetic`."""
     implied_by: str | None = None
     """The level that covers it."""
+    suggested_for: tuple[int, ...] = (16, 32)
+    """The bits of the input types for which a hint may name it."""
 
 
-def _split_scale(format: Format, scale: float) -> dict[str, float]:
-    is_exact = math.frexp(math.sqrt(abs(scale)))[0] in (0, 0.5)
-    return {} if is_exact else {"operands": 2 * format.roundoff}
+def _split_scale(format: Format, scale: float) -> dict[str, Any]:
+    root = math.sqrt(abs(scale))
+    return {} if math.frexp(root)[0] in (0, 0.5) else {"operands": (Rounding(format.roundoff, (root,)),)}
 
 
-def _tf32(format: Format, scale: float) -> dict[str, float]:
+def _tf32(format: Format, scale: float) -> dict[str, Any]:
     if format.bits < 32:  # such inputs lose nothing, but the weights do
-        return {"truncation": _TF32_ROUNDOFF / 2}
-    return {"operands": 2 * _TF32_ROUNDOFF, "scores": _TF32_ROUNDOFF, "truncation": _TF32_ROUNDOFF}
+        return {"weight_truncation": _TF32_ROUNDOFF}
+    factors = (1.0, scale, scale * LOG2_E, math.sqrt(abs(scale)))
+    return {
+        "operands": (Rounding(_TF32_ROUNDOFF, factors, truncates=True),),
+        "values": (Rounding(_TF32_ROUNDOFF, truncates=True),),
+        "weight_truncation": _TF32_ROUNDOFF,
+    }
 
 
-def _narrow(term: str) -> Callable[[Format, float], dict[str, float]]:
+def _narrow(term: str) -> Callable[[Format, float], dict[str, Any]]:
     return lambda format, scale: {term: format.roundoff} if format.bits == 16 else {}
 
 
@@ -56,10 +80,11 @@ ALLOWANCES = {
     "approximate_tanh": Allowance(
         "tanh is the hardware's, good to 11 bits", lambda format, scale: {"tanh": _TANH_ROUNDOFF}, "O2"
     ),
-    "tf32": Allowance("fp32 matmuls keep 10 bits of their operands", _tf32),
+    "tf32": Allowance("fp32 matmuls keep 10 bits of their operands", _tf32, suggested_for=(32,)),
     "split_scale": Allowance(
         "the scale's root is put on both q and k, and each is rounded to the input type",
         _split_scale,
+        suggested_for=(16,),
     ),
     "narrow_scores": Allowance("the scores are rounded to the input type", _narrow("scores"), "O2"),
 }

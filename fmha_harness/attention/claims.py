@@ -26,6 +26,8 @@ class Claims:
     """The contract's parameters that it names, in the contract's spelling."""
     required: tuple[str, ...] = ()
     """Those of them that have no default."""
+    forms: tuple[str, ...] = ()
+    """The libraries' own forms in which it takes some of them, each by its first name."""
     unknown: tuple[str, ...] = ()
     """Its other parameters, which are never passed."""
     layouts: tuple[str, ...] = ()

@@ -145,8 +145,8 @@ class Feature:
 
     # The bound
 
-    def operand_roundings(self, exact: bool) -> int:
-        """How often it lets a kernel round a factor of q.k, in a probe with or without an exact Q."""
+    def operand_roundings(self, arguments: Arguments) -> int:
+        """How often it lets a kernel round each of q and k to the input type."""
         return 0
 
     def widen(self, error: ScoreError, before: Tensor, tile: Tile) -> None:
@@ -170,8 +170,9 @@ class Feature:
     def arrange(self, call: Call) -> None:
         """Last changes to the arguments of a call."""
 
-    def review(self, outputs: Sequence[Any], trial: Trial) -> None:
-        """May change, in place, what was read from the kernel, before that is compared."""
+    def review(self, outputs: list[Any], trial: Trial) -> list[Any]:
+        """What is compared, given what was read from the kernel."""
+        return outputs
 
     expects_error = False
     """Whether the kernel must raise an exception, and not answer."""

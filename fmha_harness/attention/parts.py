@@ -72,6 +72,18 @@ class Field:
     """Why the case has no meaning. Asked only where this field is set."""
 
 
+class Form(NamedTuple):
+    """A library's own way to give a parameter's value."""
+
+    names: tuple[str, ...]
+    meaning: str
+    fits: Callable[[Any], bool]
+    """Whether a value, or a parameter's default, has this form. A missing default is asked as None."""
+    encode: Callable[..., Any]
+    """From the contract's value, or None for off, and the parameter's `default`."""
+    decode: Callable[[Any], Any]
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -81,6 +93,7 @@ class Parameter:
     off: Any = None
     spellings: tuple[str, ...] = ()
     """Other names under which kernels take the same value."""
+    forms: tuple[Form, ...] = ()
     beside: tuple[str, ...] = ()
     """It counts only for a kernel that names these too."""
     axes: str = ""
@@ -95,6 +108,12 @@ class Parameter:
     """Filled with this, the tensor hides no key and leaves equal scores equal."""
     gradient: str | None = None
     """The name of its gradient, if it has one."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that it goes by, the contract's own first."""
+        of_forms = (name for form in self.forms for name in form.names)
+        return tuple(dict.fromkeys((self.name, *self.spellings, *of_forms)))
 
 
 class Keyword(NamedTuple):

@@ -41,8 +41,6 @@ class Values(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    k_shift: Tensor | None = None
-    """A part [dim] that all keys share. Softmax ignores it, and so does the bound."""
     nan_at: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
     """Where the kernel is given NaN in place of the values, for each of Q, K and V."""
     correlated: bool = False

@@ -14,7 +14,7 @@ from fmha_harness.attention.claims import Claims, Sizes
 from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
 from fmha_harness.attention.precision.policies import LEVELS
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
-from fmha_harness.contract.signature import claimed_parameters, named_parameters
+from fmha_harness.contract.signature import claimed_parameters, form_of, named_parameters
 from fmha_harness.errors import HarnessError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -148,7 +148,7 @@ def kernel(
         declared=tuple(declared.items()),
         objects={name: of_features[name] for name in declared},
     )
-    spellings = [name for parameter in PARAMETERS.values() for name in (parameter.name, *parameter.spellings)]
+    spellings = [name for parameter in PARAMETERS.values() for name in parameter.names]
     unclaimed = _names("parameter to unclaim", unclaims, spellings) + tuple(_own_parameters(claims))
     if refuses is not None and not callable(refuses):
         raise HarnessError(f"@kernel's refuses must be a function of the case; got {refuses!r}")
@@ -160,6 +160,18 @@ def kernel(
         return target
 
     return declare if function is None else declare(function)
+
+
+def declaration_names() -> list[str]:
+    """The keywords of `@kernel`."""
+    own = [p.name for p in inspect.signature(kernel).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    return [*own, *KEYWORDS]
+
+
+def declared_claims(**declared: Any) -> Claims:
+    """What these keywords of `@kernel` claim, apart from any signature."""
+    declaration: Declaration = getattr(kernel(**declared)(lambda: None), _ATTRIBUTE)
+    return declaration.claims
 
 
 def declaration_of(function: Callable[..., Any]) -> Declaration:
@@ -189,6 +201,11 @@ def declaration_of(function: Callable[..., Any]) -> Declaration:
         ),
         unknown=tuple(parameter.name for parameter in others),
         layouts=layouts,
+        forms=tuple(
+            form.names[0]
+            for name, p in claimed.items()
+            if (form := form_of(PARAMETERS[name], p.name, p.default))
+        ),
     )
     return replace(declared, claims=claims)
 
@@ -218,8 +235,7 @@ def _fix(name: str, declared: Declaration) -> str:
 
 def _plain_data(name: str, value: Any) -> Any:
     if name not in KEYWORDS:
-        known = [p.name for p in inspect.signature(kernel).parameters.values() if p.kind is p.KEYWORD_ONLY]
-        raise HarnessError(f"@kernel has no {name!r}; {suggest(name, [*known, *KEYWORDS])}")
+        raise HarnessError(f"@kernel has no {name!r}; {suggest(name, declaration_names())}")
     try:
         return KEYWORDS[name].check(value)
     except ValueError as wanted:
@@ -246,7 +262,7 @@ def _by_device(on: Any) -> tuple[tuple[str, str, Any], ...]:
         for name in changes:
             if name not in _BY_DEVICE:
                 raise HarnessError(f"@kernel's on can't set {name!r}; {suggest(str(name), _BY_DEVICE)}")
-        checked = declaration_of(kernel(**changes)(lambda q, k, v: None)).claims
+        checked = declared_claims(**changes)
         entries += [(str(device), name, getattr(checked, name)) for name in changes]
     return tuple(entries)
 

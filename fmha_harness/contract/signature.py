@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.attention.parts import Form, Parameter
 from fmha_harness.errors import HarnessError
 
 
@@ -29,8 +30,15 @@ def claimed_parameters(
 ) -> dict[str, inspect.Parameter]:
     """By their names in the contract. The contract's own spelling comes before any other."""
     own = {p.name: p for p in named_parameters(function) if p.name not in unclaimed}
-    found = {}
+    found: dict[str, inspect.Parameter] = {}
     for name, parameter in PARAMETERS.items():
-        if spelt := next((spelling for spelling in (name, *parameter.spellings) if spelling in own), None):
-            found[name] = own[spelt]
+        for given in (own[spelling] for spelling in parameter.names if spelling in own):
+            if given.name in (name, *parameter.spellings) or form_of(parameter, given.name, given.default):
+                found.setdefault(name, given)
     return {name: found[name] for name in found if all(other in found for other in PARAMETERS[name].beside)}
+
+
+def form_of(parameter: Parameter, name: str, example: object) -> Form | None:
+    """The library's form in which a parameter of this name takes the value. `example` may be its default."""
+    example = None if example is inspect.Parameter.empty else example
+    return next((form for form in parameter.forms if name in form.names and form.fits(example)), None)

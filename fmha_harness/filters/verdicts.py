@@ -44,8 +44,8 @@ class XFail(Verdict):
     """Launch the case; it must fail in this way.
 
     `match` is a regular expression, searched for in the kernel's output. With no `outcome`, the
-    failure must be a mismatch, or any failure whose output has `match`. With `strict=False` it may
-    also pass, for a fault that depends on the values drawn.
+    failure must be a mismatch, or any failure but `sanitizer` whose output has `match`. With
+    `strict=False` it may also pass, for a fault that depends on the values drawn.
     """
 
     outcome: str | None = None
@@ -74,7 +74,8 @@ class XFail(Verdict):
     def accepts(self, outcome: Outcome, output: str) -> bool:
         if self.match is None:
             return outcome == (self.outcome or Outcome.MISMATCH)
-        expected = outcome.fails if self.outcome is None else outcome == self.outcome
+        is_any_failure = outcome.fails and outcome is not Outcome.SANITIZER
+        expected = is_any_failure if self.outcome is None else outcome == self.outcome
         return expected and re.search(self.match, output) is not None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fmha_harness.attention.allowances import ALLOWANCES
+from fmha_harness.attention.allowances import ALLOWANCES, LOG2_E, Rounding
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features.precision import precision_run, wide_format
 from fmha_harness.attention.precision.formats import FORMATS, FP16, FP32, Format, input_format, is_quantized
@@ -30,16 +30,17 @@ class Arithmetic:
     """What a row's largest weight is scaled to before an 8-bit rounding."""
     normalised_scale: float | None = None
     """Or what the normalised weights are multiplied by, as in NVIDIA's int8 kernels."""
-    # The allowances' terms, each a relative error
-    operands: float = 0.0
-    """Of each product in q.k."""
+    # The allowances' terms. A number is a relative error.
+    operands: tuple[Rounding, ...] = ()
+    """Of each of q and k."""
+    values: tuple[Rounding, ...] = ()
     scores: float = 0.0
     """Of each step that leads to a score."""
     partials: float = 0.0
     """Of the partial outputs that are merged."""
     tanh: float = 0.0
-    truncation: float = 0.0
-    """The mean of what cutting the weights and V takes off a product. The most is twice that."""
+    weight_truncation: float = 0.0
+    """The mean of what cutting takes off a weight. The most is twice that."""
 
     @property
     def narrow(self) -> bool:
@@ -48,8 +49,29 @@ class Arithmetic:
 
     @property
     def weight_roundoff(self) -> float:
-        """The error of decoding V acts as one more on its weight."""
-        return self.weights.roundoff + self.decoding
+        """An error in V acts as one more on its weight."""
+        return self.weights.roundoff + self.decoding + sum(rounding.largest for rounding in self.values)
+
+    @property
+    def sum_roundoff(self) -> float:
+        return max(self.accumulator.roundoff, self.softmax.roundoff)
+
+    @property
+    def operand_roundoff(self) -> float:
+        """The most that the allowances change each of q and k by."""
+        return sum(rounding.largest for rounding in self.operands)
+
+    @property
+    def truncation(self) -> float:
+        """The mean of what cutting the weights and V takes off a product."""
+        return self.weight_truncation + sum(
+            rounding.roundoff for rounding in self.values if rounding.truncates
+        )
+
+    def roundings_of_q(self, scale: float) -> tuple[Rounding, ...]:
+        """Those to fewer bits than fp32's."""
+        scaled = Rounding(self.query.roundoff, (scale, scale * LOG2_E))
+        return self.operands if self.query is FP32 else (scaled, *self.operands)
 
 
 def arithmetic_of(case: FmhaArgs, claims: Claims, scale: float) -> Arithmetic:
@@ -57,8 +79,11 @@ def arithmetic_of(case: FmhaArgs, claims: Claims, scale: float) -> Arithmetic:
     for name in dict.fromkeys(claims.allows):
         terms = ALLOWANCES[name].terms(arithmetic.output, scale).items()
         arithmetic = replace(arithmetic, **{term: getattr(arithmetic, term) + more for term, more in terms})
-    weights = replace(arithmetic.weights, roundoff=arithmetic.weights.roundoff + 2 * arithmetic.truncation)
-    return replace(arithmetic, weights=weights) if arithmetic.truncation else arithmetic
+    if not (cut := 2 * arithmetic.weight_truncation):
+        return arithmetic
+    return replace(
+        arithmetic, weights=replace(arithmetic.weights, roundoff=arithmetic.weights.roundoff + cut)
+    )
 
 
 def _by_default(case: FmhaArgs, claims: Claims) -> Arithmetic:

@@ -1,79 +1,81 @@
 """How far a correct kernel may be from the reference, element by element.
 
-Let p be a row's weights, o its exact output, u the roundoff of the input type and u32 that of fp32. Each
-freedom of a correct kernel perturbs the weights. Weight j gets an error of half-width
+The bound is a function of the tensors alone, so the same tensors get the same bound from a probe as from a
+user. Let p be a row's weights, o its exact output, u the roundoff of the input type and u32 that of fp32.
+Each freedom of a correct kernel perturbs the weights. Weight j gets an error of half-width
 
     e_j = p_j * (u + u32 * (4 + sqrt(n)) + A_j) + underflow_j
 
 u rounds the weight, and the second term sums n visible keys. underflow_j is for a weight below the format's
-normal range: half its smallest step, or the weight itself. A_j is the score's error: u * sqrt(sum_c (scale
-q_c k_jc)^2) for rounding scale * q, plus fp32 errors in proportion to the sizes of the score and the LSE.
-Each feature carries it through its own step (`Feature.widen`). It enters through expm1, so it holds when it
-is large.
+normal range: half its smallest step, or the weight itself. A_j is the score's error, from score_errors.py. It
+enters through expm1, so it holds when it is large, and is measured from the key that has most of the weight,
+if one has. An element's bound is the smaller of two forms.
 
-Softmax ignores what all scores share, so A_j leaves out the shift, and is measured from the key that has
-most of the weight, if one has. Most probes build Q from powers of two times a value for which scale * q and
-scale * log2(e) * q round almost exactly. That shrinks the first part of A_j by 8 to 64 times.
+1. The worst case, in which nothing cancels: sum_j e_j (|v_j| + |o|). Its second half is the denominator's, so
+   one value of that must also fit all the channels of a row.
+2. The errors as independent uniform ones, for which Hoeffding's inequality gives
 
-Where V has random signs, the errors add as independent uniform ones, and Hoeffding's inequality gives
+       z / sqrt(3) * sqrt(sum_j e_j^2 (v_j^2 + o^2)) + u |o|,    z = sqrt(2 ln(2N / FALSE_ALARM))
 
-    |error| <= z / sqrt(3) * sqrt(sum_j e_j^2 (v_j^2 + o^2)) + u |o|,    z = sqrt(2 ln(2N / FALSE_ALARM))
+   for all N elements of the call. The last term is for equal weights, which all round one way. The errors
+   are not independent where tokens repeat or V follows K. correlation.py measures by how much, and widens
+   this form by that. It is slow, so it is done only for the rows whose verdict depends on it.
 
-for all N elements compared; the last term is for equal weights, which all round one way. Where V is coded by
-position, or is a view of K and so follows the scores, nothing cancels, and the bound is the worst case,
-sum_j e_j (|v_j| + |o|). Its second half is the denominator's, so one value of that must also fit all the
-channels of a row. Both forms then gain n/2 * u32 * |o|, for sums that drift, and the output's own rounding.
-Beside an extra logit of weight w, equal weights are no longer 1, so their sum drifts too: by (1 + w) n/2 *
-u32, since it may start at w. Where a probe makes large partial sums cancel, they drift by their own size,
-sum_j p_j |v_j|. An empty row must be exactly zero. The LSE is bounded by the same terms. Errors that a
-correct kernel makes in full carry the factor HEADROOM.
-
-Truncation stays inside an element's bound, so the probe `same_sign` also tests the mean signed error against
-what rounding to nearest allows. That test is left out where weights cluster (`Feature.clusters_weights`).
-
-The allowances' terms are in attention/allowances.py.
+Both forms gain n/2 * u32 * |o| for sums that drift, and the output's own rounding. Beside an extra logit of
+weight w, equal weights are no longer 1, so their sum drifts too: by (1 + w) n/2 * u32, since it may start at
+w. A 16-bit sum loses no more than a term's own size, so keys of negligible weight don't count towards its n.
+An empty row must be exactly zero. The LSE is bounded by the same terms. Errors that a correct kernel makes in
+full carry the factor HEADROOM. The allowances' terms are in attention/allowances.py.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fmha_harness.attention.precision.formats import FP32
-from fmha_harness.attention.views import ScoreError
 from fmha_harness.oracle.arithmetic import Arithmetic
-from fmha_harness.oracle.draw import HEADROOM
-from fmha_harness.oracle.inputs import Batch, Inputs
+from fmha_harness.oracle.correlation import TRIALS, measure_correlation
+from fmha_harness.oracle.output import Output, excess, lse_excess
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.reference import Block, against_keys, over_values
+from fmha_harness.oracle.reference import Block, over_values
+from fmha_harness.oracle.rounding import HEADROOM
+from fmha_harness.oracle.score_errors import NARROW_STEP, actual_roundoffs, score_errors, value_roundoff
 
 FALSE_ALARM = 1e-7
 """The chance, for one probe of one case, that independent roundings add up beyond the bound."""
-NARROW_STEP = 8
-"""Tensor cores add this many products exactly before they round to a 16-bit accumulator."""
+_LARGEST_EXPONENT = 20
+"""Far past any use, and clear of fp32's overflow."""
+_LEAST_ERROR = 2.0**-50
+"""The terms are worked out in fp32. Its square keeps them clear of underflow, which would lose them."""
+_FIRST_ROWS = 8
 
 
 class Bound(NamedTuple):
+    """Each is [batch, KV head, head in its group, row, dv or 1], in fp32."""
+
     out: Tensor
     lse: Tensor
+    worst_out: Tensor
+    worst_lse: Tensor
+    """The worst cases, which the first two never exceed."""
     drift: Tensor
-    """For each row, the relative error that may have the same sign everywhere."""
+    """The relative error that may have the same sign everywhere."""
     denominator: Tensor
-    """For each row, the relative error of the sum of its weights. All its channels share that."""
+    """The worst relative error of the sum of a row's weights. All its channels share that."""
 
 
-class WeightErrors(NamedTuple):
-    """Half-widths. The weights' are absolute; the rest are relative, and one for each row."""
+class _WeightErrors(NamedTuple):
+    """For each weight, absolute; and for each row, relative."""
 
     weights: Tensor
-    underflow: Tensor
     summed: Tensor
     """Of the weights' sum against the extra logit, from errors in the scores."""
-    drift: Tensor
 
 
 def spread(elements: int) -> float:
@@ -81,126 +83,177 @@ def spread(elements: int) -> float:
     return math.sqrt(2 * math.log(2 * max(elements, 1) / FALSE_ALARM) / 3)
 
 
-def bound(problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int) -> Bound:
-    arithmetic, size = problem.arithmetic, block.out.abs()
-    errors = weight_errors(problem, inputs, batch, block, elements, worst=inputs.worst)
-    drift = errors.drift + block.extra_weight * errors.summed.clamp(max=30).expm1()
-    denominator = errors.weights.sum(-1, keepdim=True)
+def spread_of(problem: Problem) -> float:
+    return spread(problem.rows * problem.dv)
+
+
+def bound(problem: Problem, block: Block, found: Sequence[Output] | None) -> Bound:
+    """A bound that gives each of `found`, the kernel's results for this block, its right verdict.
+
+    With None it holds for any result, which takes far longer.
+    """
+    limits = _bound(problem, block, TRIALS if found is None else None)
+    if not found or (margins := _all_margins(block, limits.out, limits.lse, found)).max() <= 1 / HEADROOM:
+        return limits
+    # No wider bound would pass a row that is beyond the worst case.
+    at_worst = _all_margins(block, limits.worst_out, limits.worst_lse, found)
+    doubt = margins.where((at_worst <= 1) & (at_worst < margins), 0)
+    rows = doubt.argsort(descending=True, stable=True)[: int((doubt > 1 / HEADROOM).sum())]
+    for some in (rows[:_FIRST_ROWS], rows[_FIRST_ROWS:]):
+        if not _widen(problem, block, limits, found, some):
+            break  # the verdict stands, whatever the other rows need
+    return limits
+
+
+def _widen(problem: Problem, block: Block, limits: Bound, found: Sequence[Output], rows: Tensor) -> bool:
+    """Allows for correlated errors in these rows, as far as they need. Returns whether they pass then."""
+    for trials in (0, TRIALS // 6, TRIALS):
+        if len(rows):
+            part = block.of_rows(rows)
+            wider = _bound(problem, part, trials)
+            limits.out[:, :, :, rows], limits.lse[:, :, :, rows] = wider.out, wider.lse
+            margins = _all_margins(part, wider.out, wider.lse, [one.of_rows(rows) for one in found])
+            rows = rows[margins > (1 if trials == TRIALS else 1 / HEADROOM)]
+    return not len(rows)
+
+
+def _all_margins(block: Block, out: Tensor, lse: Tensor, found: Sequence[Output]) -> Tensor:
+    return reduce(torch.maximum, (_margins(block, out, lse, one) for one in found))
+
+
+def _margins(block: Block, out: Tensor, lse: Tensor, found: Output) -> Tensor:
+    """For each row, over all heads and sequences."""
+    margins = excess(found.out.unflatten(1, block.out.shape[1:3]), block.out, out).amax(-1, keepdim=True)
+    if found.lse is not None:
+        sums = found.lse.unflatten(1, block.out.shape[1:3])
+        margins = margins.maximum(lse_excess(sums, block.lse, lse, block.keys_seen))
+    return margins.amax((0, 1, 2, 4))
+
+
+def _bound(problem: Problem, block: Block, trials: int | None) -> Bound:
+    """With `trials`, it allows for the correlation that so many show."""
+    arithmetic, size, z = problem.arithmetic, block.out.float().abs_(), spread_of(problem)
+    of_lse = (block.lse_size.float() + 2) * (4 * arithmetic.softmax.roundoff)
+    if not block.weights.shape[-1]:
+        lse = of_lse + arithmetic.weight_roundoff
+        return Bound(size, lse, size, lse, of_lse, of_lse)
+    p, extra = block.weights.float(), block.extra_weight.float()
+    underflow = _absolute_errors(problem, block, p)
+    steps, u_sum = _summing_steps(problem, block, p, underflow), arithmetic.sum_roundoff
+    drift = of_lse.addcmul_(steps, 1 + extra.sign() + extra, value=u_sum / 2)
+    u_weights = arithmetic.weights.roundoff + value_roundoff(problem, block)
+    summing = u_sum * (4 + steps.sqrt())
+
+    roundoffs = actual_roundoffs(problem, block)
+    scores = score_errors(problem, block, roundoffs, z)
+    usual = _from_scores(block, p, scores.half_width, scores.reach, scores.common, z)
+    worst = _from_scores(block, p, scores.largest, None, scores.common, z)
+    usual.weights.addcmul_(p, summing + u_weights)
+    worst.weights.addcmul_(p, summing * z + HEADROOM * u_weights)
+    lost = torch.zeros_like(drift)
+    if underflow is not None:
+        lost = underflow.sum(-1, keepdim=True)
+        for errors in (usual, worst):
+            errors.weights.add_(underflow)
+    denominator, of_lse = worst.weights.sum(-1, keepdim=True), drift + lost + arithmetic.weight_roundoff
     if block.keep is not None:  # the weights may be rounded again, and so may the factor 1 / (1 - p)
-        errors.weights.add_(block.weights, alpha=arithmetic.weight_roundoff)
-        errors.weights.add_(underflow_errors(arithmetic, block))
+        for errors in (usual, worst):
+            errors.weights.add_(p, alpha=arithmetic.weight_roundoff)
+            errors.weights.add_(0 if underflow is None else underflow)
         drift = drift + arithmetic.weight_roundoff
-    if inputs.worst:
-        noise = over_values(block.dropped(errors.weights), block.v, torch.abs_)
-        with_size = denominator
-    else:
-        squares = errors.weights.square_()
-        variance = over_values(block.dropped(block.dropped(squares)), block.v, Tensor.square_)
-        variance.addcmul_(size.square(), squares.sum(-1, keepdim=True))
-        # Equal weights all round the same way, and so do all that underflow.
-        level = block.v.sum(2, dtype=torch.float32).abs_()[:, :, None, None] / max(block.v.shape[2], 1)
-        noise = variance.sqrt_().mul_(spread(elements)).addcmul_(errors.underflow, level.double())
-        with_size = errors.underflow + arithmetic.weight_roundoff
-    noise.addcmul_(size, with_size + drift)
-    if inputs.probe.cancels:
-        partial_sums = over_values(block.dropped(block.weights), block.v, torch.abs_)
-        noise.addcmul_(partial_sums, errors.drift + 2 * errors.underflow + arithmetic.decoding)
-    if arithmetic.partials:
-        partials = _of_partials(block, elements, worst=inputs.worst or inputs.probe.cancels)
-        noise += partials * arithmetic.partials + arithmetic.output.tiny
-    if arithmetic.decoding:
-        noise += arithmetic.output.tiny  # a decoded value may underflow
-    rounding = size.add_(noise).mul_(arithmetic.output.roundoff).clamp_(min=arithmetic.output.tiny)
-    lse = errors.summed + errors.drift + errors.underflow + arithmetic.weight_roundoff
+
+    def with_extra_logit(summed: Tensor) -> Tensor:
+        return extra * summed.clamp(max=_LARGEST_EXPONENT).expm1()
+
+    of_partials = drift + HEADROOM * arithmetic.partials
+    worst.weights.addcmul_(p, of_partials).clamp_(min=_LEAST_ERROR**2)
+    worst_noise = over_values(_dropped(block, worst.weights), block.v, Tensor.abs_)
+    worst_noise.addcmul_(size, denominator + with_extra_logit(worst.summed))
+
+    usual.weights.add_(p, alpha=arithmetic.partials)
+    squares = usual.weights.clamp(min=_LEAST_ERROR).square_()
+    variance = over_values(_dropped(block, _dropped(block, squares)), block.v, Tensor.square_)
+    noise = variance.addcmul_(size.square(), squares.sum(-1, keepdim=True)).sqrt_().mul_(z)
+    summed = usual.summed
+    if trials is not None:
+        measured = measure_correlation(problem, block, roundoffs, usual.weights, underflow, noise, z, trials)
+        noise = noise.maximum(measured.noise).addcmul_(measured.partial_sums, of_partials + 2 * lost)
+        summed = summed.maximum(measured.lse)
+    summed = summed.minimum(worst.summed)
+    drift = drift + with_extra_logit(summed)
+    noise.addcmul_(size, drift + lost + arithmetic.weight_roundoff + HEADROOM * arithmetic.partials)
+    noise = noise.add_(_LEAST_ERROR / 16).fmin(worst_noise)
     return Bound(
-        noise.add_(rounding, alpha=HEADROOM).mul_(block.keys_seen.sign()),
-        lse,
-        drift + 2 * errors.underflow,
+        _with_output_rounding(arithmetic, block, size, noise),
+        summed + of_lse,
+        _with_output_rounding(arithmetic, block, size, worst_noise),
+        worst.summed + of_lse,
+        drift + 2 * lost,
         denominator,
     )
 
 
-def _of_partials(block: Block, elements: int, *, worst: bool) -> Tensor:
-    """The partial outputs' sizes, weighted and summed, for any way to split the keys."""
-    weights = block.dropped(block.weights)
-    if worst:
-        return over_values(weights, block.v, torch.abs_).mul_(HEADROOM)
-    scatter = over_values(weights.square(), block.v, Tensor.square_).sqrt_()
-    return scatter.mul_(spread(elements)).add_(block.out.abs(), alpha=HEADROOM)
+def _with_output_rounding(arithmetic: Arithmetic, block: Block, size: Tensor, noise: Tensor) -> Tensor:
+    output = arithmetic.output
+    noise += output.tiny * (bool(arithmetic.partials) + bool(arithmetic.decoding))  # these may underflow
+    rounding = (size + noise).mul_(output.roundoff).clamp_(min=output.tiny)
+    return noise.add_(rounding, alpha=HEADROOM).masked_fill_(block.keys_seen == 0, 0)
 
 
-def weight_errors(
-    problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int, *, worst: bool
-) -> WeightErrors:
-    """With `worst`, each weight's error is its largest, for a sum in which nothing cancels."""
-    arithmetic, p = problem.arithmetic, block.weights
-    score, common, reach = score_errors(problem, inputs, batch, block, elements)
-
-    # Only differences of scores matter. Measured from a key that has most of the weight, its own is zero.
-    leading = p.round().float().mul_(score)
-    lead = leading.sum(-1, keepdim=True)
-    score = score.sub_(leading, alpha=2).add_(lead)
-    # Half of expm1 of twice the error covers renormalising too. In float64, exp - 1 will do, and is faster.
-    doubled = score.mul_(2 * reach).clamp_(max=60).double().exp_().sub_(1).mul_(p)
-    summed = (reach * lead + common).double().add_(doubled.sum(-1, keepdim=True), alpha=0.5)
-
-    steps = block.keys_seen / NARROW_STEP if arithmetic.narrow else block.keys_seen
-    u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
-    summing = u_sum * (4 + steps.sqrt()) * (spread(elements) if worst else 1)
-    underflow = underflow_errors(arithmetic, block)
-    absolute = doubled.div_(2 if worst else 2 * reach.double())
-    absolute.addcmul_(p, summing + arithmetic.weight_roundoff).add_(underflow)
-    sums = 1 + block.extra_weight.sign() + block.extra_weight
-    drift = (block.lse_size + 2).mul_(4 * arithmetic.softmax.roundoff).add_(steps * sums, alpha=u_sum / 2)
-    return WeightErrors(absolute, underflow.sum(-1, keepdim=True), summed, drift)
+def _dropped(block: Block, errors: Tensor) -> Tensor:
+    return block.dropped(errors).float()
 
 
-def underflow_errors(arithmetic: Arithmetic, block: Block) -> Tensor:
+def _from_scores(
+    block: Block, p: Tensor, errors: Tensor, reach: Tensor | None, common: Tensor, z: float
+) -> _WeightErrors:
+    """The scores' `errors` are independent half-widths with that `reach`, or without one their largest."""
+    lead = torch.zeros_like(common)
+    if p.amax() > 0.5:  # only differences of scores matter, so the leading key's own error is in the others'
+        leading = p.round().mul_(errors)
+        lead = leading.sum(-1, keepdim=True)
+        errors = errors.sub_(leading, alpha=2).add_(lead)
+    exponent = errors if reach is None else errors.mul_(reach)
+    # By Jensen's inequality, the denominator shrinks by no more than this.
+    gain = torch.linalg.vecdot(exponent, p)[..., None].clamp_(max=_LARGEST_EXPONENT / 2).exp_()
+    if exponent.amax() <= _LARGEST_EXPONENT:
+        moved = exponent.expm1_().mul_(p)
+    else:  # a weight that is too small for fp32 may have an error that is not
+        largest = (block.scores - block.lse).float().add_(exponent).clamp_(max=_LARGEST_EXPONENT).exp_()
+        moved = exponent.neg_().expm1_().neg_().mul_(largest).where(block.visible, 0)
+    moved.mul_(gain if reach is None else gain / reach)
+    if reach is None:
+        return _WeightErrors(moved, (common + lead).float() + moved.sum(-1, keepdim=True))
+    scatter = torch.linalg.vector_norm(moved, dim=-1, keepdim=True)
+    return _WeightErrors(moved, (common + reach * lead).float() + z * scatter)
+
+
+def _absolute_errors(problem: Problem, block: Block, p: Tensor) -> Tensor | None:
+    """None where the formats have all of fp32's range, and the sums all of its digits."""
+    if problem.arithmetic.weights.tiny > FP32.tiny or problem.arithmetic.narrow:
+        return underflow_errors(problem.arithmetic, p, block.extra_weight.float())
+    return None
+
+
+def _summing_steps(problem: Problem, block: Block, p: Tensor, absolute: Tensor | None) -> Tensor:
+    """How often a row's sums are rounded. Keys that are left out of the count are added to `absolute`."""
+    arithmetic, keys = problem.arithmetic, block.keys_seen.float()
+    if absolute is None or not arithmetic.narrow:
+        return keys
+    steps, is_small = keys / NARROW_STEP, p < arithmetic.sum_roundoff / (4 * keys.clamp(min=1))
+    fewer = 2 * (~is_small).sum(-1, keepdim=True)  # each may rescale the sum, and is then added
+    is_sparse = (fewer < steps) & (steps * arithmetic.sum_roundoff > 1 / 64)
+    absolute.addcmul_(p, is_small & is_sparse)
+    return fewer.where(is_sparse, steps)
+
+
+def underflow_errors(arithmetic: Arithmetic, p: Tensor, extra_weight: Tensor) -> Tensor:
     """Each weight's absolute error beyond the roundoff, where it is small for its format."""
-    p, format = block.weights, arithmetic.weights
+    format = arithmetic.weights
     unit: Any = 1 / (arithmetic.normalised_scale or 1)  # the weight that the format stores as 1
     if arithmetic.weight_scale and not arithmetic.normalised_scale and p.shape[-1]:
-        unit = p.amax(-1, keepdim=True).maximum(block.extra_weight) / arithmetic.weight_scale
+        unit = p.amax(-1, keepdim=True).maximum(extra_weight) / arithmetic.weight_scale
     error = p.clamp(max=format.tiny * unit).mul_(p.clone().lt_(format.tiny / format.roundoff * unit))
     for below, more in format.tapers:
         error.addcmul_(p, p < below * unit, value=more)
     return error.mul_(HEADROOM)
-
-
-def score_errors(
-    problem: Problem, inputs: Inputs, batch: Batch, block: Block, elements: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The half-width of each score's own error; the error that all scores of a row share; and each row's
-    factor from a half-width to the largest error. fp32 has the range for these, and digits to spare."""
-    arithmetic, u_q = problem.arithmetic, inputs.q_roundoff + inputs.operands
-    q_size = block.q.float().abs_()
-    used = q_size.sign()
-    root_of_terms = used.sum(-1, keepdim=True).sqrt_()
-    reach = root_of_terms.clamp(1, spread(elements))
-    q_size.mul_(abs(problem.scale)).clamp_(min=arithmetic.query.tiny / u_q).mul_(used)
-    squared: Callable[[Tensor], Tensor]
-    if batch.k_shift is None:
-        common, squared = torch.zeros_like(reach), Tensor.square_
-    else:
-        shift = batch.k_shift.float()
-        common, squared = u_q * (q_size @ shift.abs())[..., None], lambda k: k.sub_(shift).square_()
-    size = against_keys(q_size.square_(), block.k, squared).sqrt_()
-
-    step = 1 if arithmetic.accumulator is FP32 else NARROW_STEP
-    u_dot = root_of_terms.div_(math.sqrt(step)).add_(2).mul_(arithmetic.accumulator.roundoff)
-    u_raw = u_dot
-    if arithmetic.scores:  # before the scale and after it. Equal scores stay equal.
-        differ = size.sum(-1, keepdim=True) > 0
-        u_raw = u_dot + 2 * arithmetic.scores * differ
-        common = common + 2 * arithmetic.scores * block.raw[..., :1].abs().sum(-1, keepdim=True) * ~differ
-    score_size = block.raw.float().abs_()
-    own = size.mul_(u_q + u_dot).addcmul_(score_size, u_raw)
-    error = ScoreError(own, common, reach, 2 * block.lse_size + 4, HEADROOM * arithmetic.tanh)
-    for feature, before, after in block.steps:
-        feature.widen(error, before, block.tile)
-        score_size = after.float().abs_()
-        if arithmetic.scores and arithmetic.output.bits == 16:
-            error.own.add_(score_size, alpha=3 * arithmetic.scores)
-    u_softmax = arithmetic.softmax.roundoff
-    own = error.own.float().add_(score_size, alpha=2 * u_softmax).add_(error.size.float(), alpha=u_softmax)
-    return own, error.common, reach

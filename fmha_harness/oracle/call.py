@@ -13,7 +13,6 @@ from torch import Tensor
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.attention.parts import Parameter
 from fmha_harness.attention.views import Cache
-from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.layouts import pack, padded, stored, unpack
@@ -25,6 +24,7 @@ from fmha_harness.oracle.memory import (
     same_bits,
     scattered_strides,
 )
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.padding import padding_bits
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.quantize import scale_block
@@ -229,7 +229,10 @@ class Call:
             raise Fault("return", f"{what} is {_describe(value)}, but should be {wanted}")
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.problem.oracle_device, copy=True)
+        """A plain tensor, since a subclass of the kernel's would have a say in the comparison."""
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.problem.oracle_device)
+        copy.copy_(tensor.detach())
+        return copy
 
     def _allocate_pool(self, name: str, values: Tensor, cache: Cache) -> Guarded:
         if cache.heads_first is None:

@@ -1,10 +1,10 @@
-"""Holds a kernel's output against the expected values. Each check raises `Fault`."""
+"""Holds a kernel's output against the expected values."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,82 +14,102 @@ from fmha_harness.oracle.bound import spread
 from fmha_harness.oracle.draw import spreads_weights
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.inputs import Inputs
+from fmha_harness.oracle.output import Output, comparable_lse, excess
 from fmha_harness.oracle.problem import Problem
 
 _SHOWN = 4
+_NO_WEIGHT = 2.0**-20
 
 Locate = Callable[[list[int]], str]
 
 
-class Output(NamedTuple):
-    """For one group: [batch, heads, queries, dv] and [batch, heads, queries]."""
+class Comparison(NamedTuple):
+    """Of the output, the LSE or a gradient, as [sequence, head, row, channel]."""
 
-    out: Tensor
-    lse: Tensor | None
+    what: str
+    found: Tensor
+    wanted: Tensor
+    limit: Tensor
+    ratio: Tensor
+    """Each error over its limit."""
+    margin: float
+    note: str = ""
 
-    def part(self, sequence: int) -> Output:
-        return Output(self.out[sequence, None], None if self.lse is None else self.lse[sequence, None])
-
-
-def compare(
-    problem: Problem, inputs: Inputs, outputs: list[Output], expected: list[Expected], evidence: Evidence
-) -> None:
-    first = 0
-    for group, batch, output, wanted in zip(problem.groups, inputs.batches, outputs, expected, strict=True):
-        if group.queries:
-            place = _Place(first, group.queries, group.keys, wanted)
-            sampled = len(wanted.rows) < group.queries
-            found = (output.out[:, :, wanted.rows] if sampled else output.out).double()
-            judge("output", found, wanted.out, wanted.bound, evidence, place)
-            if inputs.probe.coded and problem.case.epsilon != 0:
-                _check_one_denominator(found, wanted, evidence, place)
-            if not evidence.decisive:
-                evidence.decisive = bool((wanted.out.abs() > wanted.bound).any())
-                evidence.has_values |= bool(wanted.out.nan_to_num(0).any())
-                evidence.all_zero &= not (evidence.has_values or problem.claims.declares("empty_rows"))
-            if sampled and batch.nan_rows is None:
-                _check_range(output.out, batch.v, problem.keep_rate, place)
-            if output.lse is not None:
-                _check_lse(output.lse[:, :, wanted.rows, None].double(), wanted, evidence, place)
-            if inputs.probe.tests_bias and batch.kept is None:  # dropout's factor may itself be rounded
-                _check_bias(problem, found, wanted, evidence)
-        first += group.sequences
+    @classmethod
+    def of(cls, what: str, found: Tensor, wanted: Tensor, limit: Tensor, note: str = "") -> Comparison:
+        ratio = excess(found, wanted, limit)
+        return cls(what, found, wanted, limit, ratio, float(ratio.max()), note)
 
 
-@dataclass(frozen=True)
-class _Place:
-    """Turns an index into words."""
+def comparisons(found: Output, wanted: Expected) -> Iterator[Comparison]:
+    """The one test of a forward result, in the rows that `wanted` has. It passes if no margin is above 1."""
+    out = found.out.double()
+    yield (plain := Comparison.of("output", out, wanted.out, wanted.bound))
+    if plain.margin <= 1 and (fitted := _with_one_denominator(out, wanted)):
+        yield fitted
+    if found.lse is not None:
+        sums = comparable_lse(found.lse, wanted.lse, wanted.keys_seen)
+        yield Comparison.of("LSE", sums, wanted.lse, wanted.lse_bound)
 
-    first_sequence: int
-    queries: int
-    keys: int
-    expected: Expected
 
-    def __call__(self, index: list[int]) -> str:
-        sequence, head, row, channel = index
-        seen = int(self.expected.keys_seen[sequence, head, row])
-        return (
-            f"sequence {self.first_sequence + sequence}, head {head}, row {int(self.expected.rows[row])} "
-            f"of {self.queries} (it sees {seen} of {self.keys} keys), channel {channel}"
+def _with_one_denominator(found: Tensor, wanted: Expected) -> Comparison | None:
+    """Half of the worst case is for the denominator. One value of it must fit the whole row."""
+    shared, size = wanted.denominator.where(wanted.denominator < 0.25, 0), wanted.out.abs()
+    error, own = found - wanted.out, (wanted.worst_bound - shared * size) * (1 + 2 * shared)
+    if not (error.abs() > own).any():
+        return None
+    gain, slack = error / wanted.out, own / size
+    least = (gain - slack).nan_to_num(-math.inf, -math.inf).amax(-1, keepdim=True)
+    most = (gain + slack).nan_to_num(math.inf, None, math.inf).amin(-1, keepdim=True)
+    reach = shared / (1 - shared)
+    middle = ((least.maximum(-reach) + most.minimum(reach)) / 2).clamp(-reach, reach)
+    fitted = Comparison.of(
+        "output", found, wanted.out * (1 + middle), own, "no one denominator fits a whole row"
+    )
+    return fitted if fitted.margin > 1 else None  # a fitted value that passes has no margin to speak of
+
+
+class ZerosTest(NamedTuple):
+    """Counts of rows. One in which zeros would pass, though they are wrong, is not verified."""
+
+    with_values: int = 0
+    unverified: int = 0
+
+    def plus(self, problem: Problem, wanted: Expected) -> ZerosTest:
+        size = wanted.out.abs().nan_to_num_(0)
+        # Zeros are right for a result that underflows, and where an extra logit has all the weight.
+        has_values = (size.amax(-1) > 4 * problem.arithmetic.output.tiny) & (
+            wanted.concentration[..., 0] > _NO_WEIGHT**2
         )
+        is_unverified = has_values & ((size - wanted.bound).amax(-1) <= 0)
+        return ZerosTest(self.with_values + int(has_values.sum()), self.unverified + int(is_unverified.sum()))
+
+    @property
+    def is_decisive(self) -> bool:
+        """A few rows may be near zero by chance."""
+        return self.unverified <= min(self.with_values // 16, max(4, self.with_values // 100))
 
 
-def excess(found: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
-    """Each error over its bound: 0 where the two are alike, also as NaN or infinity, and never NaN."""
-    ratio = (found - wanted).abs_().div_(limit)
-    if math.isfinite(ratio.sum()):  # as it mostly is, and the rest costs more than all of this
-        return ratio
-    ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
-    return ratio.masked_fill_((found == wanted) | (found.isnan() & wanted.isnan()), 0)
+def compare(problem: Problem, group: int, found: Output, wanted: Expected, evidence: Evidence) -> None:
+    """Raises `Fault` if an element of the group's checked rows is wrong."""
+    for comparison in comparisons(found, wanted):
+        require_within(comparison, evidence, partial(_place, problem, group, wanted))
 
 
-def judge(what: str, found: Tensor, wanted: Tensor, limit: Tensor, evidence: Evidence, place: Locate) -> None:
-    ratio = excess(found, wanted, limit)
-    worst = float(ratio.max())
-    evidence.tested += ratio.numel()
-    evidence.margin = max(evidence.margin, worst)
-    if worst <= 1:
+def _place(problem: Problem, group: int, wanted: Expected, index: list[int]) -> str:
+    sequence, head, row, channel = index
+    (_, queries, keys), seen = problem.groups[group], int(wanted.keys_seen[sequence, head, row])
+    return (
+        f"sequence {problem.first_sequence(group) + sequence}, head {head}, row {int(wanted.rows[row])} "
+        f"of {queries} (it sees {seen} of {keys} keys), channel {channel}"
+    )
+
+
+def require_within(comparison: Comparison, evidence: Evidence, place: Locate) -> None:
+    what, found, wanted, limit, ratio, margin, note = comparison
+    evidence.tested += 0 if note else ratio.numel()
+    evidence.margin = max(evidence.margin, margin)
+    if margin <= 1:
         return
     failed = int((ratio > 1).sum())
     evidence.failed += failed
@@ -102,46 +122,27 @@ def judge(what: str, found: Tensor, wanted: Tensor, limit: Tensor, evidence: Evi
             f"but should be {float(wanted[index]):.6g} +- {float(limit[index]):.2g}"
         )
     kind = what.lower() if what != "output" else "value" if found[ratio > 1].isfinite().all() else "nan"
-    raise Fault(kind, f"{failed} of {ratio.numel()} elements are wrong; {lines[0]}", lines[1:])
+    message = f"{failed} of {ratio.numel()} elements are wrong; {lines[0]}"
+    raise Fault(kind, f"{note}: {message}" if note else message, lines[1:])
 
 
-def _check_one_denominator(found: Tensor, wanted: Expected, evidence: Evidence, place: _Place) -> None:
-    """Half of a coded probe's bound is for the denominator. One value of it must fit the whole row."""
-    shared = wanted.denominator.where(wanted.denominator < 0.25, 0)
-    own = (wanted.bound - shared * wanted.out.abs()) * (1 + 2 * shared)
-    gain, slack = (found - wanted.out) / wanted.out, own / wanted.out.abs()
-    least = (gain - slack).nan_to_num(-math.inf, -math.inf).amax(-1, keepdim=True)
-    most = (gain + slack).nan_to_num(math.inf, None, math.inf).amin(-1, keepdim=True)
-    reach = shared / (1 - shared)
-    middle = ((least.maximum(-reach) + most.minimum(reach)) / 2).clamp(-reach, reach)
-    apart = Evidence()  # these elements are counted already, and a fitted value has no margin to speak of
-    try:
-        judge("output", found, wanted.out * (1 + middle), own, apart, place)
-    except Fault as fault:
-        evidence.failed, evidence.margin = apart.failed, apart.margin
-        raise Fault("value", f"no one denominator fits a whole row: {fault}", fault.details) from None
-
-
-def _check_lse(found: Tensor, wanted: Expected, evidence: Evidence, place: _Place) -> None:
-    # An empty row's LSE is -inf, or its extra logit: the contract can be read either way.
-    found = found.where((wanted.keys_seen > 0) | (found != -math.inf), wanted.lse)
-    judge("LSE", found, wanted.lse, wanted.lse_bound, evidence, place)
-
-
-def _check_range(out: Tensor, v: Tensor, keep_rate: float, place: _Place) -> None:
+def check_range(problem: Problem, group: int, out: Tensor, v: Tensor) -> None:
     """Rows without a reference must at least be averages of V."""
     largest = max(abs(float(end)) for end in v.aminmax()) if v.numel() else 0.0
     for end in out.aminmax():
-        if not abs(float(end)) <= 2 * largest / keep_rate:
+        if not abs(float(end)) <= 2 * largest / problem.keep_rate:
             raise Fault(
                 "nan",
-                f"the output of sequence {place.first_sequence} holds {float(end):.6g}, "
+                f"the output of sequence {problem.first_sequence(group)} holds {float(end):.6g}, "
                 f"but no value of V is beyond +-{largest:.6g}",
             )
 
 
-def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evidence) -> None:
-    """Rounding to nearest has no mean. Truncation has one of 0.7 roundoffs, inside an element's bound."""
+def check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evidence) -> None:
+    """Rounding to nearest has no mean. Truncation has one of 0.7 roundoffs, inside an element's bound.
+
+    The test needs the inputs of the probe `same_sign`, whose rows and channels round independently.
+    """
     arithmetic = problem.arithmetic
     if not spreads_weights(problem):
         return
@@ -150,7 +151,9 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
     if not rows:
         return
     distinct_rows = min(rows, heads * 2 ** min(problem.d - 1, 30))
-    u_weights = arithmetic.weights.roundoff + (arithmetic.tanh + arithmetic.scores + arithmetic.operands) / 2
+    u_weights = (
+        arithmetic.weights.roundoff + arithmetic.operand_roundoff + (arithmetic.tanh + arithmetic.scores) / 2
+    )
     allowed = (
         arithmetic.truncation
         + float(wanted.drift[live].mean())
@@ -158,7 +161,7 @@ def _check_bias(problem: Problem, found: Tensor, wanted: Expected, evidence: Evi
         * (
             (arithmetic.output.roundoff + arithmetic.partials) / math.sqrt(heads * problem.dv)
             + u_weights * math.sqrt(float(wanted.concentration[live].mean()) / distinct_rows)
-            + 4 * max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
+            + 4 * arithmetic.sum_roundoff
         )
     )
     if arithmetic.decoding:  # V has few distinct values, and a coarse grid has a second-order bias

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmha_harness.attention.parts import Arguments
-from fmha_harness.attention.precision.formats import FP32, Format
 from fmha_harness.attention.tile import Tile
 from fmha_harness.cases.geometry import Group
 from fmha_harness.oracle.problem import Problem, dtype_of
-
-HEADROOM = 1.25
-"""On errors that a correct kernel makes in full. They then give a margin of 0.8, not 1."""
+from fmha_harness.oracle.rounding import most_exact_significand
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Draw:
 
         With Q in powers of two times this, the allowance for rounding `scale * q` nearly vanishes.
         """
-        return exact_unit(self.problem.scale, self.problem.arithmetic.query)[0]
+        return exact_unit(self.problem)
 
     @property
     def loudest_value(self) -> float:
@@ -138,25 +134,14 @@ class Draw:
 
 def spreads_weights(problem: Problem) -> bool:
     """Whether `Draw.exact_q` on normal keys gives weights so unlike that they round independently."""
-    unit_score = problem.scale * exact_unit(problem.scale, problem.arithmetic.query)[0]
+    unit_score = problem.scale * exact_unit(problem)
     return unit_score >= 0.25 and not any(f.clusters_weights(problem.arguments) for f in problem.features)
 
 
-@lru_cache(maxsize=256)
-def exact_unit(scale: float, format: Format) -> tuple[float, float]:
-    """A q for which `scale * q`, and that times log2(e), round best; and the larger relative error."""
-    if scale == 0:
-        return 1.0, format.roundoff
-    significand, error = 1.0, format.roundoff
-    if format is not FP32:
-        candidates = torch.arange(1, 2, 2 * format.roundoff, dtype=torch.float64)
-        fraction = abs(math.frexp(scale)[0])
-        products = torch.stack([candidates * fraction, candidates * fraction * math.log2(math.e)])
-        errors = (products.to(dtype_of(format)).double() / products - 1).abs().amax(0)
-        best = int(errors.argmin())
-        significand, error = (
-            float(candidates[best]),
-            max(HEADROOM * float(errors[best]), format.roundoff / 64),
-        )
+def exact_unit(problem: Problem) -> float:
+    """A q for which `scale * q` is about 1, and which a kernel's roundings change the least."""
+    if not (scale := problem.scale):
+        return 1.0
+    significand = most_exact_significand(problem.arithmetic.roundings_of_q(scale))
     exponent = min(max(-math.frexp(scale * significand)[1], -8), 6)
-    return math.copysign(significand * 2.0**exponent, scale), error
+    return math.copysign(significand * 2.0**exponent, scale)

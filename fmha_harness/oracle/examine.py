@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.precision.formats import is_quantized
+from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.geometry import flops
 from fmha_harness.errors import CaseError, suggest
 from fmha_harness.oracle.backward.trial import GradientTrial
 from fmha_harness.oracle.dropout.recovery import MASK_PROBE, recover_mask
-from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import Probe, all_probes
+from fmha_harness.oracle.probes.peaks import PEAKS
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.recipe_error import recipe_error
 from fmha_harness.oracle.remedies import hint_for, needed_allowances
 from fmha_harness.oracle.sampling import QUICK
-from fmha_harness.oracle.subject import KernelRaised, Subject, synchronize
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 
 LARGE_FLOPS = {"cpu": 5e9, "cuda": 5e12}
@@ -51,13 +52,14 @@ def is_large(problem: Problem) -> bool:
 def probes_for(problem: Problem) -> list[Probe]:
     probes, named, backward = all_probes(), problem.case.probe, problem.case.backward
     if named in (None, QUICK):
-        usual = [p for p in probes.values() if not p.on_request and (backward or not p.backward_only)]
-        always = [probe for probe in usual if probe.when_large]
+        usual = [probe for probe in probes.values() if not probe.on_request and probe.applies(problem)]
+        always = [probe for probe in usual if probe.always]
         if is_large(problem) or named is None:
             return always if is_large(problem) else usual
-        others = [probe for probe in usual if not probe.when_large and (probe.gradients or not backward)]
+        others = [probe for probe in usual if not probe.always and (probe.gradients or not backward)]
         luck = random.Random(problem.case.seed or 0)
-        return always + [luck.choice(others)] * (luck.random() < _QUICK_THIRD_PROBE)
+        third = luck.choice(others)
+        return [*always, third] if luck.random() < _QUICK_THIRD_PROBE else always
     if named == MASK_PROBE.name and problem.case.dropout_p:  # it runs first in every such case
         return [probes["noise"]]
     if named not in probes:
@@ -77,6 +79,10 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
         ):
             raised.hint = hint_for(subject, problem, passes, raised=True)
         raise
+    if found.fault and (
+        stray := found.fault if found.fault.is_stray_write else _stray_write(subject, problem, found)
+    ):
+        return replace(found, fault=stray, allows=allows)
     if found.fault:
         likeliest_first = partial(passes, first=found.evidence.probes[-1])
         return replace(
@@ -85,38 +91,57 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
     return replace(found, allows=allows, needed=needed_allowances(subject, problem, passes))
 
 
-def _passes(subject: Subject, problem: Problem, first: str = "") -> bool | None:
-    """The probe named `first` goes ahead, as the likeliest to fail."""
+def _passes(
+    subject: Subject, problem: Problem, first: str = "", only_failed_probe: bool = False
+) -> bool | None:
+    """The probe named `first` has failed, and so goes ahead."""
+    probes = sorted(probes_for(problem), key=lambda probe: probe.name != first)
     try:
-        found = _examine(subject, problem, sorted(probes_for(problem), key=lambda probe: probe.name != first))
+        found = _examine(
+            subject, problem, probes[:1] if only_failed_probe and probes[0].name == first else probes
+        )
     except (KernelRaised, RuntimeError):  # the kernel may have left the device broken
         return None
     return found.fault is None
 
 
 def _examine(subject: Subject, problem: Problem, probes: list[Probe]) -> Examination:
-    evidence = Evidence(rows=problem.heads * sum(group.sequences * group.queries for group in problem.groups))
-    kept = None
+    evidence, masks = Evidence(rows=problem.rows), None
     try:
         if any(feature.expects_error for feature in problem.features):
             _require_error(subject, problem, probes[0], evidence)
             return Examination(evidence)
         if problem.case.dropout_p:
             evidence.probes.append(MASK_PROBE.name)
-            kept = recover_mask(subject, problem, evidence, seeding=_repeats(problem, MASK_PROBE))
+            masks = recover_mask(subject, problem, evidence, seeding=_repeats(problem, MASK_PROBE))
         for probe in probes:
-            if probe.singles_out_keys and evidence.each_key_counted:
-                continue
-            evidence.probes.append(probe.name)
-            _try(subject, problem, probe, kept, evidence)
+            if not (probe.singles_out_keys and evidence.each_key_counted):
+                _try(subject, problem, probe, masks, evidence)
+        if not evidence.is_decisive and problem.case.probe in (None, QUICK) and PEAKS not in probes:
+            _try(subject, problem, PEAKS, masks, evidence)
     except Fault as fault:
         return Examination(evidence, fault.with_traceback(None))  # the frames hold the tensors
     return Examination(evidence)
 
 
+def _stray_write(subject: Subject, problem: Problem, found: Examination) -> Fault | None:
+    """In the probes with other strides, which a case with wrong values has not come to."""
+    for probe in probes_for(problem):
+        if probe.memory != "contiguous" and probe.name not in found.evidence.probes:
+            try:
+                Trial(subject, problem, draw_inputs(problem, probe)).check_memory()
+            except KernelRaised:
+                break
+            except Fault as fault:
+                fault.details.append(f"probe {found.evidence.probes[-1]}: {found.fault}")
+                found.evidence.probes.append(probe.name)
+                return fault.with_traceback(None)
+    return None
+
+
 def _require_error(subject: Subject, problem: Problem, probe: Probe, evidence: Evidence) -> None:
     evidence.probes.append(probe.name)
-    evidence.tested, evidence.decisive = 1, True
+    evidence.tested, evidence.rows_checked, evidence.verified = 1, evidence.rows, {"error": True}
     trial = Trial(subject, problem, draw_inputs(problem, probe))
     try:
         trial.launch(trial.calls[0])
@@ -134,34 +159,25 @@ def _require_error(subject: Subject, problem: Problem, probe: Probe, evidence: E
 
 
 def _try(
-    subject: Subject, problem: Problem, probe: Probe, kept: list[Tensor] | None, evidence: Evidence
+    subject: Subject,
+    problem: Problem,
+    probe: Probe,
+    masks: list[tuple[Tensor, Tensor]] | None,
+    evidence: Evidence,
 ) -> None:
+    evidence.probes.append(probe.name)
     inputs = draw_inputs(problem, probe)
-    if kept is not None:
-        batches = [replace(batch, kept=mask) for batch, mask in zip(inputs.batches, kept, strict=True)]
-        inputs = replace(inputs, batches=batches)
-    expected = expect(problem, inputs)
+    if masks is not None:
+        pairs = zip(inputs.batches, masks, strict=True)
+        inputs = replace(inputs, batches=[replace(b, kept=mask, kept_rows=rows) for b, (mask, rows) in pairs])
+    trial = (GradientTrial if problem.case.backward and probe.gradients else Trial)(subject, problem, inputs)
+    expected = trial.check(evidence, repeat=_repeats(problem, probe) and not is_large(problem))
     if probe.name == "noise" and is_quantized(problem.case):
         evidence.recipe_error = recipe_error(problem, inputs, expected)
     if probe.name == "noise" and problem.case.probe == QUICK and not problem.case.backward:
         evidence.each_key_counted = all(e.counts_each_key() for e in expected if e.keys_seen.any())
-    if problem.case.epsilon == 0:
-        expected = [_exact(wanted) for wanted in expected]
-    evidence.rows_checked = max(evidence.rows_checked, sum(wanted.lse.numel() for wanted in expected))
-    differentiates = problem.case.backward and probe.gradients
-    trial = (
-        GradientTrial(subject, problem, inputs, expected)
-        if differentiates
-        else Trial(subject, problem, inputs)
-    )
-    trial.check(expected, evidence, repeat=_repeats(problem, probe) and not is_large(problem))
 
 
 def _repeats(problem: Problem, probe: Probe) -> bool:
     luck = random.Random(f"{problem.case.seed} {probe.name}")
     return problem.case.probe != QUICK or luck.random() < _QUICK_REPEATS
-
-
-def _exact(wanted: Expected) -> Expected:
-    """`-epsilon 0` asks for no error at all. No other epsilon means anything: the bound is derived."""
-    return replace(wanted, bound=torch.zeros_like(wanted.bound))

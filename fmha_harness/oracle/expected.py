@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fmha_harness.cases.geometry import Group
 from fmha_harness.oracle.bound import bound
-from fmha_harness.oracle.inputs import Batch, Inputs
+from fmha_harness.oracle.inputs import Batch
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.reference import blocks
-from fmha_harness.oracle.sampling import sample_rows
+from fmha_harness.oracle.reference import Block, blocks
 
 _MOST_UNEVENNESS = 8
 """Equal weights have 1, and scores of deviation s have exp(s^2)."""
@@ -23,11 +23,13 @@ _ENOUGH_ROWS = 4
 
 @dataclass(frozen=True)
 class Expected:
-    """For one group. All but `rows` are [batch, heads, checked row, dv or 1], in float64."""
+    """For one group, or one block of it. All but `rows` are [batch, heads, checked row, dv or 1]."""
 
     rows: Tensor
     out: Tensor
     bound: Tensor
+    worst_bound: Tensor
+    """The bound if no error cancels another."""
     lse: Tensor
     lse_bound: Tensor
     drift: Tensor
@@ -45,41 +47,34 @@ class Expected:
         return bool(keys.count_nonzero() >= _ENOUGH_ROWS and 3 * keys.sum() >= self.keys_seen.sum())
 
 
-def expect(problem: Problem, inputs: Inputs) -> list[Expected]:
-    rows = [sample_rows(problem, group, inputs.seed) for group in problem.groups]
-    checked = sum(group.sequences * len(some) for group, some in zip(problem.groups, rows, strict=True))
-    elements = checked * problem.heads * problem.dv
-    return [
-        _expect(problem, inputs, *parts, elements)
-        for parts in zip(problem.groups, inputs.batches, rows, strict=True)
-    ]
+_PARTS = [field.name for field in fields(Expected)][1:]
 
 
-def _expect(
-    problem: Problem, inputs: Inputs, group: Group, batch: Batch, rows: Tensor, elements: int
-) -> Expected:
-    shape = (group.sequences, problem.kv_heads, problem.heads // problem.kv_heads, len(rows))
-    widths = (problem.dv, problem.dv, 1, 1, 1, 1, 1, 1)
-    wholes = [torch.empty(*shape, width, dtype=torch.float64, device=rows.device) for width in widths]
+def expect(problem: Problem, batch: Batch, rows: Tensor, found: Sequence[Output] | None) -> Expected:
+    """`found` has the kernel's results in these rows. With None, the bound holds for any result."""
+    shape = (len(batch.q), problem.heads, len(rows))
+    widths = [problem.dv if name in ("out", "bound", "worst_bound") else 1 for name in _PARTS]
+    expected = Expected(rows, *(rows.new_empty(*shape, width, dtype=torch.float64) for width in widths))
     for block in blocks(problem, batch, rows):
-        limits = bound(problem, inputs, batch, block, elements)
-        concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
-        parts = (
-            block.out,
-            limits.out,
-            block.lse,
-            limits.lse,
-            limits.drift,
-            concentration,
-            block.keys_seen,
-            limits.denominator,
-        )
-        index = (block.tile.sequences, block.tile.kv_heads, slice(None), block.index[2])
-        for whole, part in zip(wholes, parts, strict=True):
-            whole[index] = part
-    expected = Expected(rows, *(whole.flatten(1, 2) for whole in wholes))
+        part = expect_block(problem, block, found and [output.at(block.index) for output in found])
+        for name in _PARTS:
+            getattr(expected, name)[block.index] = getattr(part, name)
     if batch.nan_rows is not None:
         spoilt = batch.nan_rows[rows] & (expected.keys_seen > 0)
         expected.out.masked_fill_(spoilt, math.nan)
         expected.lse.masked_fill_(spoilt, math.nan)
     return expected
+
+
+def expect_block(problem: Problem, block: Block, found: Sequence[Output] | None) -> Expected:
+    limits = bound(problem, block, found)
+    # `-epsilon 0` asks for no error at all. No other epsilon means anything: the bound is derived.
+    out_bound = torch.zeros_like(limits.out) if problem.case.epsilon == 0 else limits.out
+    concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
+    parts = (
+        *(block.out, out_bound, limits.worst_out, block.lse, limits.lse, limits.drift),
+        *(concentration, block.keys_seen, limits.denominator),
+    )
+    return Expected(
+        block.tile.rows, *(part.expand(*block.lse.shape[:-1], -1).flatten(1, 2) for part in parts)
+    )

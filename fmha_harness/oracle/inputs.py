@@ -17,7 +17,7 @@ from fmha_harness.attention.lengths import Group
 from fmha_harness.attention.parts import Arguments
 from fmha_harness.attention.precision.formats import is_quantized
 from fmha_harness.attention.tile import Tile
-from fmha_harness.oracle.draw import Draw, exact_unit, spreads_weights
+from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.probes import Probe, Values
 from fmha_harness.oracle.problem import Problem, dtype_of
 from fmha_harness.oracle.quantize import GAINS, quantize
@@ -40,10 +40,11 @@ class Batch:
     """Those of the features, drawn or not."""
     first: int = 0
     """The index, in its call, of its first sequence."""
-    k_shift: Tensor | None = None
     nan_rows: Tensor | None = None
     kept: Tensor | None = None
-    """The kernel's dropout mask, as [batch, heads, checked row, key]."""
+    """The kernel's dropout mask, as [batch, heads, row, key]."""
+    kept_rows: Tensor | None = None
+    """The rows of that mask, which are all unless it is too large."""
     scales: tuple[float | Tensor, ...] = ()
     """For decoding each of `fed`, where they are quantized."""
     originals: tuple[Tensor, ...] = ()
@@ -92,12 +93,8 @@ class Inputs:
     probe: Probe
     seed: int
     batches: list[Batch]
-    q_roundoff: float
-    """The relative error of rounding `scale * q`, for these values."""
-    operands: float = 0.0
-    """The further relative error of each product in q.k, from the features and the allowances."""
-    worst: bool = False
-    """Whether errors may add up where random signs would cancel them."""
+    correlated: bool = False
+    """Whether V follows the position or the scores, so that the gradients' errors may add up."""
 
 
 def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
@@ -115,21 +112,9 @@ def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
     for feature in problem.features:
         feature.tie(draws, values)
     batches = list(map(_batch, draws, values))
-    roundings = sum(feature.operand_roundings(probe.exact_q) for feature in problem.features)
-    exact = exact_unit(problem.scale, problem.arithmetic.query)[1]
-    roundoff = exact if probe.exact_q else problem.arithmetic.query.roundoff
     if is_quantized(problem.case):
         batches = _quantized(problem, batches, seed)
-        roundoff = 2 * problem.arithmetic.decoding  # of Q and of K, which no choice of values makes exact
-    independent = spreads_weights(problem) and not is_quantized(problem.case)
-    return Inputs(
-        probe=probe,
-        seed=seed,
-        batches=batches,
-        q_roundoff=roundoff,
-        operands=problem.arithmetic.operands + roundings * problem.format.roundoff,
-        worst=probe.coded or values[0].correlated or (probe.cancels and not independent),
-    )
+    return Inputs(probe=probe, seed=seed, batches=batches, correlated=probe.coded or values[0].correlated)
 
 
 def _with_arguments(problem: Problem, probe: Probe, generator: torch.Generator) -> list[Draw]:
@@ -164,7 +149,6 @@ def _batch(draw: Draw, values: Values) -> Batch:
         fed=(fed_q, fed_k, fed_v),
         arguments=draw.arguments,
         first=draw.first,
-        k_shift=values.k_shift,
         nan_rows=values.nan_at[0],
     )
 
@@ -174,7 +158,6 @@ def _quantized(problem: Problem, batches: list[Batch], seed: int) -> list[Batch]
     encoded = quantize(problem, originals, seed)
     result = []
     for batch, q, k, v, *before in zip(batches, *encoded, *originals, strict=True):
-        shifted = batch.k_shift is not None and k.decoded.numel()
         result.append(
             Batch(
                 q=q.decoded,
@@ -183,7 +166,6 @@ def _quantized(problem: Problem, batches: list[Batch], seed: int) -> list[Batch]
                 fed=(q.data, k.data, v.data),
                 arguments=batch.arguments,
                 first=batch.first,
-                k_shift=k.decoded[0, 0, 0] * (batch.k_shift != 0) if shifted else None,
                 scales=(q.scale, k.scale, v.scale),
                 originals=tuple(before),
             )

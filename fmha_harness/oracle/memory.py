@@ -10,11 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fmha_harness.calling import POISON
 from fmha_harness.devices.memcheck import has_guard_bands
 from fmha_harness.oracle.finding import Fault
 
-POISON = 0xFF
-"""In every byte, this is NaN in each floating-point format and -1 in each integer one."""
 POISON_BITS = -1
 """An element that is all poison, as `bits` shows it."""
 FAR = 1 << 31
@@ -168,10 +167,11 @@ class Guarded:
         found, wanted = self._live.view(self.view.dtype), values.view(self.view.dtype)
         wrong = (self._live != values) & ~((slack > 0) & ((found.float() - wanted.float()).abs() <= slack))
         if wrong.any():
-            index = tuple(wrong.nonzero()[0].tolist())
-            duty = "be" if slack[index] > 0 else "have stayed"
+            is_stray = bool((stray := wrong & (slack == 0)).any())
+            index = tuple((stray if is_stray else wrong).nonzero()[0].tolist())
+            duty = "have stayed" if is_stray else "be"
             raise Fault(
-                "cache",
+                "input" if is_stray else "cache",
                 f"after the call, {int(wrong.sum())} elements of the cache {self.name} are wrong; "
                 f"{self.name}{list(index)} is {float(found[index]):.6g}, but "
                 f"should {duty} {float(wanted[index]):.6g}",

@@ -34,6 +34,14 @@ class Problem(views.Problem):
         return self.device if self.device.type == "cuda" else torch.device("cpu")
 
     @property
+    def rows(self) -> int:
+        """Of all heads and sequences."""
+        return self.heads * sum(group.sequences * group.queries for group in self.groups)
+
+    def first_sequence(self, group: int) -> int:
+        return sum(earlier.sequences for earlier in self.groups[:group])
+
+    @property
     def keep_rate(self) -> float:
         return 1 - (self.case.dropout_p or 0)
 

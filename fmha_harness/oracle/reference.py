@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,8 +62,28 @@ class Block:
     def dropped(self, values: Tensor) -> Tensor:
         return values if self.keep is None else values * self.keep
 
+    def of_rows(self, picked: Tensor) -> Block:
+        """Some of its rows, by their places in the block. `index` is still that of the whole."""
 
-def blocks(problem: Problem, batch: Batch, rows: Tensor, *, holds_keys: bool = False) -> Iterator[Block]:
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor if tensor.dim() < 2 or tensor.shape[-2] == 1 else tensor[..., picked, :]
+
+        by_row = ("q", "raw", "scores", "visible", "weights", "keep", "extra_weight", "lse", "out")
+        parts: dict[str, Any] = {
+            name: cut(part) for name in by_row if (part := getattr(self, name)) is not None
+        }
+        steps = [(feature, cut(before), cut(after)) for feature, before, after in self.steps]
+        return replace(self, tile=replace(self.tile, rows=self.tile.rows[picked]), steps=steps, **parts)
+
+
+def blocks(
+    problem: Problem,
+    batch: Batch,
+    rows: Tensor,
+    *,
+    holds_keys: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> Iterator[Block]:
     """All rows of some heads come together. `holds_keys` leaves room for tensors of K's size in float64."""
     group, keys = problem.heads // problem.kv_heads, batch.k.shape[2]
     room = max(1, _BLOCK_ELEMENTS[rows.device.type] // (group * max(keys, problem.d, problem.dv)))
@@ -78,17 +99,16 @@ def blocks(problem: Problem, batch: Batch, rows: Tensor, *, holds_keys: bool = F
     for sequences, kv_heads, span in product(*reversed(spans)):
         tile = replace(whole, rows=rows[span], sequences=sequences, kv_heads=kv_heads)
         index = (sequences, tile.heads, span)
-        own_q = q[sequences, tile.heads].index_select(2, tile.rows).double().unflatten(1, (-1, group))
+        own_q = q[sequences, tile.heads].index_select(2, tile.rows).to(dtype).unflatten(1, (-1, group))
         own_k, v = k[sequences, kv_heads], batch.v[sequences, kv_heads]
         raw = against_keys(own_q * problem.scale, own_k)
         steps, scores, visible = list(tile.steps(raw)), raw, tile.visible()
         if steps and (hidden := (scores := steps[-1][2]) == -math.inf).any():
             scores, visible = scores.masked_fill_(hidden, 0), visible & ~hidden
-        keep = (
-            None
-            if batch.kept is None
-            else batch.kept[index].unflatten(1, (-1, group)).double() / problem.keep_rate
-        )
+        keep = None
+        if batch.kept is not None and batch.kept_rows is not None:
+            kept = batch.kept[sequences, tile.heads][:, :, torch.searchsorted(batch.kept_rows, tile.rows)]
+            keep = kept.unflatten(1, (-1, group)).to(dtype) / problem.keep_rate
         weights, extra_weight, lse = softmax(scores, visible, tile.extra_logit())
         yield Block(
             index=index,
@@ -119,7 +139,7 @@ def softmax(scores: Tensor, visible: Tensor, extra: Tensor) -> tuple[Tensor, Ten
     """The weights of the keys, that of the extra logit, and the LSE."""
     masked = scores.where(visible, -math.inf)
     top = masked.amax(-1, keepdim=True) if masked.shape[-1] else masked.sum(-1, keepdim=True) - math.inf
-    top = top.maximum(extra).nan_to_num(neginf=0.0)
+    top = top.maximum(extra := extra.to(top.dtype)).nan_to_num(neginf=0.0)
     weights, extra_weight = _exp(masked.sub_(top)), _exp(extra - top)
     total = weights.sum(-1, keepdim=True) + extra_weight
     divisor = total.clamp(min=1)  # only an empty row's total is below 1
@@ -127,8 +147,9 @@ def softmax(scores: Tensor, visible: Tensor, extra: Tensor) -> tuple[Tensor, Ten
 
 
 def _exp(exponents: Tensor) -> Tensor:
-    """Zero below e^-200, far under any format's range. Underflow and subnormals are slow on a CPU."""
-    return torch.threshold_(exponents.clamp_(min=-201).exp_(), math.exp(-200), 0)
+    """Zero below e^-200, far under any format's range, or in fp32 e^-60. Subnormals are slow on a CPU."""
+    least = -200 if exponents.dtype == torch.float64 else -60
+    return torch.threshold_(exponents.clamp_(min=least - 1).exp_(), math.exp(least), 0)
 
 
 def against_keys(rows: Tensor, k: Tensor, transform: Transform | None = None) -> Tensor:
@@ -147,6 +168,9 @@ def over_values(weights: Tensor, v: Tensor, transform: Transform | None = None) 
 def _converted(
     tensor: Tensor, dtype: torch.dtype, transform: Transform | None
 ) -> Iterator[tuple[slice, Tensor]]:
+    if tensor.dtype == dtype and not transform:
+        yield slice(None), tensor
+        return
     batch, heads, keys, dim = tensor.shape
     step = max(256, _BLOCK_ELEMENTS[tensor.device.type] // (8 * batch * heads * dim))  # stays in the cache
     for start in range(0, max(keys, 1), step):

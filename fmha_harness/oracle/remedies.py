@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims
@@ -16,12 +17,18 @@ from fmha_harness.errors import CaseError
 from fmha_harness.oracle.problem import Problem, spell_out
 from fmha_harness.oracle.subject import Subject
 
-Passes = Callable[[Problem], bool | None]
-"""None where the kernel raised."""
+Passes = Callable[..., bool | None]
+"""Of a problem, and with `only_failed_probe` of just that probe. None where the kernel raised."""
 
-_EMPTY_ROWS = "empty_rows"
-_MEANINGS = {_EMPTY_ROWS: "a row that sees no key may hold anything"}
-_MEANINGS |= {name: allowance.meaning for name, allowance in ALLOWANCES.items()}
+_EMPTY_ROWS, _FINITE_PADDING = "empty_rows", "finite_padding"
+_DECLARED: dict[str, object] = {_EMPTY_ROWS: "undefined", _FINITE_PADDING: True}
+_MEANINGS = {
+    _EMPTY_ROWS: "a row that sees no key may hold anything",
+    _FINITE_PADDING: "the unused slots of a cache are finite",
+    **{name: allowance.meaning for name, allowance in ALLOWANCES.items()},
+}
+_FIRST_CONFIRMATIONS, _LATER_CONFIRMATIONS = 8, 2
+"""A fault that comes and goes fits n confirmations by luck less than once in 4^n times."""
 _LAYOUTS = {"bhsd": "[batch, heads, seq, dim]", "bshd": "[batch, seq, heads, dim]"}
 _SIDES = (4, 2, 16, 64)
 _KEPT = "precision head_dim head_dim_v num_head num_kv_heads causal tokens_per_block force_cpu torch_device"
@@ -30,21 +37,39 @@ _KEPT = "precision head_dim head_dim_v num_head num_kv_heads causal tokens_per_b
 def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool = False) -> str | None:
     if problem.case.epsilon == 0:
         return None
-    if names := _lacking(subject, problem, passes, raised):
-        declared = subject.claims.allows
-        allows = (*declared, *(name for name in names if name in ALLOWANCES))
-        keywords = [f"allows={allows!r}".replace("'", '"')] * (allows != declared)
-        keywords += ['empty_rows="undefined"'] * (_EMPTY_ROWS in names)
-        meanings = ", and if ".join(_MEANINGS[name] for name in names)
-        return (
-            f"this and like failures pass if {meanings}. If that is meant, "
-            f"declare @kernel({', '.join(keywords)})"
-        )
+    names = _lacking(subject, problem, passes, raised)
+    suited = [name for name in names if _suits_type(name, problem)]
+    if suited and _is_confirmed(subject, problem, _under(problem, suited, problem.claims), passes):
+        subject.lacking = names
+        return _hint(subject, suited)
     for other in _LAYOUTS.keys() - {problem.layout} if problem.layout in _LAYOUTS else ():
-        if _passes_in_layout(other, subject, problem, passes):
+        moved = spell_out(problem.case, replace(problem.claims, layouts=(other,)), problem.device)
+        if _passes_in_layout(other, subject, problem, passes) and _is_confirmed(
+            subject, problem, moved, passes
+        ):
             line = f'@kernel(layout="{other}")'
             return f"this passes if the tensors are {_LAYOUTS[other]}. If they are, declare {line}"
     return None
+
+
+def _hint(subject: Subject, names: Sequence[str]) -> str:
+    declared = subject.claims.allows
+    allows = (*declared, *(name for name in names if name in ALLOWANCES))
+    keywords: dict[str, object] = {"allows": allows} if allows != declared else {}
+    keywords |= {name: value for name, value in _DECLARED.items() if name in names}
+    line = ", ".join(f"{name}={value!r}" for name, value in keywords.items()).replace("'", '"')
+    meanings = ", and if ".join(_MEANINGS[name] for name in names)
+    return f"this and like failures pass if {meanings}. If that is meant, declare @kernel({line})"
+
+
+def _is_confirmed(subject: Subject, failing: Problem, excused: Problem, passes: Passes) -> bool:
+    """The failure must come each time without the declaration, and never with it."""
+    is_skipped = bool(refusal(excused.case, excused.claims))
+    rounds = _LATER_CONFIRMATIONS if subject.has_confirmed_hint else _FIRST_CONFIRMATIONS
+    again = partial(passes, only_failed_probe=True)
+    is_confirmed = all(not again(failing) and (is_skipped or again(excused)) for _ in range(rounds))
+    subject.has_confirmed_hint |= is_confirmed
+    return is_confirmed
 
 
 def _passes_in_layout(layout: str, subject: Subject, problem: Problem, passes: Passes) -> bool:
@@ -80,11 +105,13 @@ def needed_allowances(subject: Subject, problem: Problem, passes: Passes) -> lis
 def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -> list[str]:
     """One failure can be excused in several ways, so the answer must also fit the kernel's other failures."""
     claims = problem.claims
-    offered = [_EMPTY_ROWS] * (not claims.declares(_EMPTY_ROWS))
+    offered = [name for name in _DECLARED if not claims.declares(name)]
     offered += [n for n, a in ALLOWANCES.items() if n not in claims.allows and a.implied_by != claims.level]
 
     def excuse(names: Sequence[str], failure: Problem) -> bool:
-        under = _under(failure, names, claims)
+        under = _under(
+            failure, [n for n in names if failure is not problem or _suits_type(n, failure)], claims
+        )
         is_moot = not all(group.keys for group in failure.groups) and not failure.case.backward
         return bool(is_moot and refusal(under.case, under.claims)) or (
             not (raised and failure is problem) and bool(passes(under))
@@ -101,13 +128,12 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
         subject.telling_failures = [other for other in telling if passes(other) is False]
     failures = [problem, *subject.telling_failures]
     if not all(excuse(offered, failure) for failure in failures[1:]):  # no allowance would make it right
-        return [_EMPTY_ROWS] if _EMPTY_ROWS in offered and excuse([_EMPTY_ROWS], problem) else []
+        return next(([name] for name in _DECLARED if name in offered and excuse([name], problem)), [])
     for name in reversed(offered[:]):
         without = [other for other in offered if other != name]
-        touched = (failure for failure in failures if name == _EMPTY_ROWS or _matters(name, failure))
+        touched = (failure for failure in failures if _matters(name, failure))
         if name not in subject.lacking and all(excuse(without, failure) for failure in touched):
             offered = without
-    subject.lacking = offered
     return offered
 
 
@@ -123,6 +149,7 @@ def _telling(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
     ways: list[tuple[list[Setting], list[Setting]]] = [
         *((short, [setting]) for setting in each("precision", *claims.precisions[:3])),
         (short, exact_root),
+        (short, [{"num_head": 8, "num_kv_heads": None, "head_dim": 64, "head_dim_v": None}]),  # shows a bias
         *((short, settings) for settings in curved),
         ([shape(4, 1100), shape(1, 1100, 4), shape(1024, 1024)], [{}]),
         ([shape(9, 3, causal=True), shape(9, 70, mask_pattern="empty_rows"), shape(1, 0)], [{}]),
@@ -146,11 +173,22 @@ def _first_taken(subject: Subject, settings: Iterator[Setting]) -> FmhaArgs | No
 
 
 def _matters(name: str, problem: Problem) -> bool:
+    if name not in ALLOWANCES:
+        return name == _EMPTY_ROWS or any(feature.overrides("cache") for feature in problem.features)
     terms = ALLOWANCES[name].terms(problem.arithmetic.output, problem.scale)
     return bool(terms) and ("tanh" not in terms or any(f.overrides("curvature") for f in problem.features))
 
 
+def _suits_type(name: str, problem: Problem) -> bool:
+    return name not in ALLOWANCES or problem.format.bits in ALLOWANCES[name].suggested_for
+
+
+def can_apply(name: str, problem: Problem) -> bool:
+    """Whether a declaration could be the reason for a failure of this problem."""
+    return _suits_type(name, problem) and _matters(name, problem)
+
+
 def _under(problem: Problem, names: Sequence[str], claims: Claims) -> Problem:
     allows = (*claims.allows, *(name for name in names if name in ALLOWANCES))
-    declared = (*claims.declared, *[(_EMPTY_ROWS, "undefined")] * (_EMPTY_ROWS in names))
+    declared = (*claims.declared, *((name, value) for name, value in _DECLARED.items() if name in names))
     return spell_out(problem.case, replace(claims, allows=allows, declared=declared, on=()), problem.device)

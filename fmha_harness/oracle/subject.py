@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.attention.parts import OWN_PARAMETERS
+from fmha_harness.calling import KernelRaised, running_kernel
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.limits import refusal
-from fmha_harness.contract.signature import claimed_parameters
+from fmha_harness.contract.signature import claimed_parameters, form_of
 from fmha_harness.devices.memcheck import caches_cuda_memory
 from fmha_harness.errors import SetupError
 from fmha_harness.oracle.problem import Problem, spell_out
+
+if TYPE_CHECKING:
+    from fmha_harness.oracle.tampering import TamperGuard
 
 _MEANS_OFF = (None, 0, (None, None), (-1, -1))
 _ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mps")
 
 
-class KernelRaised(Exception):
-    """Its cause is the kernel's exception, as opposed to one of ours."""
-
-    hint: str | None = None
-    """A declaration under which the case would pass."""
-
-
 class Subject:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], guard: TamperGuard | None = None) -> None:
+        self.function, self._guard = function, guard
         declaration = declaration_of(function)
         self.claims, self._refuses = declaration.claims, declaration.refuses
         self.has_own_limits = self._refuses is not None
@@ -41,6 +38,7 @@ class Subject:
         """The allowances that some case has needed."""
         self.lacking: list[str] = []
         """The declarations that would excuse its failures so far, as far as any would."""
+        self.has_confirmed_hint = False
         self.telling_failures: list[Problem] | None = None
         """Of the small cases that tell those apart. None until they have been tried."""
         self.needs_out = "out" in self.claims.required
@@ -52,6 +50,12 @@ class Subject:
             for name, p in claimed.items()
             if p.default is p.empty or (p.default not in _MEANS_OFF and not PARAMETERS[name].beside)
         }
+        self._encoders = {
+            name: partial(form.encode, default=p.default)
+            for name, p in claimed.items()
+            if (form := form_of(PARAMETERS[name], p.name, p.default))
+        }
+        self._off |= {claimed[name].name: encode(None) for name, encode in self._encoders.items()}
 
     def refusal(self, case: FmhaArgs) -> str | None:
         return refusal(case, self.claims) or (self._refuses(case) if self._refuses else None) or None
@@ -72,10 +76,18 @@ class Subject:
         return spell_out(case, self.claims, self.device(case))
 
     def call(self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]) -> Any:
-        if "dropout_seed" in features:
-            _seed_torch(problem.device, features["dropout_seed"])
-        with running(problem.device, qkv[0]):
-            return self.function(*qkv, **self._named(features))
+        named = self._named(features)
+        with self.running(problem, features.get("dropout_seed")):
+            return self.function(*qkv, **named)
+
+    @contextmanager
+    def running(self, problem: Problem, seed: int | None = None) -> Iterator[None]:
+        """Around the kernel's forward or backward pass."""
+        with (
+            self._guard.around_kernel() if self._guard else nullcontext(),
+            running_kernel(problem.device, seed),
+        ):
+            yield
 
     def capture(
         self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]
@@ -85,7 +97,7 @@ class Subject:
             return partial(self.call, problem, qkv, features)
         graph = torch.cuda.CUDAGraph()
         try:
-            with running(problem.device, qkv[0]), torch.cuda.graph(graph):
+            with self.running(problem), torch.cuda.graph(graph):
                 result = self.function(*qkv, **self._named(features))
         except KernelRaised as raised:
             cause = f"{type(raised.__cause__).__name__}: {raised.__cause__}"
@@ -95,57 +107,16 @@ class Subject:
             )
 
         def replay() -> Any:
-            with running(problem.device, qkv[0]):
+            with self.running(problem):
                 graph.replay()
             return result
 
         return replay
 
     def _named(self, features: Mapping[str, Any]) -> dict[str, Any]:
-        named = {self.spellings[name]: value for name, value in features.items() if name in self.spellings}
+        named = {
+            self.spellings[name]: self._encoders[name](value) if name in self._encoders else value
+            for name, value in features.items()
+            if name in self.spellings
+        }
         return {**self._off, **named, **features.get(OWN_PARAMETERS, {})}
-
-
-@contextmanager
-def running(device: torch.device, q: torch.Tensor) -> Iterator[None]:
-    """Around the kernel's code. Waits for the device, so that an asynchronous error is charged to it."""
-    try:
-        with _poisoned_allocations(device, q):
-            yield
-        synchronize(device)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # sys.exit too
-        raise KernelRaised from error
-
-
-def _seed_torch(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` would also record a stack trace for each accelerator that is not in use."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device.type).manual_seed(seed)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device.type).synchronize()
-
-
-@contextmanager
-def _poisoned_allocations(device: torch.device, q: torch.Tensor) -> Iterator[None]:
-    """Makes the kernel's own `torch.empty` hold NaN, so that an unwritten element can't be right by luck."""
-    if device.type != "cpu":
-        # The caching allocator hands this block out again. Deterministic mode would change the kernels.
-        torch.full((q.numel() * q.element_size(),), 0xFF, dtype=torch.uint8, device=device)
-        yield
-        return
-    # The public switch also imports the compiler, which takes seconds.
-    before = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from fmha_harness.calling import stop_poisoning, synchronize
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
-from fmha_harness.oracle.subject import Subject, synchronize
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 
 
@@ -25,9 +26,7 @@ def time_runs(subject: Subject, problem: Problem) -> list[float]:
     function, by_call = subject.function, []
 
     def repeated(*qkv: Any, **features: Any) -> None:
-        if problem.device.type == "cpu":
-            # The oracle turned this on to poison fresh memory, which takes time; it restores the mode too.
-            torch._C._set_deterministic_algorithms(False)
+        stop_poisoning()
         for _ in range(problem.case.warm_up_runs or 0):
             function(*qkv, **features)
         by_call.append(clock(problem.device, lambda: function(*qkv, **features), problem.case.runs or 1))

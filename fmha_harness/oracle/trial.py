@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from fmha_harness.attention.lengths import Group
 from fmha_harness.oracle.call import Call
-from fmha_harness.oracle.compare import Output, compare
-from fmha_harness.oracle.expected import Expected, expect
+from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.memory import bits, same_bits
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject
-
-SECOND_CALL, NEW_VALUES = "on a second, identical call", "with new values in the same tensors"
+from fmha_harness.oracle.verify import NEW_VALUES, SECOND_CALL, Runs, repeated, verify
 
 
 class Trial:
@@ -32,6 +30,8 @@ class Trial:
         parts = [inputs.batches] if problem.is_one_call else [[batch] for batch in inputs.batches]
         self.calls = [Call(problem, inputs, part, with_out=self._with_out) for part in parts]
         self._first: list[Output] = []
+        self._rows: list[torch.Tensor] | None = None
+        """Those that get the float64 bound in any case, if they are not the usual sample."""
         if problem.case.dropout_p:  # the same seeds for every probe, so that one mask holds for all
             seeds = random.Random(problem.case.seed or 0)
             for call in self.calls:
@@ -91,60 +91,67 @@ class Trial:
             call.prepare()
             outputs += call.read(again())
         with repeated("when the captured call is replayed on new contents"):
-            compare(problem, inputs, other._reviewed(outputs), expect(problem, inputs), Evidence())
+            verify(problem, inputs, {None: other._reviewed(outputs)}, Evidence())
 
     def _reviewed(self, outputs: list[Output]) -> list[Output]:
         for feature in self.problem.features:
-            feature.review(outputs, self)
+            outputs = feature.review(outputs, self)
         return outputs
 
-    def check(self, expected: list[Expected], evidence: Evidence, *, repeat: bool) -> None:
-        """Raises `Fault` at the first thing that is wrong."""
+    def check(self, evidence: Evidence, *, repeat: bool) -> list[Expected]:
+        """Raises `Fault` if anything is wrong. Returns the reference of the sampled rows."""
+        try:
+            expected = self._check_results(evidence, repeat=repeat)
+        except Fault as fault:
+            if not fault.is_stray_write:  # or a waiver for the wrong values would excuse one too
+                self._check_surroundings(besides=fault)
+            raise
+        self._check_surroundings()
+        return expected
 
-        def hold(outputs: list[Output], wanted: list[Expected]) -> None:
-            compare(self.problem, self._inputs, outputs, wanted, evidence)
+    def check_memory(self) -> None:
+        """Raises `Fault` for a stray write, and for nothing else."""
+        try:
+            self.run()
+        except Fault as fault:
+            if fault.is_stray_write:
+                raise
+        self._check_surroundings()
 
-        self._first = first = self.run()
-        hold(first, expected)
-        if repeat and self._inputs.probe.repeats:
-            self._repeat(first, expected, hold)
-        if self._inputs.probe.tests_promises and not self.problem.case.backward:
-            for feature in self.problem.features:
+    def _check_surroundings(self, besides: Fault | None = None) -> None:
+        try:
+            for call in self.calls:
+                call.finish()
+        except Fault as fault:
+            fault.details += [str(besides)] if besides else []
+            raise
+
+    def _check_results(self, evidence: Evidence, *, repeat: bool) -> list[Expected]:
+        """All calls come before the reference, so that the kernel can't find its answer in this process."""
+        problem, probe = self.problem, self._inputs.probe
+        self._first = self.run()
+        runs: Runs = {None: self._first}
+        if repeat and probe.repeats:
+            with repeated(SECOND_CALL):
+                runs[SECOND_CALL] = self.run()
+            if probe.memory == "contiguous" and all(t.is_floating_point() for t in self.calls[0].qkv):
+                self.negate()
+                with repeated(NEW_VALUES):
+                    runs[NEW_VALUES] = [output._replace(out=-output.out) for output in self.run()]
+        expected = verify(problem, self._inputs, runs, evidence, self._rows)
+        if problem.claims.deterministic and (changed := _changed(self._first, runs.get(SECOND_CALL))):
+            advice = "if that is meant, declare @kernel(deterministic=False)"
+            raise Fault("repeat", f"{SECOND_CALL}, {changed} elements differ from the first call's; {advice}")
+        if probe.tests_promises and not problem.case.backward:
+            for feature in problem.features:
                 if broken := feature.verify(self):
                     raise Fault("promise", broken)
-        for call in self.calls:
-            call.finish()
-
-    def _repeat(
-        self,
-        first: list[Output],
-        expected: list[Expected],
-        hold: Callable[[list[Output], list[Expected]], None],
-    ) -> None:
-        with repeated(SECOND_CALL):
-            second = self.run()
-            hold(second, expected)
-            if self.problem.claims.deterministic and (changed := _changed(first, second)):
-                advice = "if that is meant, declare @kernel(deterministic=False)"
-                raise Fault("repeat", f"{changed} elements differ from the first call's; {advice}")
-        has_sign_bits = all(tensor.is_floating_point() for tensor in self.calls[0].qkv)
-        if self._inputs.probe.memory != "contiguous" or not has_sign_bits:
-            return
-        self.negate()
-        with repeated(NEW_VALUES):
-            hold(self.run(), [replace(wanted, out=-wanted.out) for wanted in expected])
+        return expected
 
 
-@contextmanager
-def repeated(occasion: str) -> Iterator[None]:
-    """Marks a fault that the first call did not have."""
-    try:
-        yield
-    except Fault as fault:
-        raise Fault("repeat", f"{occasion}, {fault}", fault.details) from None
-
-
-def _changed(first: list[Output], second: list[Output]) -> int:
+def _changed(first: list[Output], second: list[Output] | None) -> int:
+    if second is None:
+        return 0
     pairs = (pair for outputs in zip(first, second, strict=True) for pair in zip(*outputs, strict=True))
     return sum(
         int((bits(one) != bits(other)).sum())

@@ -44,13 +44,14 @@ _MEANINGS = {
     Outcome.MOCKED: "A rule gave it to a stand-in",
     Outcome.DRY_RUN: "Printed, not launched",
     Outcome.UNVERIFIED: "Launched with the checks off, or under a bound that zeros would pass",
-    Outcome.MISMATCH: "Wrong numbers, shape or type; a stray write; a broken promise",
+    Outcome.MISMATCH: "Wrong numbers, shape or type; a broken promise",
     Outcome.CRASH: "A signal, a CUDA error, or an exit without a verdict",
     Outcome.TIMEOUT: "Out of time",
     Outcome.OOM: "Out of memory",
     Outcome.UNSUPPORTED: "The kernel refused what the rules let through, as by `NotImplementedError`",
     Outcome.NO_VERDICT: "Nothing was tested, or the verdict, exit code and counts disagree",
     Outcome.XPASSED: "An `XFail` case passed, so the rule is stale",
-    Outcome.SANITIZER: "A wrapper's finding",
+    Outcome.SANITIZER: "A stray write, a changed input, a patch to the harness, or a wrapper's finding. "
+    "Only an `XFail` or waiver that names this outcome excuses it",
     Outcome.ERROR: "A rule, a Python kernel or the oracle raised, or a worker was lost",
 }

@@ -68,6 +68,11 @@ class Result:
         return next((step for step in reversed(self.rules) if step["effect"] == effect), None)
 
     @property
+    def had_nothing_to_compare(self) -> bool:
+        """Whether it is unverified only because the kernel leaves all its rows undefined."""
+        return self.outcome is Outcome.UNVERIFIED and self.metrics.get("rows_checked") == 0
+
+    @property
     def uncollected(self) -> bool:
         """Whether this stands for a test file that failed before its cases were known."""
         return self.outcome is Outcome.ERROR and self.message.startswith(f"{self.test} {_UNCOLLECTED}")

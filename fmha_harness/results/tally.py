@@ -28,6 +28,10 @@ class Tally:
         """Cases that neither passed nor failed, by outcome and reason."""
         self.hints: Counter[str] = Counter()
         """Failures, by the hint that they share."""
+        self.by_torch = 0
+        """Passes of a kernel that called torch's own attention."""
+        self.sampled = 0
+        """Passes in which only some of the rows were compared."""
         self._allowed: set[str] = set()
         self._needed: set[str] = set()
 
@@ -62,6 +66,9 @@ class Tally:
             self.warnings.update(dict.fromkeys(result.warnings))
         self._allowed.update(result.allows)
         self._needed.update(result.needed)
+        if result.outcome is Outcome.PASSED:
+            self.by_torch += result.torch_attention is not None
+            self.sampled += result.metrics.get("rows_checked", 0) < result.metrics.get("rows", 0)
         if result.outcome.fails:
             if result.hint and _has_room(self.hints, result.hint):
                 self.hints[result.hint] += 1

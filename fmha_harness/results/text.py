@@ -112,6 +112,7 @@ def notes(tally: Tally) -> list[str]:
         (tally.reused, "reused", "an identical launch in this run gave the outcome"),
         (tally.resumed, "resumed", "passed in an earlier run with the same kernel, device and command"),
         (tally.retried, "retried", "ran out of memory, and so ran once more with the GPU to itself"),
+        (tally.sampled, "sampled", "passed, but was too large to compare in every row"),
     )
     lines = [f"{word} {count}: {meaning}" for count, word, meaning in launches if count]
     lines += [f"{counted(count, 'failure')}, one hint: {hint}" for hint, count in tally.hints.most_common()]

@@ -20,6 +20,7 @@ from fmha_harness.kernels.stock.table import Family, HeadSize, Row, Setting, hea
 from fmha_harness.results.result import Result
 from fmha_harness.running.estimates import memory_needed
 from fmha_harness.running.runner import Runner
+from fmha_harness.search.gaps import unseen_on
 from fmha_harness.search.table_coverage import TableCoverage
 
 _ARCHITECTURE_RULE, _BUDGET_RULE = "architecture_rule", "cpu_budget_rule"
@@ -102,10 +103,14 @@ class TableSearch:
         self._coverage.note(self._runner.decide(case, self.rules, self._kernel).case.as_fmha(), result)
 
     def closing_lines(self) -> list[str]:
-        return self._coverage.lines(dry_run=self._kernel.dry_run)
+        unseen = unseen_on(self._kernel.hardware(FmhaArgs()), self._runner.settings.wrap)
+        return self._coverage.lines(dry_run=self._kernel.dry_run, unseen=unseen)
 
     def unverified_parts(self) -> list[str]:
         return self._coverage.unverified_parts()
+
+    def caveats(self) -> list[str]:
+        return self._coverage.caveats()
 
     def _borrowed_rows(self) -> list[Row]:
         """For a GPU that the table lacks: the other GPUs' rows, as far as the rules admit them here."""

@@ -3,59 +3,112 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations, product
+from typing import NamedTuple
 
 from fmha_harness.attention.claims import Claims
-from fmha_harness.attention.feature import Feature, Role
+from fmha_harness.attention.feature import Role
 from fmha_harness.attention.features import FEATURES, in_force
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.limits import needed_parameters
+from fmha_harness.cases.geometry import query_length
+from fmha_harness.contract.limits import needed_parameters, refusal
+from fmha_harness.devices.device import Device
+from fmha_harness.errors import CaseError
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
+from fmha_harness.search.axes import Sketch
 from fmha_harness.search.regimes import REGIMES, regimes_of
 from fmha_harness.search.space import Space
 from fmha_harness.wording import printable
 
 _ATTENTION = [feature for feature in FEATURES if feature.role is Role.ATTENTION]
-_MOST_PAIRS = 4
 _REASON_LENGTH = 120
 
 
+class _Extreme(NamedTuple):
+    """A kind of case that only a larger tier has."""
+
+    name: str
+    tier: str
+    holds: Callable[[FmhaArgs], bool]
+    parameter: str | None = None
+    """Without it, a kernel can't be given such a case."""
+
+
+def _has_huge_offsets(case: FmhaArgs) -> bool:
+    rows = max(case.num_head * query_length(case), (case.num_kv_heads or case.num_head) * case.seq_len)
+    return case.probe == "far" or case.batch * rows * case.head_dim > 1 << 31
+
+
+_EXTREMES = (
+    _Extreme("over 32,768 keys", "standard", lambda case: case.seq_len > 32768),
+    _Extreme("4,096 queries or more", "standard", lambda case: query_length(case) >= 4096),
+    _Extreme("offsets past 2^31", "full", _has_huge_offsets),
+    _Extreme("over 65,535 heads or sequences", "full", lambda case: max(case.batch, case.num_head) > 65535),
+    _Extreme(
+        "scales of 0 or less",
+        "full",
+        lambda case: case.scale_bmm1 is not None and case.scale_bmm1 <= 0,
+        "scale",
+    ),
+)
+_TIERS = ("smoke", "standard", "full")
+
+
+def unseen_on(device: Device, wrapper: str | None) -> str:
+    """The faults that no case can show where it runs."""
+    if not device.is_gpu:
+        return (
+            "races, stray reads that leave the result right, and whatever only a GPU does: it ran on no GPU"
+        )
+    fix = (
+        f"only as far as {wrapper} finds them"
+        if wrapper
+        else "--wrap racecheck and --wrap memcheck find them"
+    )
+    return f"races and stray reads that leave the result right: {fix}"
+
+
 class Gaps:
-    def __init__(self, claims: Claims, spaces: Sequence[Space], *, declared: bool) -> None:
+    def __init__(
+        self, claims: Claims, spaces: Sequence[Space], *, declared: bool, tier: str, unseen: str
+    ) -> None:
         """A binary's claims are not `declared`: they are all that it might take."""
         self._claims, self._spaces, self._declared = claims, spaces, declared
+        self._tier, self._unseen = tier, unseen
+        self._offered = {name: feature for space in spaces for name, feature in space.features.items()}
         self._outcomes: defaultdict[object, Counter[Outcome]] = defaultdict(Counter)
-        """By the name of a regime or a feature, and by the pair of both."""
-        self._passed: set[str] = set()
-        """The parameters that a launched case passed."""
+        """By the name of a regime, a feature, a precision or an extreme; and by pairs of the first two."""
+        self._given = {"scale"}
+        """The parameters that a launched case gave a value."""
 
     def note(self, case: FmhaArgs, result: Result) -> None:
-        if result.outcome is Outcome.SKIPPED:
+        if result.outcome is Outcome.SKIPPED or result.had_nothing_to_compare:
             return
         features = [feature for feature in in_force(case, self._claims) if feature.role is Role.ATTENTION]
-        regimes, names = (
-            [regime.name for regime in regimes_of(case, self._claims)],
-            [feature.name for feature in features],
-        )
-        for key in (*regimes, *names, *((regime, name) for regime in regimes for name in names)):
+        regimes = [regime.name for regime in regimes_of(case, self._claims)]
+        names = [feature.name for feature in features]
+        extremes = [extreme.name for extreme in _EXTREMES if extreme.holds(case)]
+        for key in (*regimes, *names, *extremes, case.precision, *product(regimes, names)):
             self._outcomes[key][result.outcome] += 1
-        self._passed.update(needed_parameters(case), ["kv_lens"] * ("block_table" in self._passed))
+        self._given.update(needed_parameters(case))
+        self._given.update(["kv_lens"] if "block_table" in self._given else ())
         for feature in features:  # precision is always in force, but its scales are only for 8 bits
             names = [p.name for p in feature.parameters if feature.name != "precision"]
-            self._passed.update(names, feature.needs(case) if feature.is_always_on(self._claims) else ())
+            self._given.update(names, feature.needs(case) if feature.is_always_on(self._claims) else ())
 
     def lines(self, *, whole: bool) -> list[str]:
         """Unless the tier was run `whole`, most gaps are only cases that were not reached."""
         claims = self._claims
-        offered = {name: feature for space in self._spaces for name, feature in space.features.items()}
-        lines = self._parameters(offered) if self._declared else []
-        missing = [
-            name for name in (*(regime.name for regime in REGIMES), *offered) if not self._has_pass(name)
-        ]
+        lines = list(_grouped((f"parameter {name}", why) for name, why in self._idle_parameters().items()))
+        missing = [name for name in (*(r.name for r in REGIMES), *self._offered) if not self._has_pass(name)]
         lines += _grouped((name, self._why(name, whole)) for name in missing)
         if whole:
-            lines += list(_grouped(self._pairs(offered)))[:_MOST_PAIRS]
+            lines += _grouped(self._features_in_regimes())
+        if self._declared:
+            lines += _grouped(self._skipped_pairs())
+        lines += _grouped(self._extremes(whole))
         if self._declared and claims.differentiable and "gradients" not in self._outcomes:
             lines.append("gradients: --backward checks them")
         unclaimed = [
@@ -64,27 +117,40 @@ class Gaps:
         unclaimed.sort(key=lambda name: name != "scale")  # the one that nearly every kernel should have
         if self._declared and unclaimed:
             lines.append(f"not claimed: it has no parameter named {', '.join(unclaimed)}")
-        return ["Not tested:", *(f"  {printable(line)}" for line in lines)] if lines else []
+        return ["Not tested:", *(f"  {printable(line)}" for line in (*lines, self._unseen))]
 
     def unverified_regimes(self) -> list[str]:
+        return [f"the regime {name}" for name in self._only(Outcome.UNVERIFIED, (r.name for r in REGIMES))]
+
+    def caveats(self) -> list[str]:
+        """The gaps that a reader of a green verdict would least expect."""
+        parts = (*self._offered, *self._claims.precisions, "gradients", *(regime.name for regime in REGIMES))
+        features = [name for name in parts if name not in (regime.name for regime in REGIMES)]
+        listed = {
+            "these parameters were never passed": list(self._idle_parameters()),
+            "these only xfailed": self._only(Outcome.XFAILED, parts),
+            "these have only unverified cases": self._only(Outcome.UNVERIFIED, features),
+        }
+        return [f"{words}: {', '.join(names)}" for words, names in listed.items() if names]
+
+    def _only(self, outcome: Outcome, names: Iterable[str]) -> list[str]:
         return [
-            f"the regime {regime.name}"
-            for regime in REGIMES
-            if not self._has_pass(regime.name) and Outcome.UNVERIFIED in self._outcomes.get(regime.name, ())
+            name for name in names if not self._has_pass(name) and outcome in self._outcomes.get(name, ())
         ]
 
-    def _parameters(self, offered: dict[str, Feature]) -> list[str]:
-        idle = [
-            (f"parameter {name}", "never passed, as the contract lacks it") for name in self._claims.unknown
-        ]
+    def _idle_parameters(self) -> dict[str, str]:
+        if not self._declared:
+            return {}
+        idle = dict.fromkeys(self._claims.unknown, "never passed, as the contract lacks it")
         for feature in _ATTENTION:
             names = [p.name for p in feature.parameters if p.name in self._claims.features]
-            why = "never passed" if feature.name in offered else "never passed, as no case here calls for it"
-            idle += [(f"parameter {name}", why) for name in names if name not in self._passed]
-        return list(_grouped(dict.fromkeys(idle)))
+            is_offered = feature.name in self._offered
+            why = "never passed" if is_offered else "never passed, as no case here calls for it"
+            idle |= {name: why for name in names if name not in self._given}
+        return idle
 
-    def _pairs(self, offered: dict[str, Feature]) -> Iterator[tuple[str, str]]:
-        for name in filter(self._has_pass, offered):
+    def _features_in_regimes(self) -> Iterator[tuple[str, str]]:
+        for name in filter(self._has_pass, self._offered):
             by_reason = defaultdict(list)
             for regime in REGIMES:
                 if self._has_pass(regime.name) and not self._has_pass(pair := (regime.name, name)):
@@ -92,6 +158,26 @@ class Gaps:
                     reason = self._ended(pair) or next(filter(None, refusals), "no case has both")
                     by_reason[reason].append(regime.name)
             yield from ((f"{name} in {' or '.join(regimes)}", why) for why, regimes in by_reason.items())
+
+    def _skipped_pairs(self) -> dict[tuple[str, str], None]:
+        """Of features that the kernel claims, and that the contract takes one at a time but not together."""
+        pairs: dict[tuple[str, str], None] = {}
+        for space in self._spaces:
+            settings = {name: list(_alone(space, name)) for name in space.settings if space.plain}
+            for one, other in combinations(settings, 2):
+                for first, second in product(settings[one], settings[other]):
+                    if reason := _contract_refusal(space, first | second):
+                        pairs[f"{one} with {other}", reason] = None
+        return pairs
+
+    def _extremes(self, whole: bool) -> Iterator[tuple[str, str]]:
+        for name, tier, _, parameter in _EXTREMES:
+            if not self._has_pass(name) and parameter in (None, *self._claims.features):
+                if _TIERS.index(tier) > _TIERS.index(self._tier):
+                    yield name, f"left to --tier {tier}"
+                else:
+                    why = "no such case was taken" if whole else "not in the part that ran"
+                    yield name, self._ended(name) or why
 
     def _why(self, name: str, whole: bool) -> str:
         reasons = (space.reasons[name] for space in self._spaces if name in space.reasons)
@@ -103,6 +189,22 @@ class Gaps:
     def _ended(self, key: object) -> str | None:
         outcomes = self._outcomes.get(key)
         return f"no case passed (mostly {outcomes.most_common(1)[0][0]})" if outcomes else None
+
+
+def _alone(space: Space, name: str) -> Iterator[Sketch]:
+    """Each precision, or the first and last setting of another feature, as far as it is taken by itself."""
+    values = [value for value in space.values[name] if space.settings[name][value]]
+    for value in values if name == "precision" else dict.fromkeys((values[0], values[-1])):
+        if not _contract_refusal(space, {name: value}):
+            yield {name: value}
+
+
+def _contract_refusal(space: Space, settings: Sketch) -> str | None:
+    assert space.plain
+    try:
+        return refusal(space.case(space.plain | settings), space.claims)
+    except CaseError as error:
+        return str(error)
 
 
 def _grouped(gaps: Iterable[tuple[str, str]]) -> Iterator[str]:

@@ -10,13 +10,17 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.geometry import query_length
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
-from fmha_harness.search.axes import Sketch
+from fmha_harness.search.axes import Setting, Sketch
 from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Drawer
 from fmha_harness.wording import counted
@@ -26,7 +30,22 @@ _MOST_STEPS = 64
 _OVERRUN = 2.5
 """No scan starts once the budget is spent, but one under way may go on to this multiple of it."""
 _LINE_COST = 20.0
-_SHOWN = 8
+_SHOWN, _NAMED = 8, 3
+
+
+def _with_fewer_keys(divisor: int, case: FmhaArgs) -> Setting:
+    """Lengths keep their remainders, on which a path may depend."""
+    keys = max(case.seq_len // divisor // 128 * 128 + case.seq_len % 128, 1)
+    queries = query_length(case)
+    sizes = {"seq_len": keys, "min_seq_len": keys, "seq_len_q": None if queries == case.seq_len else queries}
+    return sizes | {"q_lens": None, "kv_lens": None}
+
+
+def _with_gentler_features(claims: Claims, case: FmhaArgs) -> Setting:
+    """A small softcap gives every key a weight, which leaves a 16-bit sum no way to be exact."""
+    curved = (feature for feature in switched_on(case) if feature.overrides("curvature"))
+    settings = (setting for feature in curved for setting in feature.choices(claims, False)[-1:])
+    return {"probe": "quick"} | {name: value for setting in settings for name, value in setting.items()}
 
 
 class _Line(NamedTuple):
@@ -42,9 +61,12 @@ class _Line(NamedTuple):
 
 
 class Paths:
-    def __init__(self) -> None:
+    def __init__(self, claims: Claims) -> None:
+        self._claims = claims
         self._taken: dict[FmhaArgs, str | None] = {}
         self._passed: set[str] = set()
+        self._not_passed: dict[str, tuple[FmhaArgs, Outcome]] = {}
+        """For each path, a case on it that did not pass; an unverified one, if there is any."""
         self._thresholds: dict[str, set[tuple[int, int]]] = {}
         self._spent = 0.0
 
@@ -52,12 +74,39 @@ class Paths:
         self._taken[case] = result.path
         if result.path and result.outcome is Outcome.PASSED:
             self._passed.add(result.path)
+        elif result.path and result.outcome is Outcome.UNVERIFIED and not result.had_nothing_to_compare:
+            self._not_passed[result.path] = case, result.outcome
+        elif result.path and result.outcome is not Outcome.UNVERIFIED:
+            self._not_passed.setdefault(result.path, (case, result.outcome))
+
+    def unverified(self) -> list[str]:
+        cases = self._unverified_cases()
+        named = [f"the dispatch path of {case.id}" for case in cases[:_NAMED]]
+        return [*named, counted(len(cases) - _NAMED, "more path")] if len(cases) > _NAMED else named
+
+    def retries(self) -> Iterator[list[FmhaArgs]]:
+        """For the paths with only unverified cases, like cases that are easier to judge."""
+        shorter = (partial(_with_fewer_keys, divisor) for divisor in (2, 4, 8))
+        for easier in (partial(_with_gentler_features, self._claims), *shorter):
+            cases = (case._replace(**easier(case)) for case in self._unverified_cases())
+            if new := [case for case in dict.fromkeys(cases) if case not in self._taken]:
+                yield new
+
+    def _unverified_cases(self) -> list[FmhaArgs]:
+        return [case for case, outcome in self._without_pass() if outcome is Outcome.UNVERIFIED]
+
+    def _without_pass(self) -> list[tuple[FmhaArgs, Outcome]]:
+        return [example for path, example in self._not_passed.items() if path not in self._passed]
 
     def lines(self) -> list[str]:
         found = set(self._taken.values()) - {None}
         if not found:
             return []
         lines = [f"  dispatch: {counted(len(found), 'path')} found, {len(self._passed)} with a passed case"]
+        lines += [
+            f"    none passed on the path of {case.id} ({outcome})"
+            for case, outcome in self._without_pass()[:_NAMED]
+        ]
         for name, edges in self._thresholds.items():
             shown = [f"{low}|{high}" for low, high in sorted(edges)]
             lines.append(

@@ -21,7 +21,8 @@ from fmha_harness.search.binaries import TableSearch
 from fmha_harness.search.build import SMOKE, STANDARD, TIERS, Builder, Stage
 from fmha_harness.search.cost import whole_cost
 from fmha_harness.search.coverage import Coverage
-from fmha_harness.search.gaps import Gaps
+from fmha_harness.search.gaps import Gaps, unseen_on
+from fmha_harness.search.layers import Layers
 from fmha_harness.search.paths import Paths
 
 _BINARY_CLAIMS = Claims(
@@ -56,6 +57,9 @@ class Search(Protocol):
     def unverified_parts(self) -> list[str]:
         """The parts of the job, such as `the regime long decode`, that have no verified pass and need one."""
 
+    def caveats(self) -> list[str]:
+        """Clauses for the line of a green verdict, on what it does not cover."""
+
 
 def start_search(
     runner: Runner,
@@ -83,8 +87,7 @@ def start_search(
         return stop and stop.reason
 
     claims, oracle = kernel.claims or _BINARY_CLAIMS, kernel.kind != "binary"
-    if layers and "causal" not in claims.features:  # a decode kernel has no use for the flag
-        layers = [{name: layer[name] for name in layer if name != "causal"} for layer in layers]
+    kinds = Layers(layers, claims)
     share = (_MODEL_SHARE / len(layers) if layers else 1) * (1 if oracle else _BINARY_SHARE)
     gpu = runner.device(kernel, FmhaArgs(**fixed)).is_gpu
     interpreted = "triton" in kernel.versions and not gpu
@@ -101,9 +104,10 @@ def start_search(
             gpu=gpu,
             interpreted=interpreted,
         )
-        for layer in layers or [{}]
+        for layer in kinds.settings() or [{}]
     ]
-    return _Fitted(builders, TIERS[tier], claims, deadline, declared=kernel.claims is not None)
+    unseen = unseen_on(kernel.hardware(FmhaArgs(**fixed)), runner.settings.wrap)
+    return _Fitted(builders, kinds, tier, claims, deadline, declared=kernel.claims is not None, unseen=unseen)
 
 
 class _Fitted:
@@ -112,27 +116,31 @@ class _Fitted:
     def __init__(
         self,
         builders: list[Builder],
-        stages: Sequence[Stage],
+        layers: Layers,
+        tier: str,
         claims: Claims,
         deadline: float | None,
         *,
         declared: bool,
+        unseen: str,
     ) -> None:
-        self._builders, self._deadline = builders, deadline
-        self._tier = list(dict.fromkeys(chain.from_iterable(map(self._build, stages))))
+        self._builders, self._layers, self._deadline = builders, layers, deadline
+        self._tier = list(dict.fromkeys(chain.from_iterable(map(self._build, TIERS[tier]))))
         self._seen: set[FmhaArgs] = set()
-        self._coverage, self._paths = Coverage(claims), Paths()
-        self._gaps = Gaps(claims, [builder.drawers[0].space for builder in builders], declared=declared)
+        self._coverage, self._paths = Coverage(claims), Paths(claims)
+        spaces = [builder.drawers[0].space for builder in builders]
+        self._gaps = Gaps(claims, spaces, declared=declared, tier=tier, unseen=unseen)
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         yield self._tier
         yield from self._along_paths()
         if self._deadline is not None:
             yield from _until(self._deadline, self._further())
+        yield from self._paths.retries()
 
     def note(self, case: FmhaArgs, result: Result) -> None:
         self._seen.add(case)
-        for listener in (self._coverage, self._paths, self._gaps):
+        for listener in (self._coverage, self._paths, self._gaps, self._layers):
             listener.note(case, result)
 
     def closing_lines(self) -> list[str]:
@@ -141,11 +149,16 @@ class _Fitted:
         return [*verified, *(self._paths.lines() if verified else ()), *self._gaps.lines(whole=whole)]
 
     def unverified_parts(self) -> list[str]:
-        return self._gaps.unverified_regimes()
+        return [*self._layers.unverified(), *self._gaps.unverified_regimes(), *self._paths.unverified()]
+
+    def caveats(self) -> list[str]:
+        return [*self._gaps.caveats(), *self._layers.caveats()]
 
     def _build(self, stage: Stage) -> list[FmhaArgs]:
-        turns = zip_longest(*(builder.build(stage) for builder in self._builders))
-        return [case for turn in turns for case in turn if case]
+        built = [builder.build(stage) for builder in self._builders]
+        for kind, cases in enumerate(built):
+            self._layers.assign(cases, kind)
+        return [case for turn in zip_longest(*built) for case in turn if case]
 
     def _along_paths(self) -> Iterator[list[FmhaArgs]]:
         for builder in self._builders:
@@ -167,7 +180,7 @@ class _Timed:
     def __init__(self, search: Search, deadline: float | None) -> None:
         self._rounds, self._deadline = search.rounds(), deadline
         self.rules, self.note, self.closing_lines = search.rules, search.note, search.closing_lines
-        self.unverified_parts = search.unverified_parts
+        self.unverified_parts, self.caveats = search.unverified_parts, search.caveats
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         yield next(self._rounds)

@@ -50,7 +50,7 @@ class TableCoverage:
             self._passed[case.precision] += 1
             self._lengths.add(case.min_seq_len if case.fix_s else case.seq_len)
 
-    def lines(self, *, dry_run: bool) -> list[str]:
+    def lines(self, *, dry_run: bool, unseen: str) -> list[str]:
         lines = []
         if self._passed:
             lines += [
@@ -58,8 +58,8 @@ class TableCoverage:
                 f"  precisions: {', '.join(sorted(self._passed))}",
                 f"  keys: {counted(len(self._lengths), 'length')} up to {max(self._lengths)}",
             ]
-        if not dry_run and (untested := self._untested()):
-            lines += ["Not tested:", *(f"  {line}" for line in untested)]
+        if not dry_run:
+            lines += ["Not tested:", *(f"  {line}" for line in (*self._untested(), printable(unseen)))]
         name, arch = printable(self._table.name), self._device.arch
         if not self._rows:
             fix = "" if self._device.is_gpu else "; name the GPU with --mock-gpu"
@@ -79,11 +79,20 @@ class TableCoverage:
     def unverified_parts(self) -> list[str]:
         if self._absent and not self._passed:
             return [f"{self._device.arch}, as {next(iter(self._absent))}"]
-        kernels = _only_unverified(self._outcomes)
+        kernels = _without_pass(self._outcomes, Outcome.UNVERIFIED)
         parts = [f"the kernels {_some(kernels)}"] if kernels else []
-        if long := [name for name in _only_unverified(self._long_outcomes) if name not in kernels]:
+        if long := [
+            name for name in _without_pass(self._long_outcomes, Outcome.UNVERIFIED) if name not in kernels
+        ]:
             parts.append(f"{_LONG_ROWS} in {_some(long)}" if self._has_long_pass() else _LONG_ROWS)
         return parts
+
+    def caveats(self) -> list[str]:
+        xfailed = _without_pass(self._outcomes, Outcome.XFAILED)
+        caveats = [f"the kernels {_some(xfailed)} only xfailed"] if xfailed else []
+        if absent := set().union(*self._absent.values()):
+            caveats.append(f"the build lacks optional kernels in {counted(len(absent), 'row')} of the table")
+        return caveats
 
     def _untested(self) -> list[str]:
         lines = [
@@ -106,8 +115,8 @@ class TableCoverage:
         return any(Outcome.PASSED in outcomes for outcomes in self._long_outcomes.values())
 
 
-def _only_unverified(outcomes: dict[str, set[Outcome]]) -> list[str]:
-    return [name for name, met in outcomes.items() if Outcome.UNVERIFIED in met and Outcome.PASSED not in met]
+def _without_pass(outcomes: dict[str, set[Outcome]], outcome: Outcome) -> list[str]:
+    return [name for name, met in outcomes.items() if outcome in met and Outcome.PASSED not in met]
 
 
 def _some(names: Sequence[str]) -> str:

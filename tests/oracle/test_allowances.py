@@ -48,7 +48,7 @@ def test_smoke_tells_rounded_partials_from_exact_ones_on_any_seed(precision, que
     "name", ["no_max", "max_starts_at_minus_50000", "mask_adds_minus_10000", "truncates_output"]
 )
 def test_a_fault_gets_no_hint_and_fails_under_every_allowance(name):
-    case = PLAIN._replace(precision="bf16", causal=True, head_dim=64)
+    case = PLAIN._replace(precision="bf16", causal=True, head_dim=64, num_head=4)
     [(_, answer)] = failures(zoo.FAULTS[name](), [case])
     assert answer.reading.hint is None
     assert list(failures(kernel(allows=ALLOWANCES)(zoo.FAULTS[name]()), [case]))

@@ -6,9 +6,13 @@ import pytest
 import torch
 import zoo
 import zoo_kernel
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from fmha_harness import HarnessError, assert_attention
+from fmha_harness import FmhaArgs, HarnessError, assert_attention, kernel
+from fmha_harness.kernels.worker.execute import execute
+from fmha_harness.oracle.subject import Subject
 
 torch.set_num_threads(1)
 TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -81,19 +85,27 @@ HARD = (
 )
 
 
-@pytest.mark.filterwarnings("ignore:assert_attention verified nothing")
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("shape", HARD)
 def test_every_freedom_of_a_correct_kernel_passes_on_hard_tensors(shape, dtype):
     q, k, v = (t.to(dtype) for t in shape(*randn(24, 300, 48, batch=1, dtype=torch.float32)))
     per_head = {"alibi_slopes": torch.tensor([0.5, 0.1, 0.01, 0]), "sinks": torch.tensor([-2.0, 0, 3, 9])}
+
+    def margin(*arguments, **features):
+        try:
+            return assert_attention(*arguments, **features)
+        except HarnessError:  # in 16 bits, rounding decides which of several huge scores is the largest
+            assert shape is huge_scores
+            assert dtype is not torch.float32
+            return 0
+
     names = ("prescaled", "base_2", "lazy", "backwards", "two_passes")
     kernels = [zoo.CORRECT[name]() for name in names] + [zoo_kernel.dense("rounds_scaled_q", tile=7)]
-    for kernel in kernels:
+    for function in kernels:
         for features in ({}, {"causal": True, "softcap": 30.0}, per_head):
-            out, lse = kernel(q, k, v, 48**-0.5, return_lse=True, **features)
-            assert assert_attention(out, q, k, v, lse=lse, **features) <= 0.81
-    assert assert_attention(sdpa(q, k, v, enable_gqa=True), q, k, v) <= 0.81
+            out, lse = function(q, k, v, 48**-0.5, return_lse=True, **features)
+            assert margin(out, q, k, v, lse=lse, **features) <= 0.81
+    assert margin(sdpa(q, k, v, enable_gqa=True), q, k, v) <= 0.81
 
 
 @pytest.mark.parametrize("d", [64, 128])
@@ -226,10 +238,10 @@ def test_8_bit_inputs_are_decoded_with_their_scales():
     failure(out, q, k, v, q_scale=0.75, k_scale=2.0)
 
 
-def test_a_bound_that_zeros_would_pass_is_a_warning():
+def test_a_bound_that_zeros_would_pass_raises():
     q, k, v = randn(4, 8, dtype=torch.float32)
     bias = torch.full((8,), -1e30)
-    with pytest.warns(UserWarning, match="verified nothing"):
+    with pytest.raises(HarnessError, match="even zeros would pass"):
         assert_attention(torch.zeros_like(q), q, k, v, bias=bias)
 
 
@@ -301,3 +313,86 @@ def test_pytest_shows_the_users_line_and_none_of_ours(request):
         with pytest.raises((AssertionError, HarnessError)) as raised:
             assert_attention(out, Q, K, V)
         assert [entry.path for entry in raised.traceback.filter(raised)] == [request.path]
+
+
+def test_8_bit_results_that_are_zeros_or_halved_fail():
+    for queries, keys, spoil in ((16, 4096, 0), (64, 64, 0.5), (16, 2048, 0.5)):
+        q, k, v = randn(queries, keys, 128, 2, 2, 1, torch.float8_e4m3fn)
+        out = exact(q.bfloat16(), k.bfloat16(), v.bfloat16())
+        assert assert_attention(out, q, k, v) < 1
+        assert "elements of out are wrong" in failure(out * spoil, q, k, v)
+
+
+def test_a_long_bf16_decode_that_lost_a_tile_fails():
+    q, k, v = randn(1, 8192, 128, 2, 2, 1, torch.bfloat16)
+    assert "elements of out are wrong" in failure(exact(q, k[:, :, :-64], v[:, :, :-64]), q, k, v)
+
+
+@pytest.mark.parametrize("tokens", [2, 7, 50])
+def test_errors_add_up_where_tokens_repeat(tokens):
+    q, k, v = randn(8, 3000, 48, 2, 1, 1, torch.bfloat16)
+    order = torch.randint(tokens, (3000,), generator=torch.Generator().manual_seed(0))
+    k, v = k[:, :, order], v[:, :, order]
+    for name in ("prescaled", "base_2", "two_passes"):
+        out = zoo.CORRECT[name]()(q, k, v, 48**-0.5)
+        assert assert_attention(out, q, k, v) <= 1
+    assert "elements of out are wrong" in failure(out * 1.1, q, k, v)
+
+
+def test_a_result_of_which_too_little_is_verified_raises():
+    q, k, v = randn(256, 256, dtype=torch.float32)
+    bias = torch.zeros(256, 1).index_fill(0, torch.arange(200, 256), -1e30)
+    with pytest.raises(HarnessError, match="in 448 of 2048 rows"):
+        assert_attention(exact(q, k, v), q, k, v, bias=bias)
+    with pytest.raises(HarnessError, match="no row sees a key"):
+        assert_attention(q * math.nan, q, k, v, mask=torch.tensor(False)[None], empty_rows="undefined")
+
+
+def test_it_takes_the_declarations_of_a_kernel():
+    q, k, v = randn(4, 2000)
+    v = v.abs() + 1
+    out = zoo_kernel.dense("accumulates_in_16_bits", tile=16)(q, k, v / 64, 32**-0.5)
+    failure(out, q, k, v / 64)
+    for declared in (
+        {"accumulator": "fp16"},
+        {"precisions": "fp16"},
+        {"on": {"cpu": {"accumulator": "fp16"}}},
+    ):
+        assert assert_attention(out, q, k, v / 64, **declared) < 1
+    out = zoo_kernel.dense("scores_in_16_bits", "exponent_in_16_bits")(q + 3, k + 3, v, 32**-0.5)
+    failure(out, q + 3, k + 3, v)
+    assert assert_attention(out, q + 3, k + 3, v, level="O2") < 1
+    with pytest.raises(HarnessError, match="knows no level"):
+        assert_attention(out, q, k, v, level="O3")
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    probe=st.sampled_from(["noise", "flat", "edges", "weights", "shift_up", "ramp", "hidden", "peaks"]),
+    precision=st.sampled_from(["fp16_fp32", "bf16", "fp32"]),
+    keys=st.sampled_from([3, 70, 400]),
+    declared=st.sampled_from([{}, {"accumulator": "bf16"}, {"allows": "narrow_scores"}, {"allows": "tf32"}]),
+)
+def test_it_agrees_with_check_on_the_same_tensors(probe, precision, keys, declared):
+    """At each size of error, from none that counts to a gross one."""
+    case = FmhaArgs(keys, keys, 16, 1, 2, precision, seq_len_q=5, causal=True, probe=probe)
+    right, calls = zoo.CORRECT["prescaled"](), []
+    for error in (2.0**-power for power in range(20, 0, -1)):
+
+        @kernel(precisions=precision, deterministic=False, **declared)
+        def attention(q, k, v, scale, causal, error=error):
+            out = (right(q, k, v, scale * (1 + error), causal).float() * (1 + error / 4)).to(q.dtype)
+            calls.append([tensor.clone() for tensor in (out, q, k, v)])
+            return out
+
+        calls.clear()
+        by_check = execute(Subject(attention), case.to_flags(), hint=False).reading.outcome
+        try:
+            assert_attention(*calls[0], causal=True, **declared)
+        except HarnessError:
+            assert by_check == "unverified"
+        except AssertionError:
+            assert by_check == "mismatch"
+            break
+        else:
+            assert by_check == "passed"

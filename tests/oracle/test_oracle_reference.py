@@ -12,8 +12,7 @@ from fmha_harness import FmhaArgs
 from fmha_harness.contract.claims import Claims
 from fmha_harness.oracle import reference
 from fmha_harness.oracle.expected import expect
-from fmha_harness.oracle.inputs import Batch, Inputs
-from fmha_harness.oracle.probes import all_probes
+from fmha_harness.oracle.inputs import Batch
 from fmha_harness.oracle.problem import spell_out
 
 
@@ -26,9 +25,8 @@ def attend(q, k, v, mask=None, slopes=None, sinks=None, **fields):
     case = case._replace(mask_pattern=None if mask is None else "random")
     problem = spell_out(case, Claims(layouts=("bhsd",)), torch.device("cpu"))
     arguments = {**problem.arguments, **{name: value for name, value in drawn.items() if value is not None}}
-    batches = [Batch(q=q, k=k, v=v, fed=(q, k, v), arguments=arguments)]
-    inputs = Inputs(probe=all_probes()["noise"], seed=0, batches=batches, q_roundoff=1e-7)
-    [expected] = expect(problem, inputs)
+    batch = Batch(q=q, k=k, v=v, fed=(q, k, v), arguments=arguments)
+    expected = expect(problem, batch, torch.arange(queries), ())
     return expected.out, expected.lse[..., 0]
 
 

@@ -3,8 +3,6 @@
 benchmarks/zoo_score.py runs the whole tier on every correct variant over many seeds; here each gets a slice.
 """
 
-import math
-
 import pytest
 import torch
 import zoo
@@ -135,18 +133,3 @@ def test_a_declared_narrow_accumulator_and_nondeterminism_are_allowed():
     assert list(failures(zoo.FAULTS["accumulates_in_16_bits"](), cases))
     assert not list(failures(kernel(precisions="fp16")(zoo.FAULTS["accumulates_in_16_bits"]()), cases))
     assert not list(failures(kernel(deterministic=False)(zoo.FAULTS["varies_between_calls"]()), cases))
-
-
-@pytest.mark.parametrize(("row", "value"), [(0, 0), (63, 0), (64, 0), (8191, 0), (8128, 0), (5001, math.nan)])
-def test_sampled_rows_hold_the_tile_edges_and_the_rest_must_be_finite(row, value):
-    def attention(q, k, v):
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
-        out[:, :, row] = value
-        return out
-
-    case = FmhaArgs(
-        seq_len=1024, min_seq_len=1024, seq_len_q=8192, head_dim=16, probe="noise", force_cpu=True
-    )
-    [(_, answer)] = failures(attention, [case])
-    checked, total = map(int, answer.stdout.split("Rows checked..: ")[1].split("\n")[0].split(" of "))
-    assert checked < total == 8192

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -99,13 +101,12 @@ def test_nothing_that_went_unchecked_looks_like_a_pass():
     with pytest.raises(HarnessError, match="no call of attention"), shadow(zoo_kernel.dense()):
         sdpa(*qkv())
     with (
-        pytest.warns(UserWarning, match="verified 0 calls, but not 1 because under dropout"),
+        pytest.warns(UserWarning, match="verified 1 call, but not 1 because under dropout"),
         shadow() as seen,
     ):
-        sdpa(*qkv(), dropout_p=0.5)
-    assert not seen
+        _ = [sdpa(*qkv(), dropout_p=share) for share in (0.5, 0)]
     assert seen.unchecked[0].function == "scaled_dot_product_attention"
-    with pytest.warns(UserWarning, match="under vmap"), shadow():
+    with pytest.raises(HarnessError, match=r"could check none of 1 call, because .* under vmap"), shadow():
         torch.vmap(sdpa)(*qkv())
     with pytest.raises(ZeroDivisionError), shadow():
         _ = 1 / 0
@@ -224,9 +225,9 @@ def test_each_layout_and_feature_agrees_with_the_oracle(make, fields):
     ],
 )
 def test_faults_of_serving_kernels_are_caught(fault, fields, cause):
-    answer, seen = call_by_the_oracle(zoo_serving.FAULTS[fault](), fields)
-    assert seen[0].margin > 1
-    assert cause in answer.stdout + answer.stderr
+    with pytest.raises(AssertionError, match="the error was caught") as raised:
+        call_by_the_oracle(zoo_serving.FAULTS[fault](), fields)
+    assert cause in str(raised.value)
 
 
 def cli(capsys, *args):
@@ -278,3 +279,103 @@ def test_a_saved_paged_call_stays_paged_as_it_shrinks(tmp_path, capsys):
     shrunk = load_file(tmp_path / "paged-shrunk.safetensors")
     assert shrunk["block_table"].shape in ((1, 2), (1, 3))
     assert shrunk["q"].shape == (1, 1, 1, 16)
+
+
+def quarter(q, k, v, scale=0.25):
+    return sdpa(q, k, v, scale=scale)
+
+
+def test_a_failure_that_is_caught_or_in_another_thread_is_raised_at_the_end():
+    def wrong(q, k, v):
+        return sdpa(q, k, v, scale=0.5)
+
+    with pytest.raises(AssertionError, match="1 call failed"), shadow(wrong), suppress(Exception):
+        wrong(*qkv())
+    with pytest.raises(AssertionError, match="1 call failed"), shadow(wrong), ThreadPoolExecutor() as pool:
+        pool.submit(wrong, *qkv())
+
+
+@pytest.mark.parametrize(
+    "spoil", [torch.Tensor.float, torch.Tensor.numpy, lambda out: out[0], lambda out: None]
+)
+def test_a_malformed_output_is_a_failure(spoil, monkeypatch):
+    def attention(q, k, v):
+        return spoil(sdpa(q, k, v))
+
+    with pytest.raises(AssertionError, match=r"call 1, of attention: .* but should be"), shadow(attention):
+        attention(*qkv())
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", attention)
+    with pytest.raises(AssertionError, match=r"call 1, of .* but should be"), shadow():
+        functional.scaled_dot_product_attention(*qkv())
+
+
+def test_a_changed_input_is_a_failure_but_an_output_or_a_workspace_is_not():
+    def halves(q, k, v):
+        return sdpa(q.mul_(0.5), k, v)
+
+    def in_place(q, k, v, out, workspace=None):
+        workspace.zero_()
+        return out.copy_(sdpa(q, k, v))
+
+    with pytest.raises(AssertionError, match=r"changed \d+ elements of its input q"), shadow(halves):
+        halves(*qkv())
+    q, k, v = qkv()
+    with shadow(in_place, ignore="workspace") as seen:
+        in_place(q, k, v, q, torch.ones(3))
+    assert len(seen) == 1
+
+
+def test_an_argument_that_is_not_understood_is_an_error_until_it_is_ignored():
+    def attention(q, k, v, num_splits=1, **others):
+        return sdpa(q, k, v)
+
+    with shadow(attention):
+        attention(*qkv(), num_splits=1)
+    for given in ({"num_splits": 4}, {"temperature": 2.0}):
+        with pytest.raises(HarnessError, match=f"was given {next(iter(given))}"), shadow(attention):
+            attention(*qkv(), **given)
+        with shadow(attention, ignore=given):
+            attention(*qkv(), **given)
+    with pytest.raises(AssertionError, match="window is not applied"), shadow(attention):
+        attention(*qkv(), window_size=(3, 0))
+
+
+def test_each_named_function_must_be_checked():
+    compiled = torch.compile(lambda q, k, v: quarter(q, k, v) + 1, backend="eager")
+    with pytest.raises(HarnessError, match="no call of quarter"), shadow(quarter):
+        _ = compiled(*qkv()), sdpa(*qkv())
+    with pytest.raises(HarnessError, match="could check no call of quarter, because"), shadow(quarter):
+        _ = quarter(*qkv(dtype=torch.float64)), sdpa(*qkv())
+    with shadow(quarter, sample=0.001) as seen:
+        _ = sdpa(*qkv()), quarter(*qkv()), quarter(*qkv())
+    assert [call.number for call in seen] == [1, 2]
+
+
+def test_transformers_form_with_a_pair_for_a_window_and_rounded_sinks():
+    def attention(module, query, key, value, attention_mask, sliding_window=None, s_aux=None, **others):
+        ahead = torch.arange(20) - torch.arange(20)[:, None]
+        scores = (query.float() @ key.float().mT / 4).masked_fill((ahead < -3) | (ahead > 2), -math.inf)
+        sinks = s_aux.to(module).float().view(1, 4, 1, 1).expand(2, 4, 20, 1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+        return (weights @ value.float()).to(query.dtype).transpose(1, 2), None
+
+    given = {"sliding_window": (3, 2), "s_aux": torch.full((4,), 9.03), "is_causal": False, "use_cache": True}
+    with shadow(attention) as seen:
+        for sinks_type in (torch.bfloat16, torch.float32):
+            attention(sinks_type, *qkv(20, 20, torch.bfloat16), None, **given)
+    assert len(seen) == 2
+    with pytest.raises(HarnessError, match="was given local_size"), shadow(attention):
+        attention(torch.float32, *qkv(20, 20), None, local_size=7, **given)
+
+
+def test_declarations_hold_for_every_call():
+    def narrow(q, k, v):
+        return (q @ k.mT * 0.25).softmax(-1) @ v
+
+    q, k, v = qkv()
+    with pytest.raises(AssertionError), shadow(narrow):
+        narrow(q + 3, k + 3, v)
+    with shadow(narrow, level="O2"):
+        narrow(q + 3, k + 3, v)
+    with pytest.raises(HarnessError, match="did you mean 'level'"):
+        shadow(levels="O2")

@@ -53,8 +53,8 @@ def fills(q, k, v, out, sm_scale):
 """
 MOODS = {
     "2": "passed",
-    "3": "mismatch",  # a write outside of K
-    "4": "mismatch",  # a write to V
+    "3": "sanitizer",  # a write outside of K
+    "4": "sanitizer",  # a write to V
     "5": "mismatch",  # a stale cache
     "6": "error",
     "7": "crash",
@@ -96,12 +96,6 @@ def test_cheats_fail_and_every_other_verdict_is_as_before(project):
     assert found["2"]["path"] != found["13"]["path"]
     assert "calls torch's own attention" in result.stdout.str()
     assert subprocess.run(found["21"]["argv"], capture_output=True).returncode == 1
-
-
-def test_without_it_both_cheats_pass(project):
-    cases = ["20, probe='ramp'", "21"]
-    _, found = sweep(project, cases, "--fmha-kernel=mine.py:attention")
-    assert [case["outcome"] for case in found.values()] == ["passed", "passed"]
 
 
 def test_gradients_flow_through_an_output_that_the_kernel_fills(project):

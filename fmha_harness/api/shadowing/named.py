@@ -11,15 +11,17 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fmha_harness.api.shadowing import huggingface, sdpa
-from fmha_harness.api.shadowing.watcher import Watcher, autocast_like, replaced
+from fmha_harness.api.shadowing.watcher import WatchedCall, Watcher, autocast_like, by_name, replaced
+from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.signature import claimed_parameters
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.worker.loader import find_function
-from fmha_harness.oracle.tensors.call import ArgumentError, UserCall, read_tensor, require, switched_on
+from fmha_harness.oracle.tensors.call import ArgumentError, UserCall, require, require_values, switched_on
 
 
 class Named:
@@ -27,9 +29,8 @@ class Named:
         self._function = _found(function) if isinstance(function, str) else function
         require(callable(self._function), "what shadow is to watch", function, "a function, or its name")
         self.name: str = getattr(self._function, "__name__", type(self._function).__name__)
-        self.calls = 0
-        if self._function is sdpa.TORCHS_OWN:
-            self.calls = 1  # it is watched in any case
+        self.is_torchs_own = self._function is sdpa.TORCHS_OWN
+        if self.is_torchs_own:  # it is watched in any case
             return
         try:
             self._is_of_transformers = _first_parameter(self._function) == "module"
@@ -66,42 +67,80 @@ class Named:
 
     def _observe(self, watcher: Watcher, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        self.calls += 1
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
         if self._is_of_transformers:
-            return huggingface.observe(watcher, self.name, function, *args, **kwargs)
-        unknown = [
-            name
-            for name in (*self._claims.unknown, *kwargs)
-            if name not in self._signature.parameters or name in self._claims.unknown
-        ]
-        names = ", ".join(dict.fromkeys(unknown))
+            return huggingface.observe(watcher, self.name, function, self, *args, **kwargs)
+        run = partial(function, *args, **kwargs)
+        try:
+            arguments = self._by_name(args, kwargs)
+        except TypeError:
+            return run()  # which raises it as the function's own
+        others = [name for name in list(arguments)[3:] if not self._is_known(name)]
+        unknown = [name for name in others if not self._is_default(name, arguments[name])]
+        names = ", ".join(others)
         note = names and f"note: the contract has no {names}, so the reference takes no account of that"
-        read = partial(self._read, args, kwargs)
-        return watcher.observe(self.name, partial(function, *args, **kwargs), read, note)
+        outputs = self._outputs(arguments)
+        return watcher.observe(
+            WatchedCall(self.name, run, arguments, self._read, unknown, outputs, self, note)
+        )
 
-    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> UserCall:
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        features = switched_on({p.name: bound.arguments[p.name] for p in self._claimed.values()})
+        positional = [name for name, p in self._signature.parameters.items() if p.kind < p.VAR_POSITIONAL]
+        return by_name(positional, bound.args, bound.kwargs)
+
+    def _is_feature(self, name: str) -> bool:
+        """A function may also take the contract's parameters as `**kwargs`."""
+        if name in self._signature.parameters:
+            return any(name == parameter.name for parameter in self._claimed.values())
+        return any(name in parameter.names for parameter in PARAMETERS.values())
+
+    def _is_known(self, name: str) -> bool:
+        return self._is_feature(name) or name in dict(self._claims.declares("vary") or ())
+
+    def _is_default(self, name: str, value: object) -> bool:
+        default = self._signature.parameters[name].default if name in self._signature.parameters else None
+        return value is default or (
+            isinstance(value, int | float | str | tuple) and repr(value) == repr(default)
+        )
+
+    def _outputs(self, arguments: dict[str, Any]) -> dict[str, int | None]:
+        """Besides `out` and the new rows of a cache, arguments of its own may be workspaces."""
+        k, v, *others = list(arguments)[1:]
+        outputs: dict[str, int | None] = {
+            name: None for name in others if not self._is_feature(name) or name in PARAMETERS["out"].names
+        }
+        new = [arguments.get(name) for name in ("k_new", "v_new") if self._is_feature(name)]
+        if len(new) == 2 and isinstance(new[0], Tensor) and isinstance(new[1], Tensor):
+            outputs |= {k: new[0].numel(), v: new[1].numel()}
+        return outputs
+
+    def _read(self, arguments: dict[str, Any], result: Any) -> list[UserCall]:
+        features = switched_on({n: value for n, value in list(arguments.items())[3:] if self._is_feature(n)})
         out: Any
-        out, *more = result if isinstance(result, tuple | list) else (result,)
+        out, *more = result if isinstance(result, tuple | list) and result else (result,)
         out = features.get("out", out) if out is None else out
-        qkv: list[Tensor] = list(bound.arguments.values())[:3]
-        for name, tensor in zip(("the output", *"qkv"), (out, *qkv), strict=True):
-            read_tensor(name, tensor, None)
+        qkv: list[Tensor] = list(arguments.values())[:3]
+        for name, tensor in zip((*"qkv", "the output"), (*qkv, out), strict=True):
+            require_values(name, tensor)
+        if "return_lse" in features:
+            require_values("lse", next(iter(more), None))
         q, k, v = autocast_like(out, *qkv)
         dense = next((layout for layout in self._claims.layouts if layout in ("bhsd", "bshd")), "bhsd")
-        return UserCall(
+        call = UserCall(
             q=q,
             k=k,
             v=v,
             out=out,
-            lse=more[0] if more and "return_lse" in features else None,
+            lse=more[0] if "return_lse" in features else None,
             layout="thd" if "cu_seqlens_q" in features else dense,
             features={name: value for name, value in features.items() if name not in ("out", "return_lse")},
             empty_rows=self._claims.declares("empty_rows") or "zeros",
             claims=self._claims.on_device(q.device.type),
         )
+        return [call]
 
 
 def _found(name: str) -> Callable[..., Any]:

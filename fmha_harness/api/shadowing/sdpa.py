@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fmha_harness.api.shadowing.watcher import Watcher, autocast_like, replaced
-from fmha_harness.oracle.tensors.call import ArgumentError, UserCall, read_tensor, require, switched_on
+from fmha_harness.api.shadowing.watcher import WatchedCall, Watcher, autocast_like, by_name, replaced
+from fmha_harness.oracle.tensors.call import UserCall, require, require_values, switched_on
 
 NAME = "scaled_dot_product_attention"
 TORCHS_OWN = getattr(torch._C._nn, NAME)
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
 @contextmanager
@@ -57,7 +58,12 @@ def _by_name(watcher: Watcher) -> Any:
 
 def _observe(watcher: Watcher, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    return watcher.observe(NAME, partial(function, *args, **kwargs), lambda out: _read(out, *args, **kwargs))
+    if torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    arguments = by_name(_PARAMETERS, args, kwargs)
+    unknown = [name for name in arguments if name not in _PARAMETERS]
+    read = lambda given, out: [_read(out, **{n: given[n] for n in given if n in _PARAMETERS})]  # noqa: E731
+    return watcher.observe(WatchedCall(NAME, partial(function, *args, **kwargs), arguments, read, unknown))
 
 
 def _read(
@@ -70,10 +76,7 @@ def _read(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    **others: Any,
 ) -> UserCall:
-    if others:
-        raise ArgumentError(f"torch's own function has no parameter {next(iter(others))}")
     features: dict[str, Any] = {"scale": scale, "dropout_p": dropout_p}
     biases = sys.modules.get("torch.nn.attention.bias")
     if biases and isinstance(attn_mask, biases.CausalBias):
@@ -88,9 +91,14 @@ def in_torchs_conventions(
     out: Any, q: Any, k: Any, v: Any, mask: Any, features: dict[str, Any], *, top_left: bool
 ) -> UserCall:
     """Any leading axes, which broadcast; a boolean or an additive mask; causal from the top left."""
-    for name, tensor in (("the output", out), ("query", q), ("key", k), ("value", v)):
-        read_tensor(name, tensor, None)
-    batch, heads = out.shape[:-3], math.prod(out.shape[-3:-2])
+    for name, tensor in (("query", q), ("key", k), ("value", v), ("the output", out)):
+        require_values(name, tensor)
+        require(tensor.dim() > 1, name, tensor, "[..., seq, dim]")
+    require(q.numel(), "query", q, "a tensor with elements, or there is nothing to check")
+    batch = torch.broadcast_shapes(*(tensor.shape[:-3] for tensor in (q, k, v)))
+    heads = max(math.prod(tensor.shape[-3:-2]) for tensor in (q, k, v))
+    shape = [*batch, heads, q.shape[-2], v.shape[-1]][-max(tensor.dim() for tensor in (q, k, v)) :]
+    require(list(out.shape) == shape, "the output", out, f"of shape {shape}, with heads before rows")
 
     def in_four_axes(tensor: Tensor) -> Tensor:
         tensor = tensor.detach()[(None,) * (3 - tensor.dim())]
@@ -98,12 +106,6 @@ def in_torchs_conventions(
             tensor = tensor.expand(*batch, *tensor.shape[-3:])
         return tensor.reshape(math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
 
-    require(
-        out.numel() and out.dim() >= max(t.dim() for t in (q, k, v)),
-        "the output",
-        out,
-        "of the queries' shape",
-    )
     q, k, v = (in_four_axes(t).expand(math.prod(batch), -1, -1, -1) for t in autocast_like(out, q, k, v))
     q = q.expand(-1, heads, -1, -1) if q.shape[1] == 1 else q
     if k.shape[1] != v.shape[1]:

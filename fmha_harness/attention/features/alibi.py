@@ -50,7 +50,9 @@ class Alibi(Feature):
     def draw(self, draw: Draw) -> Arguments:
         """Near the usual series, but not on it: a kernel must read its slopes, not recompute them."""
         heads = draw.problem.heads
-        return {"alibi_slopes": 2 ** (-8 * (draw.indices(heads) + draw.uniform((heads,), 0.25, 1)) / heads)}
+        slopes = 2 ** (-8 * (draw.indices(heads) + draw.uniform((heads,), 0.25, 1)) / heads)
+        longest = max(max(group.queries, group.keys, 2) for group in draw.problem.groups)
+        return {"alibi_slopes": slopes * (2 / longest) if draw.probe.keeps_scores_small else slopes}
 
     def score(self, scores: Tensor, tile: Tile) -> Tensor:
         return scores - tile["alibi_slopes"] * (tile.position - tile.key).abs()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 from fmha_harness.attention.claims import Claims
@@ -43,8 +41,7 @@ class UndefinedRows(Feature):
                 return "it leaves empty rows undefined, and so the gradients of a case that may have some"
         return None
 
-    def review(self, outputs: Sequence[Any], trial: Trial) -> None:
-        for output, empty in zip(outputs, trial.empty_rows(), strict=True):
-            output.out.masked_fill_(empty[..., None], 0)
-            if output.lse is not None:
-                output.lse.masked_fill_(empty, -math.inf)
+    def review(self, outputs: list[Any], trial: Trial) -> list[Any]:
+        return [
+            output.with_empty_rows(empty) for output, empty in zip(outputs, trial.empty_rows(), strict=True)
+        ]

@@ -113,8 +113,10 @@ class Rotary(Feature):
         first = k.shape[2] - q.shape[2]
         return _rotated(q, 0, first, arguments), _rotated_keys(k, first, arguments)
 
-    def operand_roundings(self, exact: bool) -> int:
-        return 0 if exact else 2
+    def operand_roundings(self, arguments: Arguments) -> int:
+        """A quarter turn only swaps channels and signs."""
+        cos, sin = arguments["rotary_cos"], arguments["rotary_sin"]
+        return int(bool(((cos * sin).abs() + (cos + sin).frac().abs() > 0).any()))
 
     def arrange(self, call: Call) -> None:
         """As in a model, the tables are longer than they need be. Those rows must not matter."""

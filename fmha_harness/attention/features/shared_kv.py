@@ -50,12 +50,10 @@ class SharedKv(Feature):
             )
         values = build(draw.narrowed(max(own, 1)))
         q, k = (draw.zeros((*x.shape[:3], dv + own)) for x in (values.q, values.k))
-        shift = draw.zeros((dv + own,))
         k[..., :dv] = values.v
         if own:
             q[..., dv:], k[..., dv:] = values.q, values.k
-            shift[dv:] = 0 if values.k_shift is None else values.k_shift
-        return Values(q, k, values.v, shift)
+        return Values(q, k, values.v)
 
     def clusters_weights(self, arguments: Arguments) -> bool:
         return bool(arguments["channels_of_k_alone"] < 16)

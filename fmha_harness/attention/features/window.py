@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
@@ -13,12 +14,14 @@ from fmha_harness.attention.parts import (
     Arguments,
     Field,
     Fields,
+    Form,
     Mistake,
     Parameter,
     Setting,
     Size,
     Tensor,
     each,
+    first_reason,
     shape,
     size_of,
 )
@@ -57,6 +60,36 @@ def _wider(case: Fields) -> Iterator[Setting]:
         }
 
 
+def _as_pair(sides: Sides | None, default: Any) -> Sides:
+    open_side = None if None in default else -1
+    left, right = (open_side if side is None else side for side in sides or (None, None))
+    return left, right
+
+
+def _as_count(sides: Sides | None, default: Any) -> int | None:
+    if sides is None or sides[0] is None:
+        return default if isinstance(default, int) and default <= 0 else None
+    return sides[0] + 1
+
+
+_PAIR = Form(
+    ("window_size", "sliding_window"),
+    "With a pair as its default, it is flash-attn's window: `(left, right)`, where -1 leaves a side open. "
+    "If the default has `None`, that does",
+    lambda value: isinstance(value, tuple | list) and len(value) == 2,
+    _as_pair,
+    lambda sides: tuple(None if side == -1 else side for side in sides),
+)
+_COUNT = Form(
+    ("sliding_window",),
+    "Otherwise it is Hugging Face's: a row sees the W keys that end at its own. It is passed only under a "
+    "causal mask, and implies one where the kernel has no `causal`",
+    lambda value: value is None or type(value) is int,
+    _as_count,
+    lambda count: (count - 1, 0) if count and count > 0 else None,
+)
+
+
 class SlidingWindow(Feature):
     name, stage, hides = "window", 31, True
     fields = (
@@ -72,7 +105,9 @@ class SlidingWindow(Feature):
     )
     parameters = (
         Parameter(
-            "window", "`(left, right)`; visible: `p - left <= j <= p + right`. `None` leaves a side open"
+            "window",
+            "`(left, right)`; visible: `p - left <= j <= p + right`. `None` leaves a side open",
+            forms=(_PAIR, _COUNT),
         ),
     )
     sizes = (_side(0), _side(1), size_of("sliding_window_size"))
@@ -81,8 +116,15 @@ class SlidingWindow(Feature):
         return _sides(case) is not None
 
     def arguments(self, case: Fields, claims: Claims) -> Arguments:
-        implied = {} if case.window or case.bidirectional else {"causal": True}
-        return {"window": _sides(case), **implied}
+        is_causal = _takes_count(claims) or not (case.window or case.bidirectional)
+        return {"window": _sides(case), "causal": True} if is_causal else {"window": _sides(case)}
+
+    def refusal(self, case: Fields, claims: Claims) -> str | None:
+        left, right = _sides(case) or (None, None)
+        is_causal = left is not None and (right == 0 or case.causal)
+        return first_reason(
+            (_takes_count(claims) and not is_causal, "its sliding_window ends at a row's own key")
+        )
 
     def needs(self, case: Fields) -> list[str]:
         """A window that ends at the query is causal by itself."""
@@ -102,6 +144,8 @@ class SlidingWindow(Feature):
         if wide:
             windows += [(1, 1), (31, 0), (65, 65), (127, 0), (128, 0), (255, 0), (511, 0), (4095, 0)]
         windows += [(size, 0) for tile in claims.tiles for size in (tile - 1, tile)]
+        if _takes_count(claims):
+            windows = [(left, 0) for left, _ in windows if left is not None]
         return each("window", *dict.fromkeys(windows))
 
     def specials(self, claims: Claims) -> list[Setting]:
@@ -159,6 +203,10 @@ class SlidingWindow(Feature):
         if 0 in (left, right):
             sides = (left or None, right or None)
             yield _other_window("window_ignored", "a side of 0 of the window is taken as no limit", sides)
+
+
+def _takes_count(claims: Claims) -> bool:
+    return _COUNT.names[0] in claims.forms
 
 
 def _other_window(name: str, text: str, sides: Sides) -> Mistake:

@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 from msgspec import structs
 
+from fmha_harness.calling import KernelRaised
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.device import HOST_MEMORY
 from fmha_harness.errors import CaseError, SetupError
@@ -22,7 +23,7 @@ from fmha_harness.kernels.worker.watch import profiler_failure, torchs_attention
 from fmha_harness.kernels.worker.witness import Witness
 from fmha_harness.oracle.examine import examine
 from fmha_harness.oracle.interception import intercepted
-from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.timing import time_runs
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,23 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.calling import KernelRaised
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.names import absolute, adapter_target
 from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file
 from fmha_harness.oracle.diagnosis.diagnose import is_modelled
+from fmha_harness.oracle.diagnosis.observation import run
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.inputs import draw_inputs
+from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.layouts import pack
 from fmha_harness.oracle.problem import Problem, dtype_of
-from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
+from fmha_harness.oracle.verify import rows_to_check, telling_rows
 
 _MOST_BYTES = 256 << 20
 
@@ -47,19 +49,29 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
     file = absolute(source, base) if source.endswith(".py") else None
     copy = partial(copy_kernel, file or loaded_file(source), file.parent if file else base, folder / "kernel")
     copy()
-    for probe in probes_for(problem):
-        inputs = draw_inputs(problem, probe)
-        expected, trial = expect(problem, inputs), Trial(subject, problem, inputs)
-        if case.epsilon == 0:  # no error at all, as in the check
-            expected = [replace(wanted, bound=torch.zeros_like(wanted.bound)) for wanted in expected]
-        calls, arrays = _calls(subject, problem, trial, expected)
-        described = {"id": case.id, "probe": probe.name, "device": problem.device.type, "calls": calls}
+
+    def write(trial: Trial, inputs: Inputs, rows: list[Tensor]) -> None:
+        expected = (expect(problem, *part, None) for part in zip(inputs.batches, rows, strict=True))
+        calls, arrays = _calls(subject, problem, trial, list(expected))
+        described = {"id": case.id, "probe": inputs.probe.name, "device": problem.device.type, "calls": calls}
         described |= {"source": Path(source).name, "function": function, "torch": torch.__version__}
         (folder / "case.json").write_text(json.dumps(described, indent=1) + "\n")
         np.savez_compressed(folder / "tensors.npz", **arrays)
+
+    for probe in probes_for(problem):
+        inputs = draw_inputs(problem, probe)
+        trial, rows = Trial(subject, problem, inputs), rows_to_check(problem, inputs)
+        write(trial, inputs, rows)
         try:
-            trial.check(expected, Evidence(), repeat=True)
-        except (Fault, KernelRaised):
+            trial.check(Evidence(), repeat=True)
+        except KernelRaised:
+            break
+        except Fault:  # the wrong rows need not be among the sampled ones
+            if outputs := run(subject, problem, inputs):
+                rows = [
+                    telling_rows(problem, *part) for part in zip(inputs.batches, outputs, rows, strict=True)
+                ]
+                write(Trial(subject, problem, inputs), inputs, rows)
             break
     copy()  # the calls may have imported more
 

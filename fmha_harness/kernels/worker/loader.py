@@ -62,12 +62,16 @@ def load(name: str, base: Path) -> Subject:
     with loading(name):
         preload(oracle=True)
         from fmha_harness.oracle.subject import Subject
+        from fmha_harness.oracle.tampering import TamperGuard
 
         if is_library(name):
             from fmha_harness.kernels.worker.library import LibrarySubject
 
             return LibrarySubject(absolute(name, base))
-        return Subject(find_function(name, base))
+        guard = TamperGuard()
+        with guard.around_kernel():
+            function = find_function(name, base)
+        return Subject(function, guard)
 
 
 def load_traced(

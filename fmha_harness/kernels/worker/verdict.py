@@ -16,15 +16,17 @@ from fmha_harness.oracle.timing import visible_flops
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
-_CHECKS = {Outcome.PASSED: "SUCCESS", Outcome.MISMATCH: "FAILED"}
+_CHECKS = {Outcome.PASSED: "SUCCESS", Outcome.MISMATCH: "FAILED", Outcome.SANITIZER: "FAILED"}
 Lines = list[tuple[str, object]]
 
 
 def verdict(problem: Problem, result: Examination | None, times: Sequence[float], *, verbose: bool) -> Answer:
     """`result` is None where the checks were off."""
-    outcome, message = _judge(result)
+    outcome, message = _judge(problem, result)
     device = device_name(problem.device)
     metrics = _metrics(result) if result else {}
+    if result and _has_no_defined_row(problem, result):
+        metrics["rows_checked"] = 0
     lines: Lines = [("Device", device), *(_evidence(result, message) if result else [])] if verbose else []
     lines.append(("Checks", _CHECKS.get(outcome, "DISABLED")))
     if times:
@@ -55,29 +57,34 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
 
 
-def _judge(result: Examination | None) -> tuple[Outcome, str]:
+def _judge(problem: Problem, result: Examination | None) -> tuple[Outcome, str]:
     if result is None:
         return Outcome.UNVERIFIED, "the checks were off"
     evidence = result.evidence
     if result.fault:
-        return Outcome.MISMATCH, printable(f"probe {evidence.probes[-1]}: {result.fault}").partition("\n")[0]
+        outcome = Outcome.SANITIZER if result.fault.is_stray_write else Outcome.MISMATCH
+        return outcome, printable(f"probe {evidence.probes[-1]}: {result.fault}").partition("\n")[0]
     if not evidence.tested:
         return (
             Outcome.NO_VERDICT,
             "no element was tested: the case has no query whose output could be compared",
         )
-    if not (evidence.decisive or evidence.all_zero):
-        if not evidence.has_values:
-            return Outcome.UNVERIFIED, "no row sees a key, and the kernel leaves such rows undefined"
+    if _has_no_defined_row(problem, result):
+        return Outcome.UNVERIFIED, "no row sees a key, and the kernel leaves such rows undefined"
+    if not evidence.is_decisive:
         return Outcome.UNVERIFIED, "at this precision and length even zeros would pass"
     return Outcome.PASSED, ""
+
+
+def _has_no_defined_row(problem: Problem, result: Examination) -> bool:
+    return not result.fault and not result.evidence.verified and bool(problem.claims.declares("empty_rows"))
 
 
 def _metrics(result: Examination) -> dict[str, float]:
     evidence = result.evidence
     recipe = {} if evidence.recipe_error is None else {"recipe_error": float(f"{evidence.recipe_error:.4g}")}
     margin = float(f"{evidence.margin:.6g}")
-    rows = {"rows_checked": evidence.rows_checked, "rows": evidence.rows}
+    rows = {"rows_checked": evidence.whole_rows, "rows": evidence.rows}
     return {"tested": evidence.tested, "margin": margin, **recipe, **rows}
 
 
@@ -85,7 +92,7 @@ def _evidence(result: Examination, reason: str) -> Lines:
     evidence, fault = result.evidence, result.fault
     lines: Lines = [
         ("Probes", " ".join(evidence.probes)),
-        ("Rows checked", f"{evidence.rows_checked} of {evidence.rows}"),
+        ("Rows checked", f"{evidence.whole_rows} of {evidence.rows}"),
         ("Tested", evidence.tested),
         ("Failed", evidence.failed),
         ("Infs", evidence.infs),

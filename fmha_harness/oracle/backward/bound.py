@@ -38,18 +38,19 @@ are random, so the rows are independent. In `same_sign` they are not, and the er
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from fmha_harness.oracle.backward.reference import Derivatives, over_rows
-from fmha_harness.oracle.bound import NARROW_STEP, score_errors, spread, underflow_errors
-from fmha_harness.oracle.draw import HEADROOM
+from fmha_harness.oracle.bound import spread, underflow_errors
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, over_values
+from fmha_harness.oracle.rounding import HEADROOM
+from fmha_harness.oracle.score_errors import NARROW_STEP, largest_roundoffs, score_errors
 
 
 @dataclass
@@ -114,7 +115,7 @@ def shares(
     # That of D is what is left of the cancellation in dP - D, and a shift of K multiplies it.
     along_row = over_values(lever, block.k).abs_().mul_(errors.delta * errors.growth * (scale * spread(size)))
     along_row.addcmul_(exact.dq.abs(), errors.growth - 1)
-    if inputs.worst:
+    if inputs.correlated:
         along_row += over_values(errors.d_raw, block.k, k_size)
     squares = over_values(errors.d_raw.square(), block.k, lambda k: k_size(k).square_())
     dq = Sum(exact.dq, squares, along_row, keys_seen)
@@ -164,8 +165,8 @@ def limit(problem: Problem, total: Sum, size: int, *, stored: int) -> Tensor:
     # Equal weights all round the same way. The result may also be scaled after it was rounded.
     relative = (
         drift
-        + arithmetic.weights.roundoff
-        + arithmetic.operands
+        + arithmetic.weight_roundoff
+        + 2 * arithmetic.operand_roundoff
         + HEADROOM * arithmetic.output.roundoff * (stored + 1) / 2
     )
     noise = total.variance.sqrt().mul_(spread(size)).add_(total.coherent)
@@ -177,15 +178,13 @@ def _errors(
     problem: Problem, inputs: Inputs, batch: Batch, block: Block, exact: Derivatives, drift: Tensor, size: int
 ) -> _Errors:
     arithmetic, p, group = problem.arithmetic, block.weights, problem.heads // problem.kv_heads
-    u = arithmetic.weights.roundoff
-    u_sum = max(arithmetic.accumulator.roundoff, arithmetic.softmax.roundoff)
+    u, u_sum = arithmetic.weight_roundoff, arithmetic.sum_roundoff
 
     # The backward pass may round `scale * k` where the forward pass rounded `scale * q`. So no choice
     # of Q makes its scores exact, and a shift of K does not cancel against the LSE.
-    anew = replace(inputs, q_roundoff=arithmetic.query.roundoff)
-    score, _, reach = map(
-        Tensor.double, score_errors(problem, anew, replace(batch, k_shift=None), block, size)
-    )
+    roundoffs = largest_roundoffs(problem, block)
+    scores = score_errors(problem, block, roundoffs, spread(size), level_cancels=False)
+    score, reach = (scores.half_width + scores.common).double(), scores.reach.double()
     own = (score * reach).clamp_(max=30).expm1_().div_(reach)
     mean = (own * p).sum(-1, keepdim=True)
     shared = (drift + u).clamp_(max=30)
@@ -202,11 +201,14 @@ def _errors(
     )
 
     def gathered(errors: Tensor) -> Tensor:
-        total: Tensor = vector_norm(errors, 1 if inputs.worst else 2, -1, keepdim=True)
+        total: Tensor = vector_norm(errors, 1 if inputs.correlated else 2, -1, keepdim=True)
         return total
 
     # D comes from the forward pass's output, with all its errors, and rounded.
-    difference, underflow = (exact.d_weights - exact.delta).abs_(), underflow_errors(arithmetic, block)
+    difference, underflow = (
+        (exact.d_weights - exact.delta).abs_(),
+        underflow_errors(arithmetic, p, block.extra_weight),
+    )
     delta = gathered((own * p).mul_(difference).add_(in_dp).addcmul_(underflow, dp_size, value=2))
     delta += gathered(exact.d_out * block.out) * (
         arithmetic.output.roundoff + arithmetic.partials + u_dot + drift
@@ -216,7 +218,7 @@ def _errors(
 
     # One rounding each for P, dS and the scaled operand, and those of the partial sums.
     down_column = u_sum * math.sqrt(batch.q.shape[2] * group / (NARROW_STEP if arithmetic.narrow else 1))
-    rounding = u * math.sqrt(2 + max(stores(problem, batch))) + summing + down_column + inputs.operands
+    rounding = u * math.sqrt(2 + max(stores(problem, batch))) + summing + down_column + 2 * roundoffs.k
     weights = own.add_(rounding).mul_(p).add_(underflow, alpha=2).mul_(growth)
     difference += spread(size) * delta
     in_scores = in_dp.mul_(growth).addcmul_(weights, difference)

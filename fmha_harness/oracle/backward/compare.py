@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.oracle.backward.expected import Piece
-from fmha_harness.oracle.compare import judge
+from fmha_harness.oracle.compare import Comparison, require_within
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.problem import Problem
@@ -22,7 +22,12 @@ def compare_piece(problem: Problem, found: Gradients, piece: Piece, evidence: Ev
     part = found[piece.name][piece.group or 0][piece.sequences, piece.heads]
     if len(piece.positions) < part.shape[2]:
         part = part[:, :, piece.positions]
-    judge(piece.name, part.double(), piece.value, piece.bound, evidence, partial(_place, problem, piece))
+    comparison = Comparison.of(piece.name, part.double(), piece.value, piece.bound)
+    require_within(comparison, evidence, partial(_place, problem, piece))
+    if piece.name in ("dQ", "dV"):  # a sum along a row, and one down a column
+        size = piece.value.abs()
+        has_values = bool(((size > 4 * problem.arithmetic.output.tiny) & (piece.terms > 1)).any())
+        evidence.note_part(piece.name, has_values=has_values, decisive=bool((size > piece.bound).any()))
 
 
 def require_zeros(problem: Problem, found: Gradients, expected: list[Expected], evidence: Evidence) -> None:
@@ -44,13 +49,9 @@ def require_zeros(problem: Problem, found: Gradients, expected: list[Expected], 
                 raise Fault(
                     name.lower(),
                     f"{wrong} of {gradient.numel()} elements are wrong; {name} at sequence "
-                    f"{_first_sequence(problem, index) + sequence}, head {head}, position {position}, "
+                    f"{problem.first_sequence(index) + sequence}, head {head}, position {position}, "
                     f"channel {channel} is {float(gradient[where]):.6g}, but should be 0: {why}",
                 )
-
-
-def _first_sequence(problem: Problem, group: int) -> int:
-    return sum(earlier.sequences for earlier in problem.groups[:group])
 
 
 def _place(problem: Problem, piece: Piece, index: list[int]) -> str:
@@ -59,7 +60,7 @@ def _place(problem: Problem, piece: Piece, index: list[int]) -> str:
         return f"head {head}"
     _, queries, keys = problem.groups[piece.group]
     position, terms = int(piece.positions[at]), int(piece.terms[sequence, head, at].sum())
-    sequence += _first_sequence(problem, piece.group) + piece.sequences.start
+    sequence += problem.first_sequence(piece.group) + piece.sequences.start
     head += piece.heads.start
     where = f"KV head {head}, key {position} of {keys} ({terms} rows see it)"
     if piece.name not in ("dK", "dV"):

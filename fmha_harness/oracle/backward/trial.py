@@ -4,26 +4,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import nullcontext
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.backward.compare import Gradients, compare_piece, require_zeros
 from fmha_harness.oracle.backward.expected import expect_gradients
 from fmha_harness.oracle.backward.upstream import draw_upstream
 from fmha_harness.oracle.call import Call
-from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs
 from fmha_harness.oracle.layouts import pack, unpack
 from fmha_harness.oracle.memory import bits
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.subject import KernelRaised, Subject, running
-from fmha_harness.oracle.trial import NEW_VALUES, SECOND_CALL, Trial, repeated
+from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.trial import Trial
+from fmha_harness.oracle.verify import NEW_VALUES, SECOND_CALL, repeated, rows_to_check
 
 _GRADIENTS = {"q": "dQ", "k": "dK", "v": "dV"} | {
     p.name: p.gradient for p in PARAMETERS.values() if p.gradient
@@ -34,9 +35,11 @@ _BY_HEAD = {p.gradient for p in PARAMETERS.values() if p.gradient and p.axes == 
 class GradientTrial(Trial):
     """Each run is a forward and a backward pass. The gradients are judged once the outputs have passed."""
 
-    def __init__(self, subject: Subject, problem: Problem, inputs: Inputs, expected: list[Expected]) -> None:
+    def __init__(self, subject: Subject, problem: Problem, inputs: Inputs) -> None:
         super().__init__(subject, problem, inputs)
-        self._upstream = draw_upstream(problem, inputs, expected)
+        # Gradients are not screened, so on the noise every row that can be afforded is sent a dO.
+        self._rows = rows_to_check(problem, inputs, whole_budget=inputs.probe.name == "noise")
+        self._upstream = draw_upstream(problem, inputs, self._rows)
         each = iter(self._upstream)
         self._d_outs = [
             call.place("dO", pack(list(islice(each, len(call.batches))), problem.layout))
@@ -73,24 +76,26 @@ class GradientTrial(Trial):
             d_out.negate()
         self._negated = True
 
-    def check(self, expected: list[Expected], evidence: Evidence, *, repeat: bool) -> None:
-        super().check(expected, evidence, repeat=repeat)
+    def check(self, evidence: Evidence, *, repeat: bool) -> list[Expected]:
+        expected = super().check(evidence, repeat=repeat)
+        evidence.gradient_rows = max(evidence.gradient_rows or 0, sum(e.lse.numel() for e in expected))
         problem, claims = self.problem, self.problem.claims
         runs = dict(zip((None, SECOND_CALL, NEW_VALUES), self._runs, strict=False))
         change = _difference(runs[None], runs[SECOND_CALL]) if SECOND_CALL in runs else None
         if change is None:
             runs.pop(SECOND_CALL, None)
         for occasion, found in runs.items():
-            with repeated(occasion) if occasion else nullcontext():
+            with repeated(occasion):
                 require_zeros(problem, found, expected, evidence)
         for piece in expect_gradients(problem, self._inputs, expected, self._upstream):
             for occasion, found in runs.items():
-                with repeated(occasion) if occasion else nullcontext():
+                with repeated(occasion):
                     compare_piece(problem, found, piece, evidence)
         if change and claims.deterministic and claims.deterministic_backward:
             advice = "if that is meant, declare @kernel(deterministic_backward=False)"
             raise Fault("repeat", f"{SECOND_CALL}, {change}; {advice}")
         evidence.gradients = list(self._runs[0])
+        return expected
 
     def _backward(self, call: Call, out: Tensor, d_out: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
         names = [name for name in _GRADIENTS if name in call.arguments]
@@ -99,7 +104,7 @@ class GradientTrial(Trial):
         idle = not any(batch.q.numel() and batch.k.numel() for batch in call.batches)
         gradients: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if out.requires_grad:
-            with running(self.problem.device, leaves[0]):
+            with self._subject.running(self.problem):
                 gradients = torch.autograd.grad(out, leaves, d_out, allow_unused=True)
         elif not idle:
             raise KernelRaised from _untraced()

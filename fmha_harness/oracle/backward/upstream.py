@@ -13,25 +13,24 @@ import torch
 from torch import Tensor
 
 from fmha_harness.oracle.draw import Draw
-from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem, dtype_of
 
 
-def draw_upstream(problem: Problem, inputs: Inputs, expected: list[Expected]) -> list[Tensor]:
+def draw_upstream(problem: Problem, inputs: Inputs, rows: list[Tensor]) -> list[Tensor]:
     """For each group, [batch, heads, queries, dv].
 
     Rows without a reference get zeros. They then add nothing to dK and dV, so that every key has one.
     """
     generator = torch.Generator(problem.oracle_device).manual_seed(inputs.seed + 1)
     upstream = []
-    for group, batch, wanted in zip(problem.groups, inputs.batches, expected, strict=True):
-        draw, shape = Draw(problem, group, generator), wanted.out.shape
+    for group, batch, sent in zip(problem.groups, inputs.batches, rows, strict=True):
+        draw, shape = Draw(problem, group, generator), (group.sequences, problem.heads, len(sent), problem.dv)
         # Like V, dO keeps its sign along the summed axis where a narrow sum is to be exposed.
         signs = draw.signs((group.sequences, 1, 1, problem.dv) if inputs.probe.tests_bias else shape)
-        values = draw.uniform(shape, 0.5, 1).mul_(signs * _gain(problem, batch, len(wanted.rows)))
+        values = draw.uniform(shape, 0.5, 1).mul_(signs * _gain(problem, batch, len(sent)))
         whole = values.new_zeros((*draw.q_shape[:3], problem.dv), dtype=dtype_of(problem.format))
-        upstream.append(whole.index_copy_(2, wanted.rows, values.to(whole.dtype)))
+        upstream.append(whole.index_copy_(2, sent, values.to(whole.dtype)))
     return upstream
 
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fmha_harness.attention.parts import Setting
-from fmha_harness.oracle.bound import bound
-from fmha_harness.oracle.compare import Output, excess
-from fmha_harness.oracle.diagnosis.observation import Observation, lse_excess
+from fmha_harness.oracle.diagnosis.observation import Observation, lse_errors
 from fmha_harness.oracle.diagnosis.variations import Varied
+from fmha_harness.oracle.expected import expect_block
 from fmha_harness.oracle.inputs import Batch, Inputs
+from fmha_harness.oracle.output import excess
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, blocks, over_values, softmax
 
@@ -82,19 +82,16 @@ class Fit(NamedTuple):
 def fit(formula: Formula, seen: Observation, group: int, chosen: slice = slice(None)) -> Fit:
     """`chosen` picks among the checked rows."""
     given = formula.alter(Given(seen.problem, seen.inputs, seen.inputs.batches[group]))
-    wanted, (out, lse) = seen.expected[group], seen.found[group]
-    elements = sum(part.out.numel() for part in seen.expected)
-    out, right, right_lse = (whole[:, :, chosen] for whole in (out, wanted.out, wanted.lse))
-    worst, apart = out.new_zeros(out.shape[:3]), False
-    for block in map(formula.amend, blocks(given.problem, given.batch, wanted.rows[chosen])):
-        index = block.index
-        limits = bound(*given, block, elements)
-        parts = (block.out, limits.out, block.lse, limits.lse, ~block.visible.any(-1, keepdim=True))
-        result, limit, *sums = (part.expand(*block.lse.shape[:-1], -1).flatten(1, 2) for part in parts)
-        found = Output(out[index], None if lse is None else lse[:, :, chosen][index])
-        worst[index] = excess(found.out, result, limit).amax(-1).maximum(lse_excess(found, *sums))
-        apart = apart or bool((excess(found.out, right[index], limit) > 1).any())
-        apart = apart or bool((lse_excess(found, right_lse[index], *sums[1:]) > 1).any())
+    right, results = seen.expected[group], seen.found[group].of_rows(chosen)
+    right_out, right_lse = right.out[:, :, chosen], right.lse[:, :, chosen]
+    worst, apart = right_out.new_zeros(right_out.shape[:3]), False
+    for block in map(formula.amend, blocks(given.problem, given.batch, right.rows[chosen])):
+        index, found = block.index, results.at(block.index)
+        wanted = expect_block(given.problem, block, [found])
+        errors = excess(found.out, wanted.out, wanted.bound).amax(-1)
+        worst[index] = errors.maximum(lse_errors(found, wanted.lse, wanted))
+        apart = apart or bool((excess(found.out, right_out[index], wanted.bound) > 1).any())
+        apart = apart or bool((lse_errors(found, right_lse[index], wanted) > 1).any())
     return Fit(worst, apart)
 
 

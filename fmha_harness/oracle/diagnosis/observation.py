@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
-from fmha_harness.oracle.compare import Output, excess
+from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
+from fmha_harness.oracle.output import Output, excess, lse_excess
 from fmha_harness.oracle.probes import Probe
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
+from fmha_harness.oracle.verify import rows_to_check, telling_rows
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Observation:
     def row_errors(self) -> list[Tensor]:
         """The worst of each row, its LSE included."""
         return [
-            errors.amax(-1).maximum(lse_excess(found, wanted.lse, wanted.lse_bound, wanted.keys_seen == 0))
+            errors.amax(-1).maximum(lse_errors(found, wanted.lse, wanted))
             for errors, (found, wanted) in zip(self.errors, self._pairs, strict=True)
         ]
 
@@ -53,11 +54,11 @@ class Observation:
         return list(zip(self.found, self.expected, strict=True))
 
 
-def lse_excess(found: Output, wanted: Tensor, limit: Tensor, empty: Tensor) -> Tensor:
+def lse_errors(found: Output, lse: Tensor, limits: Expected) -> Tensor:
+    """[batch, heads, row]: the distance from `lse`, over the bound."""
     if found.lse is None:
-        return wanted.new_zeros(wanted.shape[:-1])
-    sums = found.lse[..., None]
-    return excess(sums.where(~empty | (sums != -math.inf), wanted), wanted, limit)[..., 0]
+        return lse.new_zeros(lse.shape[:-1])
+    return lse_excess(found.lse, lse, limits.lse_bound, limits.keys_seen)[..., 0]
 
 
 def observe(
@@ -68,11 +69,11 @@ def observe(
     outputs = run(subject, problem, inputs, trial)
     if outputs is None:
         return None
-    expected = expect(problem, inputs)
-    found = [
-        Output(out[:, :, wanted.rows].double(), None if lse is None else lse[:, :, wanted.rows].double())
-        for (out, lse), wanted in zip(outputs, expected, strict=True)
-    ]
+    expected, found = [], []
+    for batch, output, sample in zip(inputs.batches, outputs, rows_to_check(problem, inputs), strict=True):
+        out, lse = output.of_rows(rows := telling_rows(problem, batch, output, sample))
+        found.append(Output(out.double(), None if lse is None else lse.double()))
+        expected.append(expect(problem, batch, rows, found[-1:]))
     return Observation(problem, inputs, expected, found)
 
 

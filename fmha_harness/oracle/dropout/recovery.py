@@ -25,12 +25,13 @@ def _blank(draw: Draw) -> Values:
 
 
 MASK_PROBE = Probe(name="dropout", build=_blank, order=0)
+_LARGEST_WHOLE_MASK = 1 << 27
 
 
 def recover_mask(
     subject: Subject, problem: Problem, evidence: Evidence, *, seeding: bool = True
-) -> list[Tensor]:
-    """For each group, [batch, heads, checked row, key]: true where a visible key is kept.
+) -> list[tuple[Tensor, Tensor]]:
+    """For each group, [batch, heads, row, key], which is true where a visible key is kept; and its rows.
 
     Checking the `seeding` takes up to four more calls.
     """
@@ -44,11 +45,19 @@ def recover_mask(
     for start in filter(pairs.__getitem__, starts):
         for whole, part in zip(kept, reader.read(reader.trial(start), start), strict=True):
             whole[..., start : start + problem.dv] = part
-    check_randomness(problem, kept, reader.visible, evidence)
+    sampled = [
+        torch.searchsorted(rows, sample) for rows, sample in zip(reader.rows, reader.samples, strict=True)
+    ]
+    check_randomness(
+        problem,
+        [mask[:, :, rows] for mask, rows in zip(kept, sampled, strict=True)],
+        [seen[rows] for seen, rows in zip(reader.visible, sampled, strict=True)],
+        evidence,
+    )
     if seeding and any(pairs.values()):
         start = max(starts, key=pairs.__getitem__)
         _check_seeding(reader, start, [whole[..., start : start + problem.dv] for whole in kept])
-    return kept
+    return list(zip(kept, reader.rows, strict=True))
 
 
 class _Reader:
@@ -59,14 +68,18 @@ class _Reader:
         # No weight may be hidden by data, or vanish beside the others: it would pass for dropped.
         inputs = draw_inputs(problem, MASK_PROBE)
         self._inputs = replace(inputs, batches=[batch.levelled(masks=True) for batch in inputs.batches])
-        self._rows = [sample_rows(problem, group, self._inputs.seed) for group in problem.groups]
+        self.rows = self.samples = [sample_rows(problem, g, problem.case.seed or 0) for g in problem.groups]
+        if problem.heads * sum(map(math.prod, problem.groups)) <= _LARGEST_WHOLE_MASK:
+            self.rows = [
+                torch.arange(group.queries, device=problem.oracle_device) for group in problem.groups
+            ]
         self.visible = [
             problem.tile(problem.arguments, group, rows).visible().expand(len(rows), group.keys)
-            for group, rows in zip(problem.groups, self._rows, strict=True)
+            for group, rows in zip(problem.groups, self.rows, strict=True)
         ]
 
     def pairs(self, start: int) -> int:
-        """Of a checked row and a key that it sees, among the keys from `start` on that one call shows."""
+        """Of a row and a key that it sees, among the keys from `start` on that one call shows."""
         return self.problem.heads * sum(
             group.sequences * int(visible[:, start : start + self.problem.dv].sum())
             for group, visible in zip(self.problem.groups, self.visible, strict=True)
@@ -82,7 +95,7 @@ class _Reader:
 
     def read(self, trial: Trial, start: int) -> list[Tensor]:
         parts = []
-        for output, rows, visible in zip(trial.run(), self._rows, self.visible, strict=True):
+        for output, rows, visible in zip(trial.run(), self.rows, self.visible, strict=True):
             shown = visible[:, start : start + self.problem.dv]
             weights = output.out[:, :, rows, : shown.shape[1]].where(shown, 0)
             if not weights.isfinite().all():

@@ -10,6 +10,7 @@ from functools import cache
 
 from fmha_harness.attention.views import Values
 from fmha_harness.oracle.draw import Draw
+from fmha_harness.oracle.problem import Problem
 
 __all__ = ["Probe", "Values", "all_probes"]
 
@@ -22,9 +23,9 @@ class Probe:
     exact_q: bool = False
     """Q holds only zeros and powers of two times `Draw.unit`."""
     coded: bool = False
-    """V follows the position, so errors may add up where random signs would cancel them."""
-    cancels: bool = False
-    """A row's partial sums are far larger than its output."""
+    """V follows the position, so the output shows which keys were seen."""
+    keeps_scores_small: bool = False
+    """The scores that have weight must be small enough for a 16-bit softmax, whatever features add."""
     memory: str = "contiguous"
     """`contiguous`, `strided` or `far`."""
     repeats: bool = False
@@ -33,13 +34,14 @@ class Probe:
     """What a kernel declares of its calls, such as replay, is tried on this one."""
     on_request: bool = False
     """Runs only when `-x-probe` names it."""
-    when_large: bool = False
-    """Runs even on cases that are too large for every probe."""
+    always: bool = False
+    """Runs even on quick cases, and on those that are too large for every probe."""
+    applies: Callable[[Problem], bool] = lambda problem: True
+    """Whether it has anything to show of such a case."""
     singles_out_keys: bool = False
     """A quick case does without it where the noise has counted each key."""
     gradients: bool = False
     """In a backward case its gradients are checked too."""
-    backward_only: bool = False
 
 
 @cache

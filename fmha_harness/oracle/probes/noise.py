@@ -24,7 +24,7 @@ def _extremes(draw: Draw) -> Values:
 
 
 NOISE = Probe(
-    name="noise", build=_noise, order=0, repeats=True, tests_promises=True, gradients=True, when_large=True
+    name="noise", build=_noise, order=0, repeats=True, tests_promises=True, gradients=True, always=True
 )
 STRIDED = Probe(name="strided", build=_noise, order=80, memory="strided", repeats=True, gradients=True)
 EXTREMES = Probe(name="extremes", build=_extremes, order=90, gradients=True)

@@ -22,4 +22,10 @@ def _recomputed(draw: Draw) -> Values:
     return Values(q, k, draw.normal(draw.v_shape))
 
 
-RECOMPUTED = Probe(name="recomputed", build=_recomputed, order=75, gradients=True, backward_only=True)
+RECOMPUTED = Probe(
+    name="recomputed",
+    build=_recomputed,
+    order=75,
+    gradients=True,
+    applies=lambda problem: problem.case.backward,
+)

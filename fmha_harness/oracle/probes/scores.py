@@ -37,9 +37,7 @@ def _shift(sign: float, draw: Draw) -> Values:
     if draw.problem.arithmetic.scores:  # rounding so large a score is harmless only if all are equal
         q[..., 1:] *= (shift == 0)[..., None]
     q[..., 0], k[..., 0] = sign * draw.unit * shift, k_size
-    k_shift = draw.zeros((draw.problem.d,))
-    k_shift[0] = k_size
-    return Values(q, k, draw.normal(draw.v_shape), k_shift)
+    return Values(q, k, draw.normal(draw.v_shape))
 
 
 def _ramp(draw: Draw) -> Values:

@@ -18,17 +18,34 @@ from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
 from fmha_harness.attention.parts import Arguments
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.contract.claims import declaration_names, declared_claims
+from fmha_harness.contract.signature import form_of
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import spell_out
 
 SPELLINGS = {spelling: p.name for p in PARAMETERS.values() for spelling in (*p.spellings, p.name)}
+_OF_FORMS = {name: p for p in PARAMETERS.values() for form in p.forms for name in form.names}
+_DECLARATIONS = {*declaration_names()} - {"layout", "allows", "empty_rows", "score_mod", "mask_mod"}
+"""The others are arguments in their own right."""
 _OWNERS = {parameter.name: feature for feature in FEATURES for parameter in feature.parameters}
 
 
 class ArgumentError(HarnessError, TypeError, ValueError):
     """The call has no right answer. That is no verdict on the kernel, and so no AssertionError."""
+
+
+class MalformedResult(ArgumentError):
+    """The inputs fit together, but the result has another type or shape than they call for."""
+
+
+class NotUnderstood(ArgumentError):
+    """An argument may change the answer in a way that the contract does not know."""
+
+
+class NotVerified(HarnessError, AssertionError):
+    """Nothing is wrong as far as can be told, but a wrong result would have passed too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +64,35 @@ class UserCall:
     """Of a declared kernel: its level, accumulator and variants."""
 
 
+def read_declarations(keywords: Mapping[str, Any]) -> tuple[Claims, dict[str, Any]]:
+    """The claims that the keywords of `@kernel` among them make, and the other keywords."""
+    declared = {n: v for n, v in keywords.items() if n in _DECLARATIONS and not isinstance(v, Tensor)}
+    try:
+        claims = declared_claims(**declared)
+    except HarnessError as error:
+        raise ArgumentError(str(error)) from None
+    return claims, {name: value for name, value in keywords.items() if name not in declared}
+
+
 def switched_on(features: Mapping[str, Any]) -> dict[str, Any]:
     """By their names in the contract, and without those whose value means off."""
     found: dict[str, Any] = {}
     for spelling, given in features.items():
         value = given.item() if isinstance(given, np.generic) else given
-        if spelling not in SPELLINGS:
+        if spelling not in SPELLINGS and spelling not in _OF_FORMS:
             raise ArgumentError(f"attention has no feature {spelling!r}; {_fix(spelling)}")
-        name = SPELLINGS[spelling]
+        name = SPELLINGS.get(spelling) or _OF_FORMS[spelling].name
+        if spelling in _OF_FORMS and value is not None:
+            form = form_of(_OF_FORMS[spelling], spelling, value)
+            if form is None:
+                raise NotUnderstood(
+                    f"{spelling} is {describe(value)}, which has no known meaning; give `{name}`"
+                )
+            is_count, value = isinstance(value, int), form.decode(value)
+            if is_count and value and not all(features.get(n, True) for n in PARAMETERS["causal"].names):
+                raise NotUnderstood(
+                    f"without a causal mask, libraries read {spelling} in different ways; give `{name}`"
+                )
         if spelling == "attn_mask" and isinstance(value, Tensor) and value.is_floating_point():
             name = "bias"  # as in torch
         if _is_off(name, value):
@@ -68,7 +106,9 @@ def switched_on(features: Mapping[str, Any]) -> dict[str, Any]:
 def _fix(spelling: str) -> str:
     if spelling in ("atol", "rtol"):
         return "there is no tolerance to choose, since each element has a bound of its own"
-    return suggest(spelling, [*SPELLINGS, "layout", "lse", "allows", "empty_rows"])
+    return suggest(
+        spelling, [*SPELLINGS, *_OF_FORMS, *sorted(_DECLARATIONS), "layout", "lse", "allows", "empty_rows"]
+    )
 
 
 def _is_off(name: str, value: object) -> bool:
@@ -105,11 +145,12 @@ def describe(value: object) -> str:
 
 def require(holds: object, name: str, value: object, wanted: str) -> None:
     if not holds:
-        raise ArgumentError(f"{name} is {describe(value)}, but should be {wanted}")
+        is_result = name in ("out", "lse", "the output")
+        error = MalformedResult if is_result else NotUnderstood if name in PARAMETERS else ArgumentError
+        raise error(f"{name} is {describe(value)}, but should be {wanted}")
 
 
-def read_tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
-    """Detached, and where the oracle works: on a GPU that has float64, or else on the CPU."""
+def require_values(name: str, value: Any) -> None:
     require(isinstance(value, Tensor), name, value, "a torch tensor")
     if value.is_nested or value.is_meta or value.layout != torch.strided:
         raise ArgumentError(
@@ -119,8 +160,14 @@ def read_tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
         value.data_ptr()
     except RuntimeError:
         raise ArgumentError(f"{name} has no values of its own, as under vmap or a tracer") from None
-    if device and value.device != device:
-        raise ArgumentError(f"{name} is on {value.device}, but should be on the device of q, {device}")
+
+
+def read_tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
+    """Detached, and where the oracle works: on a GPU that has float64, or else on the CPU."""
+    require_values(name, value)
+    require(
+        device in (None, value.device), name, value, f"on the device of q, {device}, not on {value.device}"
+    )
     tensor: Tensor = value.detach()
     return tensor if tensor.device.type == "cuda" else tensor.cpu()
 

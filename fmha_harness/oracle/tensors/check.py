@@ -17,8 +17,8 @@ from fmha_harness.oracle.tensors.verdict import judge
 class Checked(NamedTuple):
     margin: float
     failure: str | None
-    is_vacuous: bool
-    """Whether the bound is so wide that zeros would have passed in place of the right values."""
+    unverified: str | None
+    """Why a result that did not fail is no evidence, if it is none."""
 
 
 @contextmanager
@@ -34,8 +34,8 @@ def check(call: UserCall) -> Checked:
             unpacked = unpack(call)
         except ArgumentError as error:
             if other := other_layout(call):
-                raise ArgumentError(f'{error}. The tensors would fit layout="{other.layout}"') from None
+                raise type(error)(f'{error}. The tensors would fit layout="{other.layout}"') from None
             raise
         verdict = judge(unpacked)
         failure = explain(unpacked, verdict, call) if verdict.worst else None
-    return Checked(verdict.margin, failure, verdict.has_values and not verdict.is_decisive)
+    return Checked(verdict.margin, failure, verdict.unverified)

@@ -9,12 +9,13 @@ from functools import partial
 from itertools import combinations
 
 from fmha_harness.attention.allowances import ALLOWANCES
-from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.diagnosis.formula import Formula, weighed
 from fmha_harness.oracle.diagnosis.formulas import known_formulas
 from fmha_harness.oracle.diagnosis.inference import scaled
 from fmha_harness.oracle.diagnosis.readback import spans
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.reference import Block
+from fmha_harness.oracle.remedies import can_apply
 from fmha_harness.oracle.tensors.call import ArgumentError, UserCall
 from fmha_harness.oracle.tensors.sequences import AXES
 from fmha_harness.oracle.tensors.unpack import Unpacked, unpack
@@ -90,10 +91,12 @@ def _causes(unpacked: Unpacked, worst: Element) -> Iterator[str]:
     if worst.what == "out" and not any(output.out.any() for output in unpacked.outputs):
         yield "cause: the output is all zeros"
         return
+    of_right = _misfit(RIGHT, unpacked, worst)
     for guesses in (known_formulas(unpacked.problem), _inferred(unpacked, worst)):
         fitting: dict[str, str] = {}
         for formula in guesses:
-            if formula.name not in fitting and _accounts_for(formula, unpacked, worst):
+            is_nearer = formula.name not in fitting and not _misfit(formula, unpacked, worst) >= of_right
+            if is_nearer and _accounts_for(formula, unpacked, worst):
                 fitting[formula.name] = formula.text
         if len(fitting) == 1:
             yield f"cause: {fitting.popitem()[1]}"
@@ -102,6 +105,21 @@ def _causes(unpacked: Unpacked, worst: Element) -> Iterator[str]:
             if len(fitting) <= _MOST_RIVALS:
                 yield f"these tensors can't tell whether {'; or '.join(fitting.values())}"
             return
+
+
+def _misfit(formula: Formula, unpacked: Unpacked, worst: Element) -> float:
+    """The sum of the squared errors in the worst row of every head. It is cheap, as it needs no bound."""
+    rows = slice(worst.at[2], worst.at[2] + 1)
+    out, lse = unpacked.outputs[worst.run].of_rows(rows)
+    total = 0.0
+    for _, plain in blocks_under(formula, unpacked, worst.run, rows):
+        block = formula.amend(plain)
+        found, wanted = (
+            (out, block.out) if lse is None or worst.what == "out" else (lse[..., None], block.lse)
+        )
+        found, wanted = found[block.index].double(), wanted.flatten(1, 2)
+        total += float((found - wanted).where(found != wanted, 0).square().sum())
+    return total
 
 
 def _accounts_for(formula: Formula, unpacked: Unpacked, worst: Element) -> bool:
@@ -159,15 +177,9 @@ def _likeliest_key(unpacked: Unpacked, worst: Element) -> int:
 
 def _likeliest_power(unpacked: Unpacked, worst: Element) -> float:
     """The power of two by which the scale is off, from the worst row of every head."""
-    rows = slice(worst.at[2], worst.at[2] + 1)
-    found = unpacked.outputs[worst.run].out[:, :, rows].double()
 
     def misfit(power: float) -> float:
-        formula = scaled("", "", unpacked.problem.scale * 2**power)
-        return sum(
-            float((block.out.flatten(1, 2) - found[block.index]).square().sum())
-            for _, block in blocks_under(formula, unpacked, worst.run, rows)
-        )
+        return _misfit(scaled("", "", unpacked.problem.scale * 2**power), unpacked, worst)
 
     least, best = min((misfit(power), float(power)) for power in range(-4, 5))
     for step in (
@@ -181,9 +193,7 @@ def _excuses(unpacked: Unpacked, worst: Element) -> Iterator[str]:
     """The fewest declarations under which the result passes."""
     problem = unpacked.problem
     offered = ["empty_rows"] * (unpacked.empty_rows == "zeros") + [
-        name
-        for name, allowance in ALLOWANCES.items()
-        if name not in problem.claims.allows and allowance.terms(problem.arithmetic.output, problem.scale)
+        name for name in ALLOWANCES if name not in problem.claims.allows and can_apply(name, problem)
     ]
 
     def suffice(names: tuple[str, ...]) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fmha_harness.attention.features import FEATURES
+from fmha_harness.calling import KernelRaised
 from fmha_harness.errors import HarnessError
 from fmha_harness.oracle.finding import Fault
-from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.tensors.call import UserCall
 from fmha_harness.oracle.tensors.explain import explain
 from fmha_harness.oracle.tensors.unpack import Unpacked, problem_of, unpack
@@ -32,11 +33,14 @@ class Replayed(NamedTuple):
     def kind(self) -> str:
         """Empty for a pass."""
         wrong = "nan" if self.verdict.not_finite else "value"
-        return self.fault.partition(":")[0] or (wrong if self.verdict.worst else "")
+        unverified = "unverified" if self.verdict.unverified else ""
+        return self.fault.partition(":")[0] or (wrong if self.verdict.worst else unverified)
 
     def describe(self) -> str:
         if self.verdict.worst:
             return explain(self.unpacked, self.verdict)
+        if not self.fault and self.verdict.unverified:
+            return f"it can't be verified: {self.verdict.unverified}"
         return self.fault or f"margin {self.verdict.margin:.3g}"
 
 

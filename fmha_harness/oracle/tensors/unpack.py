@@ -15,8 +15,8 @@ from fmha_harness.attention.parts import Arguments, Parameter
 from fmha_harness.attention.precision.formats import INT4
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.arithmetic import arithmetic_of
-from fmha_harness.oracle.compare import Output
 from fmha_harness.oracle.inputs import Batch
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem, spell_out
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.tensors.call import (
@@ -94,6 +94,8 @@ def unpack(call: UserCall) -> Unpacked:
         sums = None if lse is None else sequences.rows(lse, run)[..., 0]
         outputs.append(Output(sequences.rows(out, run), sums))
 
+    if q_format.name == "fp16" and "fp16" in call.claims.precisions:  # which the case then runs as declared
+        precision["precision"] = "fp16"
     case = FmhaArgs(
         head_dim=d, head_dim_v=dv, num_head=sequences.heads, num_kv_heads=sequences.kv_heads, **precision
     )

@@ -1,40 +1,26 @@
-"""Holds each element of a user's result against the reference and its worst-case bound."""
+"""Holds each element of a user's result against the reference, a block at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from fmha_harness.oracle.compare import Output, excess
+from fmha_harness.oracle.compare import Comparison, ZerosTest, comparisons
 from fmha_harness.oracle.diagnosis.formula import Formula, Given
-from fmha_harness.oracle.draw import HEADROOM
+from fmha_harness.oracle.expected import Expected, expect_block
 from fmha_harness.oracle.inputs import Inputs
+from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.reference import Block, blocks
-from fmha_harness.oracle.tensors.bound import Bound, worst_case
 from fmha_harness.oracle.tensors.call import ArgumentError
 from fmha_harness.oracle.tensors.unpack import Unpacked
 
 RIGHT = Formula("right", "")
-
-
-class Comparison(NamedTuple):
-    """Of one block's output or LSE, as [sequence, head, row, channel]."""
-
-    what: str
-    block: Block
-    found: Tensor
-    wanted: Tensor
-    limit: Tensor
-    ratio: Tensor
-    margin: float
-    keys_seen: Tensor
+_ARGUMENTS = {"output": "out", "LSE": "lse"}
 
 
 class Element(NamedTuple):
@@ -52,9 +38,8 @@ class Element(NamedTuple):
 @dataclass
 class Verdict:
     margin: float = 0.0
-    is_decisive: bool = False
-    """Whether an output of zeros would have failed."""
-    has_values: bool = False
+    zeros: ZerosTest = field(default_factory=ZerosTest)
+    rows_compared: int = 0
     worst: Element | None = None
     """Only of a failure."""
     wrong: dict[str, int] = field(default_factory=dict)
@@ -63,9 +48,21 @@ class Verdict:
     places: dict[str, set[int]] = field(default_factory=dict)
     """The sequences, heads, rows and channels that have a wrong element."""
 
+    @property
+    def unverified(self) -> str | None:
+        """Why it is no evidence that no element is wrong, if it is none."""
+        if not self.rows_compared:
+            return 'no row sees a key, and under empty_rows="undefined" such rows are not compared'
+        if self.zeros.is_decisive:
+            return None
+        return (
+            f"in {self.zeros.unverified} of {self.zeros.with_values} rows, a correct kernel's rounding may "
+            "be as large as the result, so even zeros would pass"
+        )
+
 
 def inputs_of(unpacked: Unpacked) -> Inputs:
-    return Inputs(probe=all_probes()["noise"], seed=0, batches=unpacked.batches, q_roundoff=0.0, worst=True)
+    return Inputs(probe=all_probes()["noise"], seed=0, batches=unpacked.batches)
 
 
 def blocks_under(
@@ -78,38 +75,18 @@ def blocks_under(
         yield given, block
 
 
-def comparisons(
-    formula: Formula, unpacked: Unpacked, run: int, rows: slice = slice(None), *, rounds_q: bool = True
-) -> Iterator[Comparison]:
-    """Without `rounds_q`, the term for that is added only once a block needs it."""
-    out, lse = unpacked.outputs[run]
-    output = Output(out[:, :, rows], None if lse is None else lse[:, :, rows])
+def _results(
+    formula: Formula, unpacked: Unpacked, run: int, rows: slice = slice(None)
+) -> Iterator[tuple[Block, Output, Expected]]:
+    output = unpacked.outputs[run].of_rows(rows)
     for given, plain in blocks_under(formula, unpacked, run, rows):
         block = formula.amend(plain)
-        # A formula for a wrong LSE leaves the weights alone, and so their bound.
-        bound = partial(worst_case, given.problem, plain if block.weights is plain.weights else block)
-        compared = list(_compared(output, block, bound(rounds_q=rounds_q), unpacked.empty_rows))
-        if not rounds_q and any(part.margin > 1 / HEADROOM for part in compared):
-            rounds_q = True
-            compared = list(_compared(output, block, bound(rounds_q=True), unpacked.empty_rows))
-        yield from compared
-
-
-def _compared(output: Output, block: Block, bound: Bound, empty_rows: str) -> Iterator[Comparison]:
-    out, limit, lse, lse_limit, seen = (
-        part.expand(*block.lse.shape[:-1], -1).flatten(1, 2)
-        for part in (block.out, bound.out, block.lse, bound.lse, bound.keys_seen)
-    )
-    parts = [("out", output.out[block.index].double(), out, limit)]
-    if output.lse is not None:
-        sums = output.lse[block.index][..., None].double()
-        # An empty row's LSE is -inf, or its extra logit: the contract can be read either way.
-        parts.append(("lse", sums.where((seen > 0) | (sums != -math.inf), lse), lse, lse_limit))
-    for what, found, wanted, most in parts:
-        ratio = excess(found, wanted, most)
-        if empty_rows == "undefined":
-            ratio.masked_fill_(seen == 0, 0)
-        yield Comparison(what, block, found, wanted, most, ratio, float(ratio.amax()), seen)
+        found = output.at(block.index)
+        if unpacked.empty_rows == "undefined":
+            found = found.with_empty_rows(
+                (block.keys_seen == 0).expand(block.lse.shape).flatten(1, 2)[..., 0]
+            )
+        yield block, found, expect_block(given.problem, block, [found])
 
 
 def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | None = None) -> bool:
@@ -117,43 +94,41 @@ def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | Non
     parts = [(first.run, slice(first.at[2], first.at[2] + 1))] if first else []
     parts += [(run, slice(None)) for run in range(len(unpacked.batches))]
     return all(
-        compared.margin <= 1 and bool((compared.block.lse < math.inf).all())
+        compared.margin <= 1 and bool((block.lse < math.inf).all())
         for run, rows in parts
-        for compared in comparisons(formula, unpacked, run, rows)
+        for block, found, wanted in _results(formula, unpacked, run, rows)
+        for compared in comparisons(found, wanted)
     )
 
 
 def judge(unpacked: Unpacked) -> Verdict:
     verdict = Verdict()
     for run in range(len(unpacked.batches)):
-        for compared in comparisons(RIGHT, unpacked, run, rounds_q=False):
-            margin = compared.margin
-            if not (compared.block.lse < math.inf).all():
+        for block, found, wanted in _results(RIGHT, unpacked, run):
+            if not (block.lse < math.inf).all():
                 raise ArgumentError("a feature makes a score NaN or +inf, so the call has no right answer")
-            if compared.what == "out" and not verdict.is_decisive:
-                verdict.has_values |= bool(compared.wanted.any())
-                verdict.is_decisive = bool((compared.wanted.abs() > compared.limit).any())
-            if margin > 1:
-                _record(verdict, compared, run, is_worst=margin > verdict.margin)
-            verdict.margin = max(verdict.margin, margin)
+            verdict.zeros = verdict.zeros.plus(unpacked.problem, wanted)
+            is_compared = (wanted.keys_seen > 0) | (unpacked.empty_rows != "undefined")
+            verdict.rows_compared += int(is_compared.sum())
+            for compared in comparisons(found, wanted):
+                if compared.margin > 1:
+                    _record(verdict, compared, run, block, wanted)
+                verdict.margin = max(verdict.margin, compared.margin)
     return verdict
 
 
-def _record(verdict: Verdict, compared: Comparison, run: int, *, is_worst: bool) -> None:
-    wrong, tile = compared.ratio > 1, compared.block.tile
-    starts = (*(span.start for span in compared.block.index), 0)
-    verdict.wrong[compared.what] = verdict.wrong.get(compared.what, 0) + int(wrong.sum())
+def _record(verdict: Verdict, compared: Comparison, run: int, block: Block, expected: Expected) -> None:
+    what, wrong = _ARGUMENTS[compared.what], compared.ratio > 1
+    starts = (*(span.start for span in block.index), 0)
+    verdict.wrong[what] = verdict.wrong.get(what, 0) + int(wrong.sum())
     verdict.not_finite += int((wrong & ~compared.found.isfinite()).sum())
-    for axis, word in enumerate(("sequence", "head", "row", "channel")[: 3 + (compared.what == "out")]):
-        hit = (
-            wrong.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0] + starts[axis] + tile.first * (not axis)
-        )
+    for axis, word in enumerate(("sequence", "head", "row", "channel")[: 4 if what == "out" else 3]):
+        first = starts[axis] + (0 if axis else block.tile.first)
+        hit = wrong.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0] + first
         verdict.places.setdefault(word, set()).update(hit.tolist())
-    if is_worst:
+    if compared.margin > verdict.margin:
         at = tuple(map(int, torch.unravel_index(compared.ratio.argmax(), wrong.shape)))
         sequence, head, row, channel = (start + more for start, more in zip(starts, at, strict=True))
         found, wanted, limit = (float(part[at]) for part in (compared.found, compared.wanted, compared.limit))
-        seen = int(compared.keys_seen[at[:3]])
-        verdict.worst = Element(
-            compared.what, run, (sequence, head, row, channel), found, wanted, limit, seen
-        )
+        seen = int(expected.keys_seen[at[:3]])
+        verdict.worst = Element(what, run, (sequence, head, row, channel), found, wanted, limit, seen)

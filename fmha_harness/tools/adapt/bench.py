@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.tile import Tile
+from fmha_harness.calling import synchronize
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.inputs import Batch, draw_inputs
@@ -24,7 +25,6 @@ from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem, spell_out
 from fmha_harness.oracle.reference import blocks
-from fmha_harness.oracle.subject import synchronize
 from fmha_harness.tools.adapt.draft import Draft
 from fmha_harness.tools.adapt.glossary import IMPORTS
 from fmha_harness.tools.adapt.source import decorator, functions

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.parts import Setting
+from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.examine import examine
-from fmha_harness.oracle.subject import KernelRaised, Subject
+from fmha_harness.oracle.subject import Subject
 from fmha_harness.tools.adapt.draft import REVIEW, WRONG, Finding
 from fmha_harness.tools.adapt.inquiry import Inquiry, lengths
 

@@ -19,6 +19,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from fmha_harness.calling import KernelRaised, running_kernel
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.signature import named_parameters
@@ -63,7 +64,8 @@ class KernelSide:
         self._marks = set()
         try:
             body: Loaded | Returned | Refused | Raised = work()
-        except BaseException as error:  # sys.exit too
+        except BaseException as raised:  # sys.exit too
+            error = raised.__cause__ if isinstance(raised, KernelRaised) and raised.__cause__ else raised
             base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             text, trace = printable(str(error)), printable(kernel_trace(error))
             body = Raised(type(error).__name__, base.__name__, text, trace, _is_broken(), self._marks)
@@ -114,12 +116,8 @@ class KernelSide:
         self._graph, device = ([], []), qkv[0].device
         tensors = {name: value for name, value in features.items() if isinstance(value, Tensor)}
         leaves = [tensor for tensor in (*qkv, *tensors.values()) if tensor.requires_grad]
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(seed)
-        with watching(self._marks, device) if watch else nullcontext():
-            result = _poisoned(qkv[0], lambda: self._function(*qkv, **features))
+        with running_kernel(device, seed), watching(self._marks, device) if watch else nullcontext():
+            result = self._function(*qkv, **features)
         is_tuple = isinstance(result, tuple | list)
         parts = list(result) if is_tuple else [result]
         tied = {name: tensor for name, tensor in tensors.items() if tensor.grad_fn}
@@ -133,9 +131,8 @@ class KernelSide:
         traced, leaves = self._graph
         outputs = [output for output, given in zip(traced, upstream, strict=True) if given is not None]
         given = [gradient for gradient in upstream if gradient is not None]
-        gradients = _poisoned(
-            leaves[0], lambda: torch.autograd.grad(outputs, leaves, given, allow_unused=True)
-        )
+        with running_kernel(leaves[0].device):
+            gradients = torch.autograd.grad(outputs, leaves, given, allow_unused=True)
         return Returned([*map(_plain, gradients)])
 
 
@@ -144,20 +141,6 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, lent: Any) -> Tensor:
         return self.memory.tensor(*lent)
-
-
-def _poisoned(q: Tensor, work: Callable[[], Any]) -> Any:
-    """As in the oracle's own process, the kernel's `torch.empty` holds NaN, and the device is waited for."""
-    if q.is_cuda:
-        torch.full((q.numel() * q.element_size(),), 0xFF, dtype=torch.uint8, device=q.device)
-    torch._C._set_deterministic_algorithms(not q.is_cuda, warn_only=True)
-    try:
-        result = work()
-    finally:
-        torch._C._set_deterministic_algorithms(False)
-    if q.is_cuda:
-        torch.cuda.synchronize()
-    return result
 
 
 def _is_broken() -> bool:

@@ -28,9 +28,7 @@ def formula_of(feature: Feature, mistake: Mistake) -> Formula:
         )
         features = [f.but(**mistake.instead) if f is feature else f for f in given.problem.features]
         problem = replace(given.problem, features=tuple(sorted(features, key=lambda f: f.stage)))
-        return with_arguments(
-            given._replace(problem=problem), changes, same_inputs=mistake.control is not None
-        )
+        return with_arguments(given._replace(problem=problem), changes)
 
     def amend(block: Block) -> Block:
         block = weighed(block, *mistake.reweigh(block)) if mistake.reweigh else block
@@ -39,11 +37,9 @@ def formula_of(feature: Feature, mistake: Mistake) -> Formula:
     return Formula(mistake.name, mistake.text, alter, amend, mistake.control, feature.hides, mistake.varied)
 
 
-def with_arguments(given: Given, changes: Arguments, *, same_inputs: bool = False) -> Given:
+def with_arguments(given: Given, changes: Arguments) -> Given:
     problem, inputs, batch = given
     arguments = {name: value for name, value in {**batch.arguments, **changes}.items() if value is not None}
-    if "scale" in changes and not same_inputs:  # the probes chose Q so that the right scale rounds well
-        inputs = replace(inputs, q_roundoff=problem.arithmetic.query.roundoff)
     return Given(replace(problem, scale=arguments["scale"]), inputs, replace(batch, arguments=arguments))
 
 
