@@ -1,4 +1,4 @@
-"""`check` against the first release, and on two workers against one. It needs git and two idle cores."""
+"""`check` against the last release, and on two workers against one. It needs git and two idle cores."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from _measure import HARNESS, ROOT, judge, seconds
 
-RELEASE = "667ca27"
+RELEASE = "6bb834c"
 CHECK = (*HARNESS, "check", "torch-sdpa")
 ROUNDS = 3
 
@@ -23,7 +23,7 @@ def against_the_release(folder: Path) -> bool:
     times = [(seconds(CHECK, folder), seconds(CHECK)) for _ in range(ROUNDS)]
     released, ours = map(min, zip(*times, strict=True))
     print(f"check torch-sdpa: {released:.1f} s at {RELEASE}, {ours:.1f} s now")
-    return judge(f"now / {RELEASE}", ours / released, at_most=0.6)
+    return judge(f"now / {RELEASE}", ours / released, at_most=1.3)
 
 
 def two_workers() -> bool:

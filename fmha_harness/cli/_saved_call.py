@@ -31,8 +31,8 @@ def run_saved(kernel: str, flags: Sequence[str]) -> int:
 
 def shrink_saved(kernel: str, flags: Sequence[str], *, budget: int, seconds: float) -> int:
     subject, call, failure = _replayed(kernel, flags)
-    if not failure.kind:
-        return 0
+    if failure.kind in ("", "unverified"):  # there is no fault to keep
+        return int(bool(failure.kind))
     from fmha_harness.oracle.tensors import saved
     from fmha_harness.search.shrinking.saved_calls import shrink, with_result
 
@@ -73,4 +73,5 @@ def _show(call: UserCall, result: Replayed) -> None:
     features = (f"{name}={list(v.shape) if hasattr(v, 'shape') else v}" for name, v in call.features.items())
     shapes = (f"{name} {list(getattr(call, name).shape)}" for name in "qkv")
     print(printable(f"call: {call.q.dtype} {call.layout}, {', '.join([*shapes, *features])}"))
-    print(printable(f"{'FAILED' if result.kind else 'PASSED'}: {result.describe()}"), flush=True)
+    verdict = {"": "PASSED", "unverified": "UNVERIFIED"}.get(result.kind, "FAILED")
+    print(printable(f"{verdict}: {result.describe()}"), flush=True)
