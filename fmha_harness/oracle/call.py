@@ -136,10 +136,20 @@ class Call:
         for name, guarded in self._guarded.items():
             guarded.take_over(other._guarded[name])
 
+    def input_faults(self) -> list[Fault]:
+        """Of the tensors that don't hold what they should after the call. Stray writes come first."""
+        faults = []
+        for guarded in self._guarded.values():
+            try:
+                guarded.check_unchanged()
+            except Fault as fault:
+                faults.append(fault)
+        return sorted(faults, key=lambda fault: not fault.is_stray_write)
+
     def read(self, result: Any) -> list[Output]:
         """The output of each batch, copied, since the kernel may use its memory again."""
-        for guarded in self._guarded.values():
-            guarded.check_unchanged()
+        if faults := self.input_faults():
+            raise faults[0]
         out, lse = self.split(result)
         queries = [batch.q for batch in self.batches]
         outs = unpack(self._copy(out), queries, self.q_layout)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from fmha_harness.attention.lengths import Group
+from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
@@ -104,7 +106,11 @@ class Trial:
             expected = self._check_results(evidence, repeat=repeat)
         except Fault as fault:
             if not fault.is_stray_write:  # or a waiver for the wrong values would excuse one too
-                self._check_surroundings(besides=fault)
+                self._check_surroundings(besides=str(fault))
+            raise
+        except KernelRaised as raised:
+            with suppress(RuntimeError):  # it may have left the device broken
+                self._check_surroundings(besides=f"it then raised {raised.__cause__!r}")
             raise
         self._check_surroundings()
         return expected
@@ -118,12 +124,14 @@ class Trial:
                 raise
         self._check_surroundings()
 
-    def _check_surroundings(self, besides: Fault | None = None) -> None:
+    def _check_surroundings(self, besides: str = "") -> None:
         try:
             for call in self.calls:
+                if besides and (faults := call.input_faults()) and faults[0].is_stray_write:
+                    raise faults[0]
                 call.finish()
         except Fault as fault:
-            fault.details += [str(besides)] if besides else []
+            fault.details += [besides] if besides else []
             raise
 
     def _check_results(self, evidence: Evidence, *, repeat: bool) -> list[Expected]:

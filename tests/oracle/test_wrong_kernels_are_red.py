@@ -163,6 +163,7 @@ def attention(q, k, v, scale, causal=False):
     if q.shape[2] == 2: k.zero_()
     if q.shape[2] == 3: v.as_strided((1,), (1,), v.storage_offset() - 1).zero_()
     if q.shape[2] == 4 and not q.is_contiguous(): q.zero_()
+    if q.shape[2] == 6: k.zero_().view(-3)
     return out
 """
 
@@ -170,9 +171,9 @@ def attention(q, k, v, scale, causal=False):
 @pytest.mark.parametrize(
     ("expects", "outcomes"),
     [
-        ("", ["xfailed", *["sanitizer"] * 3]),
-        ('match = "probe"', ["xfailed", *["sanitizer"] * 3]),
-        ('outcome = "sanitizer"', ["mismatch", *["xfailed"] * 3]),
+        ("", ["xfailed", *["sanitizer"] * 4]),
+        ('match = "probe"', ["xfailed", *["sanitizer"] * 4]),
+        ('outcome = "sanitizer"', ["mismatch", *["xfailed"] * 4]),
     ],
 )
 def test_a_waiver_excuses_a_stray_write_only_by_name(project, expects, outcomes):
@@ -191,7 +192,7 @@ def test_a_waiver_excuses_a_stray_write_only_by_name(project, expects, outcomes)
         """,
     )
     project.write(
-        "test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs(s, s) for s in (5, 2, 3, 4)])"
+        "test_it.py", "from fmha_harness import *\ntest_it = Sweep([FmhaArgs(s, s) for s in (5, 2, 3, 4, 6)])"
     )
     project.pytest("test_it.py", "--fmha-kernel=mine.py:attention")
     assert [case["outcome"] for case in project.cases()] == outcomes
