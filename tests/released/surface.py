@@ -1,4 +1,4 @@
-"""Prints what an installed fmha-harness offers to other programs. stored/surface.jsonl is from 0.1.0.
+"""Prints what an installed fmha-harness offers to other programs. 0.1.0/surface.jsonl is from 0.1.0.
 
 Run it in a project. Later releases may add to any table or set here, and to the end of any list.
 """

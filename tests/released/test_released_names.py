@@ -39,13 +39,13 @@ def losses(old, new, place=""):
 def test_every_name_signature_command_option_and_fixture_remains(released):
     run = subprocess.run([sys.executable, HERE / "surface.py"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    old = table((HERE / "stored/surface.jsonl").read_text())
+    old = table((HERE / "0.1.0/surface.jsonl").read_text())
     assert list(losses(old, table(run.stdout))) == []
     assert len(list(losses(old, {}))) == len(old) > 100
 
 
 def test_every_field_keeps_its_id_and_flags():
-    for line in map(json.loads, (HERE / "stored/cases.jsonl").read_text().splitlines()):
+    for line in map(json.loads, (HERE / "0.1.0/cases.jsonl").read_text().splitlines()):
         kind = getattr(fmha_harness, line["kind"])
         case = kind(**line["fields"])
         assert (case.id, case.to_flags()) == (line["id"], line["flags"].split())
@@ -74,7 +74,7 @@ def test_every_adapter_and_the_entry_point_group_name_a_kernel(released, monkeyp
 def test_the_c_header_keeps_its_layout_and_its_constants():
     include = importlib.import_module("fmha_harness.build").CSRC
     compiler = os.environ.get("CXX", "c++").split()
-    source = (HERE / "stored/header_layout.cpp.txt").read_text()
+    source = (HERE / "0.1.0/header_layout.cpp.txt").read_text()
     command = [*compiler, "-std=c++17", "-fsyntax-only", f"-I{include}", "-x", "c++", "-"]
     run = subprocess.run(command, input=source, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
