@@ -27,7 +27,7 @@ from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import Probe, Values, all_probes
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
-from fmha_harness.oracle.verify import rows_to_check
+from fmha_harness.oracle.verify import rows_to_check, verify
 from fmha_harness.results.shards import read_shard
 from fmha_harness.results.text import markdown_table
 
@@ -183,7 +183,7 @@ def serving_false_alarms(seeds):
 
 
 def false_alarms(seeds, shard):
-    """Only every tenth seed has the repeated calls, whose outputs are the first's again, or its negative."""
+    """Kernels that get the same case share its reference. Calls are not repeated."""
     subjects = {name: Subject(make()) for name, make in zoo.CORRECT.items()}
     evidence, alarms, runs = Evidence(), 0, 0
     for seed in seeds:
@@ -192,13 +192,13 @@ def false_alarms(seeds, shard):
             runs += len(names)
             for probe in probes_for(problems[names[0]]):
                 inputs = draw_inputs(problems[names[0]], probe)
-                for name in names:
-                    try:
-                        trial = Trial(subjects[name], problems[name], inputs)
-                        trial.check(evidence, repeat=seed % 10 == 0)
-                    except Fault as fault:
-                        alarms += 1
-                        print(f"{name} on {case.id}, probe {probe.name}: {fault}")
+                trials = {name: Trial(subjects[name], problems[name], inputs) for name in names}
+                try:
+                    results = {name: trial.run() for name, trial in trials.items()}
+                    verify(problems[names[0]], inputs, results, evidence)
+                except Fault as fault:
+                    alarms += 1
+                    print(f"{case.id}, probe {probe.name}: {fault}", flush=True)
         print(
             f"to seed {seed}: {runs} cases, {alarms} false alarms, worst margin {evidence.margin:.3f}",
             flush=True,

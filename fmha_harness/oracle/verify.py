@@ -47,7 +47,9 @@ def verify(
         zeros = ZerosTest().plus(problem, wanted)
         evidence.note_part(group, has_values=zeros.with_values > 0, decisive=zeros.is_decisive)
         if inputs.probe.tests_bias and batch.kept is None:  # dropout's factor may itself be rounded
-            check_bias(problem, found[None].out[:, :, rows].double(), wanted, evidence)
+            for occasion, output in found.items():
+                with repeated(occasion):
+                    check_bias(problem, output.out[:, :, rows].double(), wanted, evidence)
         left = _compare_other_rows(problem, group, batch, found, rows, evidence)
         checked += len(batch.q) * problem.heads * (batch.group.queries - left)
     evidence.rows_checked = max(evidence.rows_checked, checked)
