@@ -2,6 +2,7 @@
 //
 // FAKE_NVML_GPUS: GPUs joined by ';', each "name,capability,MiB,uuid[,MIG uuid]...". A MiB of -1 gives no
 // memory figure, a capability of 0 is a GPU that fell off the bus, and an empty MIG uuid is an empty slot.
+// NVIDIA_VISIBLE_DEVICES: the uuid of the only one that is listed, as in a container.
 // FAKE_NVML_INIT: the code that initialisation returns. FAKE_NVML_LOG: a file that gets a line for each one.
 #include <cstdio>
 #include <cstdlib>
@@ -52,8 +53,10 @@ int nvmlInitWithFlags(unsigned) {
   }
   if (const char* code = std::getenv("FAKE_NVML_INIT")) return std::atoi(code);
   gpus.clear();
+  const char* visible = std::getenv("NVIDIA_VISIBLE_DEVICES");
   for (const std::string& text : split(std::getenv("FAKE_NVML_GPUS"), ';')) {
     const auto fields = split(text, ',');
+    if (visible && std::string(visible).rfind("GPU-", 0) == 0 && fields[3] != visible) continue;
     Gpu gpu{fields[0], fields[3], std::stoi(fields[1]), std::stoll(fields[2]), 0, {}};
     for (unsigned i = 4; i < fields.size(); ++i) {
       gpu.instances.push_back({gpu.name + " MIG", fields[i], 0, gpu.mebibytes / 8, i - 4, {}});

@@ -68,9 +68,10 @@ def judge(
     if not tally.passed:
         return True, f"{'DRY RUN' if settings.dry_run else 'NOTHING VERIFIED'}: {counts}"
     caveats, total = [] if partial else search.caveats(), tally.outcomes.total()
-    if not partial and (tally.passed < max(_FEW_CASES, total / 4) or most_keys <= _FEW_KEYS):
-        little = f"little was verified: only {tally.passed} of {total} cases passed, none with more than "
-        little += counted(most_keys, "key")
+    are_few = tally.passed < max(_FEW_CASES, total / 4)
+    if not partial and (are_few or most_keys <= _FEW_KEYS):
+        which = f"only {tally.passed} of {total} cases passed, none" if are_few else "no case passed"
+        little = f"little was verified: {which} with more than {counted(most_keys, 'key')}"
         if most_keys == 1 and settings.min_passed is None:
             reason = f"{little}, where attention is a copy of v (--min-passed 1 accepts that)"
             return False, f"FAILED: {counts}: {reason}"

@@ -109,9 +109,7 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
     offered += [n for n, a in ALLOWANCES.items() if n not in claims.allows and a.implied_by != claims.level]
 
     def excuse(names: Sequence[str], failure: Problem) -> bool:
-        under = _under(
-            failure, [n for n in names if failure is not problem or _suits_type(n, failure)], claims
-        )
+        under = _under(failure, names, claims)
         is_moot = not all(group.keys for group in failure.groups) and not failure.case.backward
         return bool(is_moot and refusal(under.case, under.claims)) or (
             not (raised and failure is problem) and bool(passes(under))

@@ -57,7 +57,7 @@ def adapt(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_wrapper_works_from_any_folder_and_quotes_the_kernel_only_in_comments(adapt, tmp_path):
     code, said = adapt("odd", "-o", "out/wrapper.py")
-    assert code == 0, said
+    assert code == 1, said
     assert "crashes its process" in said
     assert "chatter" not in said
     assert "\x1b" not in said

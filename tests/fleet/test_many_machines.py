@@ -66,7 +66,9 @@ def machine(project, log, fake_nvml_folder, tmp_path):
 
 @pytest.mark.slow
 def test_two_socket_workers_use_their_own_gpus_and_repeat_nothing(project, machine, log):
-    workers = machine("NVIDIA A100,80,40960,GPU-one"), machine("NVIDIA A100,80,40960,GPU-two")
+    # One listing for both: a result is reused only where the kernel's environment is the same.
+    gpus = "NVIDIA A100,80,40960,GPU-one;NVIDIA A100,80,40960,GPU-two"
+    workers = [machine(gpus, NVIDIA_VISIBLE_DEVICES=uuid) for uuid in ("GPU-one", "GPU-two")]
     (project.path / "bin/fmha.exe").unlink()  # the controller needs neither the kernel nor a GPU
     result = project.pytest("--dist=load", *workers)
     result.assert_outcomes(passed=24)

@@ -36,7 +36,7 @@ def acme(project, reading):
 def test_a_binary_that_checks_nothing_is_not_green(project):
     project.executable("mine", "echo 'Checks........: DISABLED'")
     code, line = verdict(project.cli("check", "./mine", "-j2"))
-    assert (code, line.startswith("FAILED"), "nothing is verified" in line) == (1, True, True)
+    assert (code, line.startswith("UNVERIFIED"), "no case was verified" in line) == (1, True, True)
     code, line = verdict(project.cli("check", "./mine", "--shard=1/30"))
     assert (code, line.partition(":")[0]) == (0, "NOTHING VERIFIED")
     assert project.cli("check", "./mine", "--shard=1/30", "--min-passed=1").returncode == 1

@@ -17,6 +17,7 @@ from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.verify import rows_to_check
 
 
 def case_of(queries, keys, **fields):
@@ -30,9 +31,13 @@ def prepared(case):
     if case.dropout_p:
         [batch] = inputs.batches
         draws = torch.rand(*batch.q.shape[:3], case.seq_len, generator=torch.Generator().manual_seed(0))
-        inputs = replace(inputs, batches=[replace(batch, kept=draws > case.dropout_p)])
-    expected = expect(problem, inputs)
-    return problem, inputs, expected, draw_upstream(problem, inputs, expected)
+        inputs = replace(
+            inputs,
+            batches=[replace(batch, kept=draws > case.dropout_p, kept_rows=torch.arange(draws.shape[2]))],
+        )
+    rows = rows_to_check(problem, inputs)
+    expected = [expect(problem, *part, ()) for part in zip(inputs.batches, rows, strict=True)]
+    return problem, inputs, expected, draw_upstream(problem, inputs, rows)
 
 
 def assembled(problem, inputs, expected, upstream, field):

@@ -27,7 +27,9 @@ def test_the_recovered_mask_is_the_kernels(monkeypatch):
     used, factors = [], Dropout.factors
     monkeypatch.setattr(Dropout, "factors", lambda *args: used.append(factors(*args)) or used[-1])
     features = {"causal": True, "alibi_non_causal": True, "sinks": True, "mask_pattern": "random"}
-    [mask] = recovered(training("takes_a_seed", layout="bshd"), CASE._replace(num_kv_heads=2, **features))
+    [(mask, _)] = recovered(
+        training("takes_a_seed", layout="bshd"), CASE._replace(num_kv_heads=2, **features)
+    )
     assert torch.equal(mask, (used[0] > 0).tril())
 
 

@@ -172,7 +172,7 @@ def test_each_case_gets_its_own_verdict_in_plain_text_whatever_the_kernel_does(p
                 print(child.pid, file=open("pid", "w"))
             if mood == 9:
                 import fmha_harness.oracle.memory
-                fmha_harness.oracle.memory.Guarded.check_unchanged = lambda *_: 1 / 0
+                fmha_harness.oracle.memory._BITS.clear()
             return good(q, k, v, scale)
         """,
     )

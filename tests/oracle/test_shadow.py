@@ -325,6 +325,30 @@ def test_a_changed_input_is_a_failure_but_an_output_or_a_workspace_is_not():
     assert len(seen) == 1
 
 
+def test_a_buffer_that_is_not_filled_is_a_failure():
+    def attention(q, k, v, out=None):
+        return sdpa(q, k, v)
+
+    q, k, v = qkv()
+    with pytest.raises(AssertionError, match="left another in `out`"), shadow(attention):
+        attention(q, k, v, out=torch.zeros_like(q))
+
+
+def test_a_call_that_raises_and_is_caught_is_reported_as_unchecked():
+    def attention(q, k, v, causal=False):
+        if causal:
+            raise NotImplementedError
+        return sdpa(q, k, v)
+
+    def model():
+        attention(*qkv())
+        with suppress(NotImplementedError):
+            attention(*qkv(), causal=True)
+
+    with pytest.warns(UserWarning, match="not 1 because it raised NotImplementedError"), shadow(attention):
+        model()
+
+
 def test_an_argument_that_is_not_understood_is_an_error_until_it_is_ignored():
     def attention(q, k, v, num_splits=1, **others):
         return sdpa(q, k, v)

@@ -101,6 +101,17 @@ def test_16_bit_sums_over_long_rows_are_judged(fields, level):
     assert [answer(with_gain(gain), case).outcome for gain in (1, 0, 0.5)] == ["passed", *["mismatch"] * 2]
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("lost", [(0, 1), (4608, 5632), (19_936, 20_000)], ids=str)
+def test_keys_that_are_lost_show_under_16_bit_sums(lost, level):
+    @kernel(accumulator="bf16", level=level)
+    def attention(q, k, v, scale):
+        return right(q, *(torch.cat([t[:, :, : lost[0]], t[:, :, lost[1] :]], 2) for t in (k, v)), scale)
+
+    case = FmhaArgs(20_000, 20_000, 32, seq_len_q=1, precision="bf16", probe="quick", layout="separate_q_k_v")
+    assert answer(attention, case).outcome == "mismatch"
+
+
 @pytest.mark.parametrize(
     ("allowance", "precision", "error"),
     [("tf32", "fp32", 5e-4), ("split_scale", "fp16_fp32", 1e-3), ("narrow_scores", "fp16_fp32", 2e-3)],

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmha_harness.oracle.memory import bits
+from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.oracle.memory import bits, same_bits
 from fmha_harness.oracle.tensors.call import ArgumentError, require_values
 
 
@@ -35,6 +36,21 @@ def changed_inputs(
                 outputs.get(name) or 0
             ):
                 yield f"the call changed {changed} elements of its input {name}"
+
+
+def unfilled_buffers(arguments: Mapping[str, Any], outputs: Collection[str], result: Any) -> Iterator[str]:
+    returned = result[0] if isinstance(result, tuple | list) and result else result
+    for name in PARAMETERS["out"].names:
+        buffer = arguments.get(name)
+        if name in outputs and _can_copy(buffer) and _can_copy(returned) and not _is_same(buffer, returned):
+            yield f"it returned one result, but left another in `{name}`"
+
+
+def _is_same(buffer: Any, returned: Tensor) -> bool:
+    """A function may return its buffer in another shape."""
+    one, other = (tensor.detach().flatten() for tensor in (buffer, returned))
+    is_alike = (one.dtype, one.shape, one.device) == (other.dtype, other.shape, other.device)
+    return buffer.data_ptr() == returned.data_ptr() or (is_alike and same_bits(one, other))
 
 
 def _can_copy(value: object) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from fmha_harness.api.shadowing.arguments import changed_inputs, copy_arguments
+from fmha_harness.api.shadowing.arguments import changed_inputs, copy_arguments, unfilled_buffers
 from fmha_harness.errors import HarnessError
 from fmha_harness.oracle.tensors import saved
 from fmha_harness.oracle.tensors.call import ArgumentError, MalformedResult, NotUnderstood, UserCall
@@ -124,7 +124,13 @@ class Watcher:
         number = next(self._numbers)
         if not is_due and self._random.random() >= self._options.sample:
             return self._run(call, _PASSED_OVER)
-        made = self._make(call)
+        try:
+            made = self._make(call)
+        except Exception as error:  # the caller may catch it and fall back, as frameworks do
+            self.seen.unchecked.append(
+                UncheckedCall(number, call.function, f"it raised {type(error).__name__}")
+            )
+            raise
         if reason := self._check(made, number):
             self.seen.unchecked.append(UncheckedCall(number, call.function, reason))
         return made.result
@@ -142,7 +148,10 @@ class Watcher:
         before = call.arguments if _is_capturing() else copy_arguments(call.arguments, call.outputs)
         inner: list[_Made] = []
         result = self._run(call, inner)
-        return _Made(call, before, result, list(changed_inputs(call.arguments, before, call.outputs)), inner)
+        changes = list(changed_inputs(call.arguments, before, call.outputs))
+        if not _is_capturing():
+            changes += unfilled_buffers(call.arguments, call.outputs, result)
+        return _Made(call, before, result, changes, inner)
 
     def _check(self, made: _Made, number: int) -> str | None:
         """Why it can't be checked, if it can't. Then its inner calls are."""
