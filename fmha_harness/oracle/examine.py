@@ -92,7 +92,11 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
 
 
 def _passes(
-    subject: Subject, problem: Problem, first: str = "", only_failed_probe: bool = False
+    subject: Subject,
+    problem: Problem,
+    first: str = "",
+    only_failed_probe: bool = False,
+    most_margin: float = 1.0,
 ) -> bool | None:
     """The probe named `first` has failed, and so goes ahead."""
     probes = sorted(probes_for(problem), key=lambda probe: probe.name != first)
@@ -102,7 +106,7 @@ def _passes(
         )
     except (KernelRaised, RuntimeError):  # the kernel may have left the device broken
         return None
-    return found.fault is None
+    return found.fault is None and found.evidence.margin <= most_margin
 
 
 def _examine(subject: Subject, problem: Problem, probes: list[Probe]) -> Examination:

@@ -29,6 +29,8 @@ _MEANINGS = {
 }
 _FIRST_CONFIRMATIONS, _LATER_CONFIRMATIONS = 8, 2
 """A fault that comes and goes fits n confirmations by luck less than once in 4^n times."""
+_OF_A_CORRECT_KERNEL = 0.9
+"""Above its usual margins. A kernel that a declaration brings only just under 1 has another fault."""
 _LAYOUTS = {"bhsd": "[batch, heads, seq, dim]", "bshd": "[batch, seq, heads, dim]"}
 _SIDES = (4, 2, 16, 64)
 _KEPT = "precision head_dim head_dim_v num_head num_kv_heads causal tokens_per_block force_cpu torch_device"
@@ -63,11 +65,17 @@ def _hint(subject: Subject, names: Sequence[str]) -> str:
 
 
 def _is_confirmed(subject: Subject, failing: Problem, excused: Problem, passes: Passes) -> bool:
-    """The failure must come each time without the declaration, and never with it."""
+    """The failure must come each time without the declaration, and with it under no seed."""
     is_skipped = bool(refusal(excused.case, excused.claims))
     rounds = _LATER_CONFIRMATIONS if subject.has_confirmed_hint else _FIRST_CONFIRMATIONS
     again = partial(passes, only_failed_probe=True)
-    is_confirmed = all(not again(failing) and (is_skipped or again(excused)) for _ in range(rounds))
+    reseeded = (
+        replace(excused, case=excused.case._replace(seed=(excused.case.seed or 0) ^ n)) for n in range(rounds)
+    )
+    is_confirmed = all(
+        not again(failing) and (is_skipped or again(other, most_margin=_OF_A_CORRECT_KERNEL))
+        for other in reseeded
+    )
     subject.has_confirmed_hint |= is_confirmed
     return is_confirmed
 

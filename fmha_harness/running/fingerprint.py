@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -66,6 +67,8 @@ class Fingerprint:
     def variables(self) -> list[tuple[bytes, bytes]]:
         now = environment()
         ignored = {name for name in self._ignored if now.get(name) == self._environment[name]}
+        if path := now.get(b"PYTHONPATH"):  # xdist puts a remote worker's own folder first
+            now[b"PYTHONPATH"] = path.removeprefix(os.getcwdb() + os.pathsep.encode())
         return sorted(item for item in now.items() if item[0] not in ignored)
 
     def _is_packaged(self, file: Path) -> bool:

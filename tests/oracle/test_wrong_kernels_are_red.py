@@ -138,6 +138,17 @@ def test_no_hint_names_tf32_for_16_bit_inputs():
     assert (found.outcome, found.hint) == ("mismatch", None)
 
 
+def test_no_hint_names_an_allowance_that_only_just_hides_a_wrong_scale():
+    @kernel(level="O2")
+    def attention(q, k, v, scale):
+        return right(q, k, v, scale * 1.25)
+
+    shape = {"batch": 1, "num_head": 1, "seq_len_q": 1, "layout": "separate_q_k_v", "precision": "bf16"}
+    case = FmhaArgs(32769, 32769, 32, scale_bmm1=0.3, seed=7867, probe="quick", **shape)
+    found = answer(attention, case)
+    assert (found.outcome, found.hint) == ("mismatch", None)
+
+
 def test_no_hint_rests_on_a_lucky_rerun():
     luck = random.Random(0)
     attention = lambda q, k, v, scale: right(q, k, v, scale) * (luck.random() > 0.06)  # noqa: E731
