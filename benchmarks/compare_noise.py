@@ -14,9 +14,9 @@ from pathlib import Path
 from _measure import HARNESS, PYTEST, ROOT, judge
 
 from fmha_harness.project import write_project
-from fmha_harness.tools.speed.comparison import Comparison
-from fmha_harness.tools.speed.verdict import DEFAULT_TOLERANCE, Speed
-from fmha_harness.tools.triage.run import read_run
+from fmha_harness.reporting.speed.comparison import Comparison
+from fmha_harness.reporting.speed.verdict import DEFAULT_TOLERANCE, Speed
+from fmha_harness.reporting.triage.run import read_run
 
 REPEATS = 3
 SWEEP = """

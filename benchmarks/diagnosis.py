@@ -17,7 +17,7 @@ from zoo_scoring import failure, shrunk
 sys.path.insert(0, str(ROOT / "tests/oracle"))
 from in_process import failures
 
-from fmha_harness.oracle.diagnosis.diagnose import diagnose
+from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.oracle.subject import Subject
 
 OWN_NAME = """mask_of_first_head softcap_before_scale softcap_after_mask bias_scaled alibi_signed

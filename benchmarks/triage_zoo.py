@@ -8,7 +8,7 @@ from _measure import ROOT, judge
 sys.path.insert(0, str(ROOT / "tests/triage"))
 from zoo_scoring import RIGHT_NAMES, STARTS, cut_to, failure, is_wrong, length, shrunk, subject_of, zoo
 
-from fmha_harness.oracle.diagnosis.diagnose import diagnose
+from fmha_harness.diagnosis.diagnose import diagnose
 
 TO_NAME = [
     fault

@@ -8,8 +8,6 @@ PYTEST_DONT_REWRITE
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fmha_harness import _released
-
 if TYPE_CHECKING:
     from fmha_harness.api.assertion import assert_attention
     from fmha_harness.api.check import check_kernel
@@ -17,6 +15,7 @@ if TYPE_CHECKING:
     from fmha_harness.api.shadowing import shadow
     from fmha_harness.api.tier import Tier
     from fmha_harness.api.verdict import CheckResult
+    from fmha_harness.attention.precision.recipes import RECIPES
     from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
     from fmha_harness.cases.builders import (
         combinations_base,
@@ -36,31 +35,43 @@ if TYPE_CHECKING:
         reduced_combinations_bf16,
         reduced_combinations_fp16,
     )
-    from fmha_harness.cases.geometry import masking, rotated_channels, sequence_groups
+    from fmha_harness.cases.geometry import (
+        Group,
+        flops,
+        masking,
+        query_length,
+        rotated_channels,
+        sequence_groups,
+    )
     from fmha_harness.contract.claims import kernel
-    from fmha_harness.devices.device import Device
+    from fmha_harness.devices.catalogue import ARCHITECTURES
+    from fmha_harness.devices.device import HOST_MEMORY, Device
     from fmha_harness.errors import CaseError, HarnessError
     from fmha_harness.filters.discovery import export_rules
     from fmha_harness.filters.rule import rule, unless, when
     from fmha_harness.filters.verdicts import IfSupported, Mock, Skip, Warn, XFail, first_skip
+    from fmha_harness.kernels import stock
     from fmha_harness.kernels.kernel import Kernel
+    from fmha_harness.kernels.stock.table import KernelTable
     from fmha_harness.results.outcome import Outcome
     from fmha_harness.running.sweep import Sweep, idfn
 
-_released.install()
-
 _MODULES = (
     "errors",
+    "attention.precision.recipes",
     "cases.args",
     "cases.builders",
     "cases.geometry",
     "contract.claims",
     "devices.device",
+    "devices.catalogue",
     "results.outcome",
     "filters.verdicts",
     "filters.rule",
     "filters.discovery",
     "kernels.kernel",
+    "kernels.stock.table",
+    "kernels",
     "running.sweep",
     "api.harness",
     "api.assertion",
@@ -72,14 +83,19 @@ _MODULES = (
 """Where the public names are, the cheapest to import first."""
 
 __all__ = [
+    "ARCHITECTURES",
+    "HOST_MEMORY",
+    "RECIPES",
     "CaseError",
     "CheckResult",
     "Device",
     "FmhaArgs",
     "FmhcaArgs",
+    "Group",
     "HarnessError",
     "IfSupported",
     "Kernel",
+    "KernelTable",
     "Mock",
     "Outcome",
     "Skip",
@@ -103,11 +119,13 @@ __all__ = [
     "combinations_small",
     "export_rules",
     "first_skip",
+    "flops",
     "fmha_harness",
     "grid",
     "idfn",
     "kernel",
     "masking",
+    "query_length",
     "reduced2x_combinations_bf16",
     "reduced2x_combinations_fp16",
     "reduced_combinations_bf16",
@@ -116,6 +134,7 @@ __all__ = [
     "rule",
     "sequence_groups",
     "shadow",
+    "stock",
     "unless",
     "when",
 ]
@@ -123,8 +142,6 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in _released.MOVED:
-            return importlib.import_module(f"{__name__}.{name}")
         for module in () if name.startswith("_") else _MODULES:
             found = vars(importlib.import_module(f"{__name__}.{module}"))
             if name in __all__ and name in found:

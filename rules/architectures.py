@@ -2,9 +2,7 @@
 
 from functools import lru_cache
 
-from fmha_harness import Device, FmhaArgs, Kernel, Skip, Warn, first_skip, rule
-from fmha_harness.devices.catalogue import ARCHITECTURES
-from fmha_harness.kernels.stock.table import KernelTable
+from fmha_harness import ARCHITECTURES, Device, FmhaArgs, Kernel, KernelTable, Skip, Warn, first_skip, rule
 
 _BEFORE_HOPPER = (70, 72, 75, 80, 86, 89)
 _BLACKWELL = (100, 120)

@@ -2,8 +2,7 @@
 
 from functools import lru_cache
 
-from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, Skip, first_skip, rule
-from fmha_harness.kernels.stock import checker
+from fmha_harness import FmhaArgs, FmhcaArgs, Kernel, Skip, first_skip, rule, stock
 
 _OURS = frozenset(flag for flag in FmhaArgs.table.flags if flag.startswith("-x-"))
 _BUNDLED_NAMES = "alibi chunk-size cpu fp32 kv-lens mask probe q-lens recipe s-q seed window"
@@ -58,9 +57,9 @@ def checker_rule(case: FmhaArgs, kernel: Kernel) -> Skip | FmhaArgs | None:
     """Asks NVIDIA's binary only what its checker can answer, and skips a flag that it would ignore."""
     if not kernel.nvidia:
         return None
-    if ignored := checker.ignored_flags(case):
+    if ignored := stock.ignored_flags(case):
         return Skip(f"NVIDIA's binary ignores {' and '.join(ignored.values())}")
-    return checker.answerable(case) or Skip(str(checker.objection(case)))
+    return stock.answerable(case) or Skip(str(stock.objection(case)))
 
 
 @lru_cache(maxsize=4)

@@ -1,7 +1,6 @@
 """Keeps sweeps that were sized for a GPU from stalling a CPU."""
 
-from fmha_harness import Device, FmhaArgs, FmhcaArgs, Skip, rule
-from fmha_harness.cases.geometry import flops
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Skip, flops, rule
 
 
 @rule(kernels="*")

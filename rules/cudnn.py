@@ -1,7 +1,6 @@
 """Faults in cuDNN's attention, as torch calls it. docs/libraries.md has a reproducer for each."""
 
-from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
-from fmha_harness.cases.geometry import Group, masking, sequence_groups
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Group, Kernel, XFail, masking, rule, sequence_groups
 
 _KERNELS = ["torch-sdpa", "torch-sdpa-cudnn"]
 _SEEN = "seen with torch 2.11 and cuDNN 9.19"

@@ -1,8 +1,6 @@
 """Keeps a case within the device's memory."""
 
-from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, Skip, rule
-from fmha_harness.cases.geometry import query_length
-from fmha_harness.devices.device import HOST_MEMORY
+from fmha_harness import HOST_MEMORY, Device, FmhaArgs, FmhcaArgs, Kernel, Skip, query_length, rule
 
 _BYTES_AN_ELEMENT = {"binary": 1, "python": 10, "library": 10}
 """The least that a binary needs. The oracle has the drawn values, the rounded ones and a guarded copy."""

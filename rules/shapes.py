@@ -1,7 +1,6 @@
 """Shapes that NVIDIA's kernels, or the check in its binary, can't take."""
 
-from fmha_harness import Device, FmhaArgs, Skip, first_skip, rule
-from fmha_harness.kernels.stock.checker import LENGTHS
+from fmha_harness import Device, FmhaArgs, Skip, first_skip, rule, stock
 
 _MISSING_HEAD_DIMS = {16: {64}, 32: {16, 32, 64}, 64: {16, 32}, 96: {16, 32}, 192: {16, 32, 64}, 384: {16}}
 _MEMORY_LIMIT = 4 << 30
@@ -55,7 +54,7 @@ def non_flash_attn_limitation_rule(case: FmhaArgs, gpu_compute_cap: int) -> Skip
 @rule(kinds="binary")
 def host_softmax_limitation_rule(case: FmhaArgs) -> Skip | None:
     """Skips lengths for which the binary's check has no softmax."""
-    return first_skip((case.seq_len not in LENGTHS, f"the check has no softmax for s = {case.seq_len}"))
+    return first_skip((case.seq_len not in stock.LENGTHS, f"the check has no softmax for s = {case.seq_len}"))
 
 
 def sliding_window_rule(case: FmhaArgs) -> Skip | None:

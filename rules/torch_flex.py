@@ -1,7 +1,6 @@
 """Faults in torch's flex_attention. docs/libraries.md has a reproducer for each."""
 
-from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
-from fmha_harness.cases.geometry import masking, sequence_groups
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, masking, rule, sequence_groups
 
 _INDEX_ERROR = r"IndexError: (max\(\): Expected reduction dim|select\(\): index 0 out of range)"
 

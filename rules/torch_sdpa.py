@@ -1,7 +1,6 @@
 """Faults in torch's scaled_dot_product_attention. docs/libraries.md has a reproducer for each."""
 
-from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, rule
-from fmha_harness.cases.geometry import masking, sequence_groups
+from fmha_harness import Device, FmhaArgs, FmhcaArgs, Kernel, XFail, masking, rule, sequence_groups
 
 _LANES = {"AVX512": 16, "AVX2": 8}
 

@@ -36,7 +36,7 @@ def assert_attention(
     compared, or zeros would pass too, it raises an error that is both.
     """
     __tracebackhide__ = True
-    from fmha_harness.oracle.tensors.call import (
+    from fmha_harness.tensors.call import (
         NotVerified,
         UserCall,
         read_allows,
@@ -44,7 +44,7 @@ def assert_attention(
         read_empty_rows,
         switched_on,
     )
-    from fmha_harness.oracle.tensors.check import check
+    from fmha_harness.tensors.check import check
 
     try:
         claims, features = read_declarations(features)

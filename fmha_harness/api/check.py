@@ -17,7 +17,7 @@ from fmha_harness.api.verdict import CheckResult, judge
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
-from fmha_harness.kernels.saved import SavedFunctions
+from fmha_harness.kernels.python.saved import SavedFunctions
 from fmha_harness.project import current_root, lacks_usual_rules
 from fmha_harness.results import text
 from fmha_harness.results.outcome import Outcome
@@ -29,9 +29,9 @@ from fmha_harness.running.recorder import Recorder
 from fmha_harness.running.runner import KernelName, Runner
 from fmha_harness.running.settings import SMOKE_TIMEOUT, CaseOptions, Settings, case_fields
 from fmha_harness.running.signals import signals_as_interrupts
-from fmha_harness.search.shrinking.launches import Shrinker
-from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
 from fmha_harness.search.start import Search
+from fmha_harness.shrink.launches import Shrinker
+from fmha_harness.shrink.search import DEFAULT_BUDGET
 
 _MOST_JOBS = 256
 _SHRINK_SECONDS = 60.0

@@ -13,15 +13,15 @@ from fmha_harness.cli._scope import sweep_rules
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
 from fmha_harness.project import current_root
+from fmha_harness.reporting.triage.confirmation import Confirmation
+from fmha_harness.reporting.triage.groups import Group, group_failures
+from fmha_harness.reporting.triage.origin import trusted_kernel
+from fmha_harness.reporting.triage.run import Run
 from fmha_harness.results.result import Result
 from fmha_harness.running.options import read_count, read_seconds
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
-from fmha_harness.search.shrinking.launches import Shrinker
-from fmha_harness.tools.triage.confirmation import Confirmation
-from fmha_harness.tools.triage.groups import Group, group_failures
-from fmha_harness.tools.triage.origin import trusted_kernel
-from fmha_harness.tools.triage.run import Run
+from fmha_harness.shrink.launches import Shrinker
 
 _DEFAULT_SECONDS = 300.0
 

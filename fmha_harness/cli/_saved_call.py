@@ -15,8 +15,8 @@ from fmha_harness.wording import counted, printable
 
 if TYPE_CHECKING:
     from fmha_harness.oracle.subject import Subject
-    from fmha_harness.oracle.tensors.call import UserCall
-    from fmha_harness.oracle.tensors.replay import Replayed
+    from fmha_harness.tensors.call import UserCall
+    from fmha_harness.tensors.replay import Replayed
 
 _SUFFIX = ".safetensors"
 
@@ -33,8 +33,8 @@ def shrink_saved(kernel: str, flags: Sequence[str], *, budget: int, seconds: flo
     subject, call, failure = _replayed(kernel, flags)
     if failure.kind in ("", "unverified"):  # there is no fault to keep
         return int(bool(failure.kind))
-    from fmha_harness.oracle.tensors import saved
-    from fmha_harness.search.shrinking.saved_calls import shrink, with_result
+    from fmha_harness.shrink.saved_calls import shrink, with_result
+    from fmha_harness.tensors import saved
 
     smallest, failure, launches = shrink(subject, call, failure, budget=budget, seconds=seconds)
     if smallest is call:
@@ -60,8 +60,8 @@ def _replayed(kernel: str, flags: Sequence[str]) -> tuple[Subject, UserCall, Rep
     if not is_for_oracle(kernel, Path.cwd()):
         raise HarnessError("a binary makes its own inputs; a saved call needs a Python kernel or a library")
     subject = load(kernel, Path.cwd())
-    from fmha_harness.oracle.tensors import saved
-    from fmha_harness.oracle.tensors.replay import replay
+    from fmha_harness.tensors import saved
+    from fmha_harness.tensors.replay import replay
 
     call = saved.read(Path(flags[0]))
     result = replay(subject, call)

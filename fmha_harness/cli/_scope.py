@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fmha_harness.filters.rule import RuleLike
+from fmha_harness.planning.scope import Scope, read_gates, read_gpus
+from fmha_harness.planning.survey import Listener, Surveyed
 from fmha_harness.project import sweeps_root
-from fmha_harness.tools.planning.scope import Scope, read_gates, read_gpus
-from fmha_harness.tools.planning.survey import Listener, Surveyed
 from fmha_harness.wording import printable
 
 

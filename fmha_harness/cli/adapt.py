@@ -6,12 +6,12 @@ import sys
 import textwrap
 from pathlib import Path
 
+from fmha_harness.conventions.loading import source_file
+from fmha_harness.conventions.process import KernelDied, Request, adapt
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.names import adapter_target
 from fmha_harness.replacing import replace_file
 from fmha_harness.running.signals import signals_as_interrupts
-from fmha_harness.tools.adapt.loading import source_file
-from fmha_harness.tools.adapt.process import KernelDied, Request, adapt
 from fmha_harness.wording import printable
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from fmha_harness.cli._scope import tell
 from fmha_harness.errors import HarnessError
+from fmha_harness.reporting.speed.comparison import Comparison, Pair
+from fmha_harness.reporting.speed.verdict import DEFAULT_TOLERANCE, Speed
+from fmha_harness.reporting.triage.run import read_run
 from fmha_harness.results.text import table
-from fmha_harness.tools.speed.comparison import Comparison, Pair
-from fmha_harness.tools.speed.verdict import DEFAULT_TOLERANCE, Speed
-from fmha_harness.tools.triage.run import read_run
 from fmha_harness.wording import counted, printable
 
 _SHOWN = 100

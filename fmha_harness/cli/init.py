@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fmha_harness.errors import HarnessError
 from fmha_harness.project import write_files, write_project
-from fmha_harness.tools.starter import TEST_FILE, starter_files
+from fmha_harness.templates.starter import TEST_FILE, starter_files
 from fmha_harness.wording import counted
 
 

@@ -11,15 +11,15 @@ from pathlib import Path
 from fmha_harness.cli._scope import add_scope_options, read_scope, survey, tell, whole_project
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.kernel import open_gates
+from fmha_harness.planning.changes import changes
+from fmha_harness.planning.explain import explain
+from fmha_harness.planning.plan import launched, make_plan
+from fmha_harness.planning.planfile import Coverage, PlanFile, write_plan
+from fmha_harness.planning.render import FORMATS
+from fmha_harness.planning.scope import Scope
+from fmha_harness.planning.survey import PlannedCase
 from fmha_harness.project import sweeps_root
 from fmha_harness.results.text import command_line
-from fmha_harness.tools.planning.changes import changes
-from fmha_harness.tools.planning.explain import explain
-from fmha_harness.tools.planning.plan import launched, make_plan
-from fmha_harness.tools.planning.planfile import Coverage, PlanFile, write_plan
-from fmha_harness.tools.planning.render import FORMATS
-from fmha_harness.tools.planning.scope import Scope
-from fmha_harness.tools.planning.survey import PlannedCase
 from fmha_harness.wording import counted, printable
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fmha_harness.cli._confirm import add_confirm_options, confirmed_groups
 from fmha_harness.cli._scope import tell
-from fmha_harness.tools.page.data import page_data
-from fmha_harness.tools.page.document import require_free, write_page
-from fmha_harness.tools.triage.run import read_runs
+from fmha_harness.reporting.page.data import page_data
+from fmha_harness.reporting.page.document import require_free, write_page
+from fmha_harness.reporting.triage.run import read_runs
 from fmha_harness.wording import counted, printable
 
 _SHOWN_GROUPS = 20

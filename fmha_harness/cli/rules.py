@@ -13,12 +13,12 @@ from fmha_harness.errors import HarnessError
 from fmha_harness.filters.discovery import load_rules
 from fmha_harness.filters.waivers.file import read_waivers
 from fmha_harness.kernels.kernel import BUILD_GATES
+from fmha_harness.planning.audit import audit
 from fmha_harness.project import current_root, rules_folder, waiver_file
+from fmha_harness.reporting.triage.run import case_of, read_runs
+from fmha_harness.reporting.triage.suggestions import can_be_rule, rules_file
 from fmha_harness.results.text import table
-from fmha_harness.tools.planning.audit import audit
-from fmha_harness.tools.rule_template import write_rule
-from fmha_harness.tools.triage.run import case_of, read_runs
-from fmha_harness.tools.triage.suggestions import can_be_rule, rules_file
+from fmha_harness.templates.rule import write_rule
 from fmha_harness.wording import counted
 
 _CONFIRMING_LAUNCHES = 200

@@ -10,11 +10,11 @@ from pathlib import Path
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cli._saved_call import is_saved_call, run_saved
 from fmha_harness.errors import CaseError, SetupError
+from fmha_harness.kernels.binaries.foreground import run_binary
 from fmha_harness.kernels.case_flags import case_flags
-from fmha_harness.kernels.envelope import sealed
-from fmha_harness.kernels.foreground import run_binary
 from fmha_harness.kernels.names import absolute
-from fmha_harness.kernels.protocol import ORACLE_FAULTS, Answer, Reply, Unusable
+from fmha_harness.kernels.python.envelope import sealed
+from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Reply, Unusable
 from fmha_harness.kernels.resolve import is_for_oracle, require_isolable
 from fmha_harness.kernels.worker.loader import load_traced
 from fmha_harness.wording import printable

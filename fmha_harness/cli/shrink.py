@@ -16,19 +16,19 @@ from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.filters.rule import RuleLike
 from fmha_harness.kernels.kernel import Kernel
-from fmha_harness.kernels.warm import CLAIMS_RULE, WarmKernel
+from fmha_harness.kernels.python.warm import CLAIMS_RULE, WarmKernel
 from fmha_harness.project import current_root
+from fmha_harness.reporting.triage import origin
+from fmha_harness.reporting.triage.run import read_run
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.running.options import add_arguments, read_count, read_options, read_seconds
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
 from fmha_harness.running.signals import signals_as_interrupts
-from fmha_harness.search.shrinking import bug_report
-from fmha_harness.search.shrinking.launches import Shrinker, intermittent
-from fmha_harness.search.shrinking.search import DEFAULT_BUDGET
-from fmha_harness.tools.triage import origin
-from fmha_harness.tools.triage.run import read_run
+from fmha_harness.shrink import bug_report
+from fmha_harness.shrink.launches import Shrinker, intermittent
+from fmha_harness.shrink.search import DEFAULT_BUDGET
 from fmha_harness.wording import counted, printable
 
 _DEFAULT_SECONDS = 600.0

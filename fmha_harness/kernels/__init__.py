@@ -1,1 +1,1 @@
-"""What can be launched: binaries and their dialects, the worker, and C libraries."""
+"""What can be launched: binaries, Python kernels and C libraries, and the processes that they run in."""

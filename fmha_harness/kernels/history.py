@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from fmha_harness.kernels.dialect import Reading
-from fmha_harness.kernels.protocol import ORACLE_FAULTS
+from fmha_harness.kernels.binaries.dialect import Reading
+from fmha_harness.kernels.python.protocol import ORACLE_FAULTS
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import counted
 

@@ -14,9 +14,9 @@ from fmha_harness.contract.claims import Claims
 from fmha_harness.devices.device import CPU, Device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.filters.rule import Rule
-from fmha_harness.kernels.dialect import Dialect, Reading
-from fmha_harness.kernels.fmha_dialect import FmhaDialect
-from fmha_harness.kernels.reaper import Reaper
+from fmha_harness.kernels.binaries.dialect import Dialect, Reading
+from fmha_harness.kernels.binaries.fmha_dialect import FmhaDialect
+from fmha_harness.kernels.processes.reaper import Reaper
 from fmha_harness.kernels.stock.table import KernelTable, read_table
 
 BUILD_GATES = (

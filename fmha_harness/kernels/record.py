@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.results.outcome import Outcome
 
 

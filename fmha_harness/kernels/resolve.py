@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 from fmha_harness.errors import SetupError, suggest
-from fmha_harness.kernels.binary import BinaryKernel
-from fmha_harness.kernels.dialect_file import find_dialect
-from fmha_harness.kernels.dialect_kernel import DialectKernel
+from fmha_harness.kernels.binaries.binary import BinaryKernel
+from fmha_harness.kernels.binaries.dialect_file import find_dialect
+from fmha_harness.kernels.binaries.dialect_kernel import DialectKernel
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.names import absolute, adapter_names, adapter_target, is_library
-from fmha_harness.kernels.warm import WarmKernel
+from fmha_harness.kernels.python.warm import WarmKernel
 from fmha_harness.project import current_root
 
 DEFAULT_KERNEL = "bin/fmha.exe"

@@ -21,7 +21,8 @@ from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.probes import all_probes
 
 _PACKAGE = __name__.partition(".")[0]
-_GUARDED = tuple(f"{_PACKAGE}.{layer}" for layer in ("attention", "calling", "kernels", "oracle", "results"))
+_LAYERS = ("attention", "calling", "diagnosis", "kernels", "oracle", "results", "tensors")
+_GUARDED = tuple(f"{_PACKAGE}.{layer}" for layer in _LAYERS)
 _MISSING: Any = object()
 _torch: Any = torch._C
 _code_of = attrgetter("__code__")

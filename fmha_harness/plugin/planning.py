@@ -21,6 +21,8 @@ from fmha_harness.filters.decision import Decision, Question, Step
 from fmha_harness.filters.panel import Panel
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.names import absolute
+from fmha_harness.planning.scope import Scope
+from fmha_harness.planning.survey import Listener, PlannedCase, Surveyed
 from fmha_harness.plugin.collection import SweepFinder, is_kernel_test
 from fmha_harness.plugin.execution import Execution
 from fmha_harness.plugin.kernel_tests import case_parameter
@@ -29,8 +31,6 @@ from fmha_harness.plugin.targets import Targets
 from fmha_harness.results.result import Result
 from fmha_harness.running.runner import KernelName, Runner
 from fmha_harness.running.sweep import Sweep
-from fmha_harness.tools.planning.scope import Scope
-from fmha_harness.tools.planning.survey import Listener, PlannedCase, Surveyed
 
 PLANNING = "fmha-planning"
 _QUIET = ("-p", "fmha_harness.plugin", "-p", "no:cacheprovider", "--assert=plain", "--capture=no", "--tb=no")

@@ -12,10 +12,10 @@ from functools import partial
 
 from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import CPU, HOST_MEMORY, Device
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.kernels.processes.wrapper import Wrapper
 from fmha_harness.kernels.record import Launch
-from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.running.broker import Connection
 from fmha_harness.running.estimates import memory_needed

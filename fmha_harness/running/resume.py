@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.environment import environment, names_a_session
 from fmha_harness.kernels.record import Launch
 from fmha_harness.results.merging import some

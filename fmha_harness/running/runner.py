@@ -20,15 +20,15 @@ from fmha_harness.filters.decision import Decision, Question, Step, decide
 from fmha_harness.filters.discovery import load_rules
 from fmha_harness.filters.rule import Rule, RuleLike, flatten
 from fmha_harness.filters.waivers.file import read_waivers
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.kernel import Host, Kernel, open_gates
-from fmha_harness.kernels.reaper import Reaper
+from fmha_harness.kernels.processes.reaper import Reaper
+from fmha_harness.kernels.processes.wrapper import Wrapper
+from fmha_harness.kernels.python.saved import SavedFunctions
+from fmha_harness.kernels.python.warm import WarmKernel
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
-from fmha_harness.kernels.saved import SavedFunctions
 from fmha_harness.kernels.stock.optional import OPTIONAL_RULE
 from fmha_harness.kernels.stock.table import read_table
-from fmha_harness.kernels.warm import WarmKernel
-from fmha_harness.kernels.wrapper import Wrapper
 from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result

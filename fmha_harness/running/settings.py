@@ -9,7 +9,7 @@ from fmha_harness.attention.precision.recipes import find_recipe
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.device import Device
-from fmha_harness.kernels.wrapper import PRESETS
+from fmha_harness.kernels.processes.wrapper import PRESETS
 from fmha_harness.results.shards import Shard, read_shard
 from fmha_harness.running.options import Option, read_path
 from fmha_harness.running.options import read_budget as read_budget

@@ -13,7 +13,7 @@ from fmha_harness.cases.geometry import masking
 from fmha_harness.devices.device import Device
 from fmha_harness.filters.rule import Rule
 from fmha_harness.filters.verdicts import IfSupported, Skip
-from fmha_harness.kernels.binary import TABLE_RULE
+from fmha_harness.kernels.binaries.binary import TABLE_RULE
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.stock import checker
 from fmha_harness.kernels.stock.table import Family, HeadSize, Row, Setting, head_size

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.device import Device
-from fmha_harness.kernels.sensitivity import longest_row
+from fmha_harness.kernels.binaries.sensitivity import longest_row
 from fmha_harness.kernels.stock.optional import OPTIONAL_RULE
 from fmha_harness.kernels.stock.table import HeadSize, KernelTable, Row, head_size, size_name
 from fmha_harness.results.outcome import Outcome

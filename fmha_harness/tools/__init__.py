@@ -1,1 +1,1 @@
-"""Tools over cases or results: plans, the audit, triage, the page and `compare`."""
+"""Only `triage.traits`, which users' rule files import from here."""

@@ -12,11 +12,11 @@ import foreign_kernels as foreign  # noqa: E402
 
 from fmha_harness import FmhaArgs  # noqa: E402
 from fmha_harness.calling import KernelRaised  # noqa: E402
+from fmha_harness.conventions.bench import Bench  # noqa: E402
+from fmha_harness.conventions.source import wrapper  # noqa: E402
+from fmha_harness.conventions.study import notes, study  # noqa: E402
 from fmha_harness.oracle.examine import examine  # noqa: E402
 from fmha_harness.oracle.subject import Subject  # noqa: E402
-from fmha_harness.tools.adapt.bench import Bench  # noqa: E402
-from fmha_harness.tools.adapt.source import wrapper  # noqa: E402
-from fmha_harness.tools.adapt.study import notes, study  # noqa: E402
 
 
 def adapted(function):

@@ -83,7 +83,7 @@ class Simulation:
 
 if __name__ == "__main__":
     from fmha_harness import FmhaArgs
-    from fmha_harness.kernels.decisive_data import blind_spot
+    from fmha_harness.kernels.binaries.decisive_data import blind_spot
 
     print("A right kernel's worst error, in units of epsilon, over 256 rows at d = 128")
     for precision in ("fp16", "fp16_fp32", "bf16", "e4m3"):

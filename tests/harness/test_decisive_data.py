@@ -4,7 +4,7 @@ import pytest
 from simulated_check import Simulation
 
 from fmha_harness import FmhaArgs
-from fmha_harness.kernels.decisive_data import blind_spot
+from fmha_harness.kernels.binaries.decisive_data import blind_spot
 
 
 def case_of(flags):

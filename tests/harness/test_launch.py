@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmha_harness.kernels.capture import KEEP, Capture
-from fmha_harness.kernels.fmha_dialect import FmhaDialect
-from fmha_harness.kernels.process import Completed
+from fmha_harness.kernels.binaries.fmha_dialect import FmhaDialect
+from fmha_harness.kernels.processes.capture import KEEP, Capture
+from fmha_harness.kernels.processes.process import Completed
 
 SUCCESS = r"printf 'Checks........: \033[0;32mSUCCESS\033[0m\n'"
 FAILED = r"printf 'Checks........: \033[0;31mFAILED\033[0m\n'"

@@ -45,6 +45,14 @@ def failures(function, cases=None, *, hint=True):
             yield case, answer
 
 
+def caught(function, cases=None, *, hint=True):
+    """Those failures in which the oracle found a fault. An exception fails the test, and is no catch."""
+    for case, answer in failures(function, cases, hint=hint):
+        assert answer.reading.outcome != "error", answer.stderr
+        if answer.reading.outcome in ("mismatch", "sanitizer"):
+            yield case, answer
+
+
 def first_failure(fault, function, cases):
     """The answer of a case that fails. The one that last caught the fault goes first, if it is among them.
 
@@ -52,7 +60,7 @@ def first_failure(fault, function, cases):
     """
     noted = json.loads(LAST_CAUGHT.read_text())
     cases = sorted(cases, key=lambda case: case.id != noted.get(fault))
-    case, answer = next(failures(function, cases, hint=False))
+    case, answer = next(pair for pair in failures(function, cases, hint=False) if pair[1].code)
     if os.environ.get("NOTE_LAST_CAUGHT"):
         LAST_CAUGHT.write_text(json.dumps(noted | {fault: case.id}, indent=0, sort_keys=True) + "\n")
     return answer

@@ -4,7 +4,7 @@ import pytest
 import torch
 import zoo
 import zoo_allowed
-from in_process import failures, tier_of
+from in_process import caught, failures, tier_of
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.attention.allowances import ALLOWANCES
@@ -39,7 +39,7 @@ def test_smoke_tells_rounded_partials_from_exact_ones_on_any_seed(precision, que
         case._replace(seed=seed) for case in tier_of(rounds) if case.probe == "opposed" for seed in range(5)
     ]
     assert cases
-    assert [case for case, _ in failures(rounds, cases, hint=False)] == cases
+    assert [case for case, _ in caught(rounds, cases, hint=False)] == cases
     assert not list(failures(zoo_allowed.technique("exact", **declared), cases))
     assert not list(failures(kernel(allows="narrow_partials")(rounds), cases))
 
@@ -51,7 +51,7 @@ def test_a_fault_gets_no_hint_and_fails_under_every_allowance(name):
     case = PLAIN._replace(precision="bf16", causal=True, head_dim=64, num_head=4)
     [(_, answer)] = failures(zoo.FAULTS[name](), [case])
     assert answer.reading.hint is None
-    assert list(failures(kernel(allows=ALLOWANCES)(zoo.FAULTS[name]()), [case]))
+    assert list(caught(kernel(allows=ALLOWANCES)(zoo.FAULTS[name]()), [case]))
 
 
 def test_a_wrong_layout_is_named():

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import zoo_backward
-from in_process import failures, tier
+from in_process import caught, failures, tier
 from zoo_backward import BACKWARD_FAULTS, CORRECT, DROPOUT_FAULTS
 from zoo_backward_kernel import training
 
@@ -85,7 +85,7 @@ def test_torch_raises_no_alarm(name):
 def test_sums_in_the_input_type_pass_once_declared():
     case = case_for("gradients_summed_in_16_bits")
     assert not list(failures(training("gradients_summed_in_16_bits", gradient_tile=16), [case]))
-    assert list(failures(training("gradients_summed_in_16_bits", gradient_tile=1024), [case]))
+    assert list(caught(training("gradients_summed_in_16_bits", gradient_tile=1024), [case]))
 
 
 @pytest.mark.parametrize(("device", "passes"), [("cpu", True), ("cuda", False)])

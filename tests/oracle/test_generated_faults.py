@@ -3,7 +3,7 @@
 from hashlib import sha256
 
 import pytest
-from in_process import failures
+from in_process import caught, failures
 from zoo_bases import BASES
 from zoo_generated import generate
 
@@ -21,5 +21,5 @@ def test_another_seed_gives_other_faults():
 @pytest.mark.parametrize("base", BASES)
 def test_a_fault_fails_its_witness_and_its_twin_passes(base):
     fault = next(fault for fault in FAULTS if fault.base == base and fault.witness().seq_len < 100)
-    assert list(failures(fault.kernel(), [fault.witness()]))
+    assert list(caught(fault.kernel(), [fault.witness()]))
     assert not list(failures(BASES[base].kernel(), [fault.witness()]))

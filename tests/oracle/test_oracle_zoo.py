@@ -7,7 +7,7 @@ import pytest
 import torch
 import zoo
 import zoo_8bit
-from in_process import failures, first_failure, tier
+from in_process import caught, failures, first_failure, tier
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters import emulated
@@ -130,6 +130,6 @@ def test_at_od_only_fp16_may_round_inside_the_fused_op(precision, passes):
 
 def test_a_declared_narrow_accumulator_and_nondeterminism_are_allowed():
     cases = [FmhaArgs(seq_len=2000, min_seq_len=2000, seq_len_q=4, precision="fp16")]
-    assert list(failures(zoo.FAULTS["accumulates_in_16_bits"](), cases))
+    assert list(caught(zoo.FAULTS["accumulates_in_16_bits"](), cases))
     assert not list(failures(kernel(precisions="fp16")(zoo.FAULTS["accumulates_in_16_bits"]()), cases))
     assert not list(failures(kernel(deterministic=False)(zoo.FAULTS["varies_between_calls"]()), cases))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from in_process import failures, tier_of
+from in_process import caught, failures, tier_of
 
 from fmha_harness import FmhaArgs, HarnessError, assert_attention, kernel
 from fmha_harness.oracle.subject import Subject
@@ -45,7 +45,7 @@ def test_the_right_reading_passes_and_one_key_more_fails(which):
     small = [case for case in tier_of(right) if case.seq_len * case.batch * case.num_head < 2000]
     cases = [*[case for case in small if case.window][:12], *[case for case in small if not case.window][:3]]
     assert list(failures(right, cases)) == []
-    assert next(failures(wrong, cases, hint=False))[0].window
+    assert next(caught(wrong, cases, hint=False))[0].window
 
 
 def test_a_name_with_another_meaning_is_left_alone():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from in_process import failures, tier_of
+from in_process import caught, tier_of
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.calling import poisoned_allocations
@@ -124,7 +124,7 @@ def test_an_allowance_does_not_hide_a_wrong_constant(allowance, precision, error
         )
 
     declared = mistyped(allows=allowance)
-    assert next(failures(declared, [case for case in tier_of(declared) if not case.probe], hint=False))
+    assert next(caught(declared, [case for case in tier_of(declared) if not case.probe], hint=False))
     assert answer(mistyped(), square(70, precision=precision)).hint is None
 
 

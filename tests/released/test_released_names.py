@@ -1,4 +1,4 @@
-"""A program that uses the names of release 0.1.0 still runs."""
+"""A program that uses the names of release 0.1.0 still runs, once its imports are upgraded."""
 
 import ast
 import importlib.util
@@ -36,10 +36,10 @@ def losses(old, new, place=""):
         yield f"{place.strip()} was {old}, and is {new}"
 
 
-def test_every_name_signature_command_option_and_fixture_remains(released):
+def test_every_name_signature_command_option_and_fixture_remains(released, first_surface):
     run = subprocess.run([sys.executable, HERE / "surface.py"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    old = table((HERE / "0.1.0/surface.jsonl").read_text())
+    old = table(first_surface)
     assert list(losses(old, table(run.stdout))) == []
     assert len(list(losses(old, {}))) == len(old) > 100
 
@@ -72,7 +72,7 @@ def test_every_adapter_and_the_entry_point_group_name_a_kernel(released, monkeyp
 
 
 def test_the_c_header_keeps_its_layout_and_its_constants():
-    include = importlib.import_module("fmha_harness.build").CSRC
+    include = importlib.import_module("fmha_harness.bundled").CSRC
     compiler = os.environ.get("CXX", "c++").split()
     source = (HERE / "0.1.0/header_layout.cpp.txt").read_text()
     command = [*compiler, "-std=c++17", "-fsyntax-only", f"-I{include}", "-x", "c++", "-"]

@@ -66,4 +66,5 @@ def suspicious(fault, name="smoke"):
 def test_a_tier_catches(name):
     fault = FAULTS[name]
     cases = suspicious(fault, "standard" if name in BEYOND_SMOKE else "smoke")
-    assert first_failure(name, fault.kernel(), cases).code
+    answer = first_failure(name, fault.kernel(), cases)
+    assert answer.reading.outcome in ("mismatch", "sanitizer"), answer.stderr

@@ -3,8 +3,7 @@
 from functools import partial
 from itertools import product
 
-from fmha_harness import Sweep, grid
-from fmha_harness.kernels.stock.table import tolerance as suite_tolerance
+from fmha_harness import Sweep, grid, stock
 from rules import architecture_rule, checker_rule, native_kernels, newer_features_rule, sliding_window_rule
 
 BASE = {"seq_len": 1024, "min_seq_len": 128, "batch": 8, "num_head": 16}
@@ -28,7 +27,7 @@ MASKS = [
 
 
 def tolerance(case):
-    return case._replace(epsilon=suite_tolerance(case))
+    return case._replace(epsilon=stock.tolerance(case))
 
 
 def flash():

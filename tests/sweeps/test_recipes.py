@@ -3,8 +3,7 @@
 Select with `-m recipes`. `fmha-harness plan -m recipes --gpu all,accelerators` shows where each can run.
 """
 
-from fmha_harness import Sweep, grid
-from fmha_harness.attention.precision.recipes import RECIPES
+from fmha_harness import RECIPES, Sweep, grid
 
 for name in RECIPES:
     cases = grid(

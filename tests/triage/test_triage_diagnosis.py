@@ -5,7 +5,7 @@ import torch
 from zoo_scoring import RIGHT_NAMES, failure, length, shrunk, subject_of, zoo, zoo_serving
 
 from fmha_harness import FmhaArgs, kernel
-from fmha_harness.oracle.diagnosis.diagnose import diagnose
+from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.search.axes import heads, lengths
 

@@ -10,7 +10,7 @@ import pytest
 from made_reports import result, write_report
 
 from fmha_harness import FmhaArgs, FmhcaArgs
-from fmha_harness.search.shrinking.search import shrink
+from fmha_harness.shrink.search import shrink
 
 LARGE = FmhaArgs(
     3000, 3000, 128, 8, 16, "bf16", causal=True, alibi=True, num_kv_heads=4, epsilon=0.02

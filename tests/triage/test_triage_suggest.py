@@ -10,7 +10,7 @@ from made_reports import result, write_report
 
 from fmha_harness import Device, FmhaArgs, grid
 from fmha_harness.filters.rule import Rule
-from fmha_harness.tools.triage.run import case_of, compute_cap
+from fmha_harness.reporting.triage.run import case_of, compute_cap
 
 CASES = grid(
     seq_len=[17, 64, 200, 512, 2048],

@@ -50,7 +50,7 @@ class shadow:
         __tracebackhide__ = True
         from fmha_harness.api.shadowing.named import Named
         from fmha_harness.api.shadowing.watcher import Options
-        from fmha_harness.oracle.tensors import call, saved
+        from fmha_harness.tensors import call, saved
 
         call.require(0 < call.read_number("sample", sample) <= 1, "sample", sample, "above 0 and at most 1")
         path = None if save is None else saved.require_writable(Path(save))
@@ -103,7 +103,7 @@ class shadow:
 
     def _require_verified(self) -> None:
         __tracebackhide__ = True
-        from fmha_harness.oracle.tensors.call import NotVerified
+        from fmha_harness.tensors.call import NotVerified
 
         watcher, seen = self._watcher, self._watcher.seen
         why = f", because {seen.unchecked[0].reason}" if seen.unchecked else ""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.oracle.memory import bits, same_bits
-from fmha_harness.oracle.tensors.call import ArgumentError, require_values
+from fmha_harness.tensors.call import ArgumentError, require_values
 
 
 def copy_arguments(arguments: Mapping[str, Any], outputs: Mapping[str, int | None]) -> dict[str, Any]:

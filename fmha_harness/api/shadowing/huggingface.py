@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fmha_harness.api.shadowing.sdpa import in_torchs_conventions
 from fmha_harness.api.shadowing.watcher import WatchedCall, Watcher, by_name, replaced
-from fmha_harness.oracle.tensors.call import SPELLINGS, ArgumentError, UserCall, require, require_values
+from fmha_harness.tensors.call import SPELLINGS, ArgumentError, UserCall, require, require_values
 
 _POSITIONAL = ("module", "query", "key", "value", "attention_mask")
 _KNOWN = {*_POSITIONAL, "dropout", "sliding_window", "position_bias", *SPELLINGS}

@@ -21,7 +21,7 @@ from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.signature import claimed_parameters
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.worker.loader import find_function
-from fmha_harness.oracle.tensors.call import ArgumentError, UserCall, require, require_values, switched_on
+from fmha_harness.tensors.call import ArgumentError, UserCall, require, require_values, switched_on
 
 
 class Named:

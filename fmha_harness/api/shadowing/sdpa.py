@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fmha_harness.api.shadowing.watcher import WatchedCall, Watcher, autocast_like, by_name, replaced
-from fmha_harness.oracle.tensors.call import UserCall, require, require_values, switched_on
+from fmha_harness.tensors.call import UserCall, require, require_values, switched_on
 
 NAME = "scaled_dot_product_attention"
 TORCHS_OWN = getattr(torch._C._nn, NAME)

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fmha_harness.api.shadowing.arguments import changed_inputs, copy_arguments, unfilled_buffers
 from fmha_harness.errors import HarnessError
-from fmha_harness.oracle.tensors import saved
-from fmha_harness.oracle.tensors.call import ArgumentError, MalformedResult, NotUnderstood, UserCall
-from fmha_harness.oracle.tensors.check import Checked, check
+from fmha_harness.tensors import saved
+from fmha_harness.tensors.call import ArgumentError, MalformedResult, NotUnderstood, UserCall
+from fmha_harness.tensors.check import Checked, check
 
 Read = Callable[[dict[str, Any], Any], list[UserCall]]
 """From a call's arguments by name, and its result: the ways in which it may be meant, the likeliest first.

@@ -14,8 +14,8 @@ from typing import NoReturn
 
 import msgspec
 
-from fmha_harness.kernels.nursery import Order
-from fmha_harness.kernels.reaper import set_mark
+from fmha_harness.kernels.processes.nursery import Order
+from fmha_harness.kernels.processes.reaper import set_mark
 from fmha_harness.kernels.worker.loader import preload
 from fmha_harness.kernels.worker.serve import serve
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from fmha_harness.calling import synchronize
+from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.kernels.case_flags import read_case
-from fmha_harness.kernels.protocol import Explanation
+from fmha_harness.kernels.python.protocol import Explanation
 from fmha_harness.kernels.worker.witness import Witness
-from fmha_harness.oracle.diagnosis.diagnose import diagnose
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.wording import printable

@@ -1,4 +1,4 @@
-"""Writes a failing case's tensors and the kernel's source, for the script in shrinking/standalone.py."""
+"""Writes a failing case's tensors and the kernel's source, for the script in shrink/standalone.py."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from torch import Tensor
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.calling import KernelRaised
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.diagnosis.diagnose import is_modelled
+from fmha_harness.diagnosis.observation import run
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.names import absolute, adapter_target
 from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file
-from fmha_harness.oracle.diagnosis.diagnose import is_modelled
-from fmha_harness.oracle.diagnosis.observation import run
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault

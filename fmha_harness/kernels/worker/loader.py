@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
-from fmha_harness.kernels.protocol import Loading
+from fmha_harness.kernels.python.protocol import Loading
 from fmha_harness.kernels.worker.ownership import FRAMEWORKS
 from fmha_harness.kernels.worker.provenance import Provenance
 

@@ -14,7 +14,15 @@ import msgspec
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.case_flags import read_case
-from fmha_harness.kernels.protocol import Body, Description, Exported, Refusal, Reply, Request, Unusable
+from fmha_harness.kernels.python.protocol import (
+    Body,
+    Description,
+    Exported,
+    Refusal,
+    Reply,
+    Request,
+    Unusable,
+)
 from fmha_harness.kernels.worker.loader import announcing_imports, load_traced
 from fmha_harness.wording import printable
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fmha_harness.kernels.dialect import Reading
-from fmha_harness.kernels.protocol import Answer
+from fmha_harness.kernels.binaries.dialect import Reading
+from fmha_harness.kernels.python.protocol import Answer
 from fmha_harness.oracle.examine import Examination
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.timing import visible_flops

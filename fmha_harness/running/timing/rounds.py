@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from fmha_harness.cases.args import Case
-from fmha_harness.kernels.dialect import Reading
+from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.running.timing.work import visible_flops
 

@@ -1,1 +1,1 @@
-"""From a report's failures to their causes: groups, and the rules that they suggest."""
+"""The files that `rules suggest` writes import `traits` from here."""

@@ -1,0 +1,277 @@
+"""Runs a draft on a case, and says roughly how right it is. The oracle's bound is left to `check`."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.tile import Tile
+from fmha_harness.calling import synchronize
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.conventions.draft import Draft
+from fmha_harness.conventions.glossary import IMPORTS
+from fmha_harness.conventions.source import decorator, functions
+from fmha_harness.oracle.call import Call
+from fmha_harness.oracle.inputs import Batch, draw_inputs
+from fmha_harness.oracle.layouts import unpack
+from fmha_harness.oracle.probes import all_probes
+from fmha_harness.oracle.problem import Problem, spell_out
+from fmha_harness.oracle.reference import blocks
+
+PRECISIONS = ("fp16_fp32", "bf16", "fp32")
+_CLOSE = {"bf16": 0.06}
+"""Of a row's norm, and otherwise 0.02. Conventions differ by far more, and rounding by far less."""
+_ACCIDENTS = (IndexError, ArithmeticError, NameError, AttributeError, MemoryError)
+_ACCIDENT = re.compile(
+    r"must match the (size|existing)|is invalid for input|cannot reshape|cannot be multiplied|Expected size"
+    r"|out of (bounds|range|memory)|broadcast|Sizes of tensors|non-zero size|view size|stack expects"
+    r"|multiply up|exceeds dimension|allocate memory|non-empty (list|Tensor)"
+)
+_NOTHING = object()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    refused: bool = False
+    """By the draft itself."""
+    raised: BaseException | None = None
+    depth: tuple[int, ...] = ()
+    """How far the function had come when it raised."""
+    died: str | None = None
+    """How its process ended."""
+    malformed: bool = False
+    error: float = 1.0
+    """The rows' mean relative error, each counted up to 1. Empty rows are left out."""
+    share: float = 0.0
+    """Of the rows, those that are right."""
+    likeness: float = 0.0
+    """The rows' mean cosine. Another scale or mask leaves some, and another layout none."""
+    clean_empty_rows: bool = True
+    dtype_kept: bool = True
+
+    @property
+    def right(self) -> bool:
+        return self.share == 1
+
+    @property
+    def answered(self) -> bool:
+        return not (self.refused or self.raised or self.died or self.malformed)
+
+    @property
+    def wrong(self) -> bool:
+        return not (self.right or self.refused or self.raised)
+
+    @property
+    def deliberate(self) -> bool:
+        """It raised a refusal, and did not merely stumble."""
+        error = self.raised
+        return error is not None and not isinstance(error, _ACCIDENTS) and not _ACCIDENT.search(str(error))
+
+    @property
+    def complaint(self) -> str:
+        return f"{type(self.raised).__name__}: {str(self.raised)[:160]}".rstrip(": ")
+
+
+class _TopLeft(Problem):
+    def tile(self, *args: Any, **keywords: Any) -> Tile:
+        return super().tile(*args, **keywords).top_left()
+
+
+class Expected(NamedTuple):
+    """[batch, heads, queries, dv or 1]."""
+
+    out: Tensor
+    lse: Tensor
+    is_seeing: Tensor
+
+
+def _expect(problem: Problem, batch: Batch) -> Expected:
+    """Without the oracle's bound, which costs more than the answer."""
+    wholes = [
+        batch.q.new_zeros(*batch.q.shape[:3], width, dtype=torch.float64) for width in (problem.dv, 1, 1)
+    ]
+    for block in blocks(problem, batch, torch.arange(batch.group.queries, device=batch.q.device)):
+        is_seeing = block.visible.any(-1, keepdim=True).expand(block.lse.shape)
+        for whole, part in zip(wholes, (block.out, block.lse, is_seeing), strict=True):
+            whole[block.index] = part.flatten(1, 2)
+    return Expected(*wholes)
+
+
+class _Experiment:
+    def __init__(self, case: FmhaArgs, claims: Claims, device: torch.device) -> None:
+        self.problem = spell_out(case, claims, device)
+        self._inputs = draw_inputs(self.problem, all_probes()[case.probe or "noise"])
+        self._call = Call(self.problem, self._inputs, self._inputs.batches, with_out=False)
+
+    def arguments(self) -> dict[str, Any]:
+        """Copies, with no poison in unused slots: a stray read is a fault for `check`, and no convention."""
+        self._call.prepare()
+        given = dict(self._call.arguments)
+        for name, value in given.items() if self.problem.case.probe is None else ():
+            if name in ("k", "v") and self.problem.claims.declared:  # where they lie matters
+                value.detach().nan_to_num_(0)
+            elif isinstance(value, Tensor):
+                given[name] = value.detach().nan_to_num(0, torch.inf, -torch.inf)
+                given[name].requires_grad_(value.requires_grad)
+        return given
+
+    @cached_property
+    def expected(self) -> list[Expected]:
+        return [_expect(self.problem, batch) for batch in self._inputs.batches]
+
+    @cached_property
+    def expected_top_left(self) -> list[Expected]:
+        return [_expect(_TopLeft(**vars(self.problem)), batch) for batch in self._inputs.batches]
+
+    def judge(self, result: Any, expected: list[Expected]) -> Verdict:
+        problem, q = self.problem, self._call.arguments["q"]
+        output, lse = result if problem.case.save_softmax and isinstance(result, tuple) else (result, None)
+        if not isinstance(output, Tensor) or output.shape != (*q.shape[:-1], problem.dv):
+            return Verdict(malformed=True)
+        like, packed = [batch.q for batch in self._inputs.batches], problem.q_layout == "thd"
+        outputs = unpack(output.detach().to(problem.oracle_device), like, problem.q_layout)
+        sums: list[Any] = [None] * len(like)
+        if problem.case.save_softmax:
+            shape = (problem.heads, len(q)) if packed else (len(q), *like[0].shape[1:3])
+            if not isinstance(lse, Tensor) or lse.shape != shape:
+                return Verdict(malformed=True)
+            lse = lse.detach().to(problem.oracle_device)
+            sums = unpack((lse.T if packed else lse)[..., None], like, "thd" if packed else "bhsd")
+        errors, cosines, clean = [], [], True
+        for got, got_lse, wanted in zip(outputs, sums, expected, strict=True):
+            got, empty = got.double(), wanted.is_seeing[..., 0] == 0
+            error = (got - wanted.out).norm(dim=-1) / wanted.out.norm(dim=-1)
+            clean &= not got[empty].any()
+            if got_lse is not None:
+                got_lse, wanted_lse = got_lse[..., 0].double(), wanted.lse[..., 0]
+                error = error.maximum((got_lse - wanted_lse).abs() / 2)
+                clean &= bool(got_lse[empty].isclose(wanted_lse[empty], 0.02, 0.02).all())
+            errors.append(error[~empty].nan_to_num(1).clamp(max=1))
+            cosines.append(torch.cosine_similarity(got, wanted.out, -1)[~empty].nan_to_num(0))
+        rows = torch.cat(errors)
+        right = int((rows < _CLOSE.get(problem.case.precision, 0.02)).sum())
+        return Verdict(
+            error=float(rows.sum()) / max(len(rows), 1),
+            share=right / len(rows) if len(rows) else 1,
+            likeness=float(torch.cat(cosines).sum()) / max(len(rows), 1),
+            clean_empty_rows=clean,
+            dtype_kept=output.dtype == q.dtype,
+        )
+
+
+class Bench:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fatal: Mapping[str, str] | None = None,
+        announce: Callable[[str, str], None] = lambda key, case: None,
+    ) -> None:
+        """`fatal` has the experiments that ended an earlier process. `announce` hears of each first."""
+        self._function, self._fatal, self.announce = function, fatal or {}, announce
+        self.device = torch.device("cpu")
+        self.result: Any = None
+        """What the function itself last returned."""
+        self.output: Any = None
+        """What the wrapper made of that."""
+        self.calls = 0
+        self._experiments = lru_cache(maxsize=24)(_Experiment)
+        self._imported: dict[str, Any] = {}
+        exec("\n".join(IMPORTS.values()), self._imported)
+
+    def sizes(self, draft: Draft, case: FmhaArgs) -> dict[str, int]:
+        """Of the output's axes."""
+        groups = self._experiment(draft, case).problem.groups
+        tokens = sum(group.sequences * group.queries for group in groups)
+        width = case.head_dim_v or case.head_dim
+        return {"b": case.batch, "h": case.num_head, "s": groups[0].queries, "t": tokens, "d": width}
+
+    def kernel(self, draft: Draft) -> Callable[..., Any]:
+        scope = self._define(draft, self._function)
+        attention: Callable[..., Any] = eval(f"{decorator(draft)}(attention)", scope)
+        return attention
+
+    def refuses(self, draft: Draft, case: FmhaArgs) -> bool:
+        has_limits = any(finding.refuses for finding in draft.findings.values())
+        return has_limits and bool(self._define(draft, self._function)["refusal"](case))
+
+    def survives(self, draft: Draft, case: FmhaArgs) -> str | None:
+        """None if the experiment may go ahead, or else how it ended a process before."""
+        key = hashlib.sha256(f"{functions(draft)}{draft.form}{case.id}{self.device}".encode()).hexdigest()
+        if key not in self._fatal:
+            self.announce(key, case.id)
+        return self._fatal.get(key)
+
+    def judge(
+        self,
+        draft: Draft,
+        case: FmhaArgs,
+        *,
+        top_left: bool = False,
+        again: bool = False,
+        compare: bool = True,
+    ) -> Verdict:
+        """`again` reads the last result anew, without a call. Without `compare`, any answer is right."""
+        returned = [self.result if again else _NOTHING]
+
+        def theirs(*args: Any, **keywords: Any) -> Any:
+            if not again:
+                self.calls += 1
+                result = self._function(*args, **keywords)
+                synchronize(self.device)
+                self.result = returned[0] = result
+            return self.result
+
+        if self.refuses(draft, case):
+            return Verdict(refused=True)
+        scope = self._define(draft, theirs)
+        if not again and (died := self.survives(draft, case)):
+            return Verdict(died=died)
+        experiment = self._experiment(draft, case)
+        given, taken = experiment.arguments(), inspect.signature(scope["attention"]).parameters
+        if "out" in taken:
+            given["out"] = given["q"].new_full((*given["q"].shape[:-1], experiment.problem.dv), torch.nan)
+        given["causal"] = given.get("causal", False)
+        try:
+            self.output = scope["attention"](**{name: given[name] for name in taken if name in given})
+        except (Exception, SystemExit) as error:
+            self._leave_if_broken()
+            if returned[0] is not _NOTHING:
+                return Verdict(malformed=True)
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            return Verdict(raised=error.with_traceback(None), depth=tuple(f.f_lasti for f in frames[3:6]))
+        if not compare:
+            return Verdict(error=0, share=1)
+        return experiment.judge(
+            self.output, experiment.expected_top_left if top_left else experiment.expected
+        )
+
+    def _experiment(self, draft: Draft, case: FmhaArgs) -> _Experiment:
+        names, layouts, declared = draft.form.parameters, (draft.form.layout,), tuple(draft.in_memory.items())
+        claims = Claims(
+            features=names, required=names, layouts=layouts, precisions=PRECISIONS, declared=declared
+        )
+        return self._experiments(case, claims, self.device)
+
+    def _define(self, draft: Draft, theirs: Callable[..., Any]) -> dict[str, Any]:
+        scope = self._imported | {"theirs": theirs}
+        exec(functions(draft), scope)
+        return scope
+
+    def _leave_if_broken(self) -> None:
+        """After an illegal access every call on the device fails, which would read as a refusal."""
+        try:
+            synchronize(self.device)
+        except RuntimeError:
+            traceback.print_exc()
+            os._exit(1)

@@ -1,0 +1,74 @@
+"""A wrapper in the making: findings, each with its sentence and its share of the code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fmha_harness.conventions.forms import Form
+from fmha_harness.conventions.signature import Slot
+
+REVIEW, UNSURE, WRONG = "REVIEW", "COULD NOT TELL", "WRONG"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Only `text` and the reasons may quote the kernel. All else is code of ours."""
+
+    text: str = ""
+    flag: str = ""
+    passes: Mapping[str, str] = field(default_factory=dict)
+    """Code for some of the function's parameters. A later finding overrides an earlier one."""
+    takes: Mapping[str, str | None] = field(default_factory=dict)
+    """The contract's parameters, with their defaults, where the code does not show them."""
+    first: tuple[str, ...] = ()
+    """Statements that come before any size is read."""
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    lse: tuple[str, ...] = ()
+    """Statements that run only if the LSE is wanted."""
+    declares: Mapping[str, Any] = field(default_factory=dict)
+    refuses: Mapping[str, str] = field(default_factory=dict)
+    """Conditions on a case, with their reasons."""
+
+
+@dataclass(frozen=True)
+class Output:
+    pick: str
+    """Code for the tensor, such as `result[0]`."""
+    pattern: str
+    cast: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    slots: tuple[Slot, ...]
+    form: Form
+    tensors: tuple[str, ...]
+    """The parameters that take Q, K and V. Two or one, if those are fused."""
+    joint: int | None
+    output: Output
+    findings: Mapping[str, Finding]
+    copies: bool = True
+    """Whether a tensor whose axes are moved is made contiguous."""
+
+    def knowing(self, topic: str, finding: Finding) -> Draft:
+        return replace(self, findings={**self.findings, topic: finding})
+
+    @property
+    def passes(self) -> dict[str, str]:
+        passed = {name: code for finding in self.findings.values() for name, code in finding.passes.items()}
+        codes = self.form.tensors(len(self.tensors), self.joint, copy=self.copies)
+        return passed | dict(zip(self.tensors, codes, strict=True))
+
+    @property
+    def in_memory(self) -> dict[str, Any]:
+        return {} if self.copies else self.form.in_memory(len(self.tensors), self.joint)
+
+    @property
+    def declares(self) -> dict[str, Any]:
+        declared = {"layout": self.form.layout, **self.form.fixed, **self.in_memory}
+        return declared | {
+            name: v for finding in self.findings.values() for name, v in finding.declares.items()
+        }

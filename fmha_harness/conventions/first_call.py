@@ -1,0 +1,266 @@
+"""Searches for one call that gives plain attention: which parameter is which, the layout, a type and a size.
+
+Each choice is an axis, with its likeliest value first. The search takes turns between the cheapest point not
+yet tried and a neighbour of the one that came furthest: far into the function before an error, or near the
+right answer.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from fmha_harness.attention.parts import shape
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.conventions.bench import Bench, Verdict
+from fmha_harness.conventions.draft import Draft, Finding, Output
+from fmha_harness.conventions.forms import DENSE, PACKED, PAGED, Form
+from fmha_harness.conventions.outputs import outputs_in
+from fmha_harness.conventions.plain_values import must_be_given, plain_values
+from fmha_harness.conventions.roles import BUFFER, role_of
+from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.source import functions
+from fmha_harness.errors import HarnessError
+
+PLAIN = "plain"
+"""The topic of the finding that holds the values for plain attention."""
+_MOST_TRIES, _MOST_SECONDS, _TRIES_ONCE_NEAR = 3000, 120, 150
+_SHAPES = [
+    shape(queries, keys, 2, head_dim=dim, num_head=heads, num_kv_heads=kv_heads)
+    for queries, keys, dim, heads, kv_heads in (
+        (64, 64, 32, 4, None),
+        (128, 128, 64, 4, None),
+        (128, 128, 128, 4, None),
+        (1, 128, 64, 4, None),
+        (32, 32, 16, 4, None),
+        (256, 256, 64, 4, None),
+        (1, 128, 128, 4, None),
+        (128, 128, 64, 4, 1),
+        (128, 128, 128, 8, 2),
+        (1, 256, 128, 32, 8),
+        (64, 64, 256, 4, None),
+    )
+]
+_SHAPES += [_SHAPES[1] | {"batch": 1}, _SHAPES[1] | {"head_dim": 192, "head_dim_v": 128}]
+_WEIGHTS = {" form": 0.5, " type": 0.5, " shape": 1, " tensors": 2, " scale": 2}
+_ORDERS = "both the form and the tensors"
+_PAGING = {"block_table", "page_indices", "last_page"}
+_PACKING = {"cu_seqlens_q", "cu_seqlens_kv", "starts"}
+Point = tuple[int, ...]
+
+
+class Attempt(NamedTuple):
+    draft: Draft
+    case: FmhaArgs
+    verdict: Verdict
+
+    @property
+    def near(self) -> bool:
+        if self.case.scale_bmm1:  # one key takes most of the weight, so wrong calls agree by chance
+            return self.verdict.error < 0.15
+        return self.verdict.error < 0.4 or self.verdict.share > 0.1
+
+    @property
+    def is_alike(self) -> bool:
+        return self.verdict.likeness > 0.25 and not (self.case.causal or self.case.scale_bmm1)
+
+    def may_gain_from(self, axis: str) -> bool:
+        """No type or size mends an answer that is nothing like attention, and no scale mends an error."""
+        if axis == _ORDERS:
+            return self.verdict.answered and self.verdict.likeness < 0.25
+        if self.verdict.raised:
+            return axis != " scale"
+        return self.verdict.likeness > 0.25 or axis not in (" type", " shape")
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        verdict = self.verdict
+        if verdict.answered:
+            return (3, round(1 - verdict.error, 1) if self.near else 0, self.is_alike)
+        return (2,) if verdict.malformed else (1, *verdict.depth) if verdict.raised else (0,)
+
+
+@dataclass(frozen=True)
+class _Family:
+    """Dense, packed or paged."""
+
+    slots: tuple[Slot, ...]
+    axes: dict[str, Sequence[Any]]
+    handicap: float
+
+    def neighbours(self, point: Point, cost: float) -> Iterator[tuple[str, Point, float]]:
+        """Each with the axis along which it lies, and its cost."""
+        for axis, (name, values) in enumerate(self.axes.items()):
+            for at in range(len(values)):
+                step = _WEIGHTS.get(name, 1) * math.log((1 + at) / (1 + point[axis]))
+                yield name, (*point[:axis], at, *point[axis + 1 :]), cost + step
+        # Neither the right layout nor the right order of Q, K and V shows any progress without the other.
+        tensors = self.axes[" tensors"]
+        for at in (at for at, (names, _) in enumerate(tensors) if {*names} == {*tensors[point[1]][0]}):
+            yield from ((_ORDERS, (form, at, *point[2:]), cost + 0.1) for form in range(3))
+
+    def at(self, point: Point) -> tuple[Draft, FmhaArgs]:
+        chosen = {name: values[at] for (name, values), at in zip(self.axes.items(), point, strict=True)}
+        form, (tensors, joint) = chosen.pop(" form"), chosen.pop(" tensors")
+        setting = {
+            name: value for axis in list(chosen) if axis[0] == " " for name, value in chosen.pop(axis).items()
+        }
+        passes = {name: code for name, code in chosen.items() if code is not None and name not in tensors}
+        output = Output(BUFFER if BUFFER in passes.values() else "result", form.q)
+        draft = Draft(self.slots, form, tensors, joint, output, {PLAIN: Finding(passes=passes)})
+        return draft, _fitted(setting, form)
+
+
+def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
+    """The first right one, or else the best."""
+    families = list(_families(slots, bench.device.type))
+    if not families:
+        raise HarnessError("none of its parameters can take a tensor; name a function of Q, K and V")
+    tried: dict[tuple[str, str, FmhaArgs], Attempt] = {}
+
+    def attempt(family: int, point: Point) -> Attempt:
+        draft, case = families[family].at(point)
+        if (key := (functions(draft), draft.form.layout, case)) not in tried:
+            tried[key] = _attempt(bench, draft, case)
+        return tried[key]
+
+    starts = [(family.handicap, at, (0,) * len(family.axes)) for at, family in enumerate(families)]
+    cheapest: list[Any] = sorted(((), *start) for start in starts)
+    ahead: list[list[Any]] = [[] for _ in families]  # a queue each: in a wrong family a call can come far too
+    seen: set[Any] = set()
+    reached, best = set(), None
+    most, deadline = _MOST_TRIES, time.monotonic() + _MOST_SECONDS
+    turns = [
+        queue for family, queue in zip(families, ahead, strict=True) for _ in range(1 + (not family.handicap))
+    ]
+    for queue in itertools.cycle((cheapest, *turns)):
+        while queue and queue[0][2:] in seen:
+            heapq.heappop(queue)
+        if not cheapest or len(seen) >= most or (best and time.monotonic() > deadline):
+            break
+        if not queue:
+            continue
+        _, cost, family, point = heapq.heappop(queue)
+        seen.add((family, point))
+        found = attempt(family, point)
+        if best is None or (found.verdict.right, found.merit) > (best[0].verdict.right, best[0].merit):
+            best = found, family, point
+        if found.verdict.right or lacking_attribute(found):
+            best = found, family, point
+            break
+        if found.near:
+            most = min(most, len(seen) + _TRIES_ONCE_NEAR)
+        # Each single change to a point that made progress comes before any to a point that made none.
+        merit = (*(-part for part in found.merit), math.inf)
+        rank = (merit, (family, merit) in reached)
+        reached.add((family, merit))
+        for axis, other, its_cost in families[family].neighbours(point, cost):
+            if found.may_gain_from(axis):
+                is_likely = axis in ((" mask", " scale") if found.is_alike else (_ORDERS,))
+                heapq.heappush(cheapest, ((), its_cost, family, other))
+                heapq.heappush(
+                    ahead[family], ((merit, False) if is_likely else rank, its_cost, family, other)
+                )
+    assert best
+    found, family, point = best
+    # A fault in how heads are indexed does no harm with one head, so a fuller form wins if it is even near.
+    for axis, name in enumerate(families[family].axes) if found.near else ():
+        for other in ((*point[:axis], at, *point[axis + 1 :]) for at in range(point[axis])):
+            plainer = attempt(family, other)
+            is_fuller = name == " form" and _rank(plainer.draft.form) > _rank(found.draft.form)
+            if plainer.verdict.right or (is_fuller and plainer.near):
+                found, point = plainer, other
+                break
+    return found
+
+
+def lacking_attribute(attempt: Attempt) -> str | None:
+    """One that the function looked for on the stand-in for its module."""
+    error = attempt.verdict.raised
+    if isinstance(error, AttributeError) and type(error.obj).__name__ == "SimpleNamespace":
+        return error.name
+    return None
+
+
+def _rank(form: Form) -> int:
+    return len({"b", "t", "h"}.intersection(form.q.split()))
+
+
+def _attempt(bench: Bench, draft: Draft, case: FmhaArgs) -> Attempt:
+    found = Attempt(draft, case, bench.judge(draft, case))
+    if found.verdict.wrong and not found.verdict.died:
+        for output in outputs_in(bench.result, draft.form, bench.sizes(draft, case)):
+            other = replace(draft, output=output)
+            verdict = bench.judge(other, case, again=True)
+            if verdict.answered and (
+                not found.verdict.answered or verdict.error < found.verdict.error - 0.05
+            ):
+                found = Attempt(other, case, verdict)
+    return found
+
+
+def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
+    roles = {role_of(slot) for slot in slots}
+    required = {role_of(slot) for slot in slots if slot.required}
+    unknown = sum(slot.required and role_of(slot) in (None, *"qkv") for slot in slots) - 3
+    is_paged, is_packed = bool(roles & _PAGING), bool(required & _PACKING)
+    handicaps = [
+        (DENSE, 0 if not (is_paged or is_packed) else None if required & _PAGING else 4),
+        (PACKED, 4 * is_paged if is_packed else 2 if unknown > 0 or roles & _PACKING else None),
+        (PAGED, 0 if is_paged else 2 if unknown > 0 else None),
+    ]
+    precisions = ("fp32", "fp16_fp32", "bf16") if device == "cpu" else ("fp16_fp32", "bf16", "fp32")
+    for forms, handicap in handicaps:
+        if handicap is None:
+            continue
+        if forms is PAGED:  # packed queries need a parameter of their own
+            forms = sorted(forms, key=lambda form: form.packed != bool(roles & _PACKING))
+        axes: dict[str, Sequence[Any]] = {  # a space, which no parameter's name has
+            " form": forms,
+            " tensors": _tensors(slots),
+            " type": [{"precision": precision} for precision in precisions],
+            " shape": _SHAPES,
+            " mask": [{}, {"causal": True}],
+            " scale": [{}, {"scale_bmm1": 1.0}],
+            " page": [{"tokens_per_block": size} for size in (16, 256, 64, 1, 32, 128)]
+            if forms[0].paged
+            else [{}],
+        }
+        axes |= {slot.name: plain_values(slot, forms[0]) for slot in slots if must_be_given(slot, forms[0])}
+        usual = [*forms[0].parameters, *("queries", "keys") * forms[0].packed]  # as flash-attn orders them
+        nameless = [slot.name for slot in slots if slot.required and role_of(slot) in (None, *"qkv")][3:]
+        for name, code in zip(nameless, usual, strict=False):
+            axes[name] = sorted(axes[name], key=lambda value: value != code)
+        if axes[" tensors"]:
+            yield _Family(slots, axes, handicap)
+
+
+def _tensors(slots: tuple[Slot, ...]) -> list[tuple[tuple[str, ...], int | None]]:
+    """Which parameters take Q, K and V, and the axis along which fewer than three are stacked."""
+    in_order = sorted(slots, key=lambda slot: not slot.required)
+    named = {role_of(slot): slot.name for slot in reversed(in_order)}
+    options = [tuple(map(named.get, roles)) for roles in (("q", "k", "v"), ("q", "kv"), ("qkv",))]
+    chosen: list[Any] = [names for names in options if None not in names]
+    if not chosen:
+        possible = (None, "q", "k", "v", "kv", "qkv")
+        names = [s.name for s in in_order if role_of(s) in possible and s.kind in (None, "tensor")][:6]
+        chosen = [*itertools.permutations(names, 3), *itertools.combinations(names[:2], 2), tuple(names[:1])]
+        chosen.sort(key=lambda some: (-len(some), list(some) != sorted(some, key=names.index)))
+        chosen = [some for some in chosen if some and all(named.get(r, "") in ("", *some) for r in "qkv")]
+    return [(some, joint) for some in chosen for joint in ([None] if len(some) == 3 else (2, 1, 0, None, 3))]
+
+
+def _fitted(setting: dict[str, Any], form: Form) -> FmhaArgs:
+    ones: dict[str, dict[str, Any]] = {
+        "batches": {"batch": 1},
+        "heads": {"num_head": 1, "num_kv_heads": None},
+        "query_lens": {"seq_len_q": 1},
+        "page_sizes": {"tokens_per_block": 1},
+    }
+    setting = setting | {"layout": "paged_kv" if form.paged else "separate_q_k_v"}
+    return FmhaArgs(**setting | {name: v for limit in form.fixed for name, v in ones.get(limit, {}).items()})

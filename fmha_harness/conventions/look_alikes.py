@@ -1,0 +1,64 @@
+"""Tells apart the sizes that are equal in the plain case: heads and KV heads, queries and keys."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import islice, product
+
+from fmha_harness.attention.parts import Setting
+from fmha_harness.conventions.draft import Finding
+from fmha_harness.conventions.first_call import PLAIN
+from fmha_harness.conventions.inquiry import Inquiry, lengths, ragged
+from fmha_harness.conventions.plain_values import SIZES, is_defined
+from fmha_harness.conventions.roles import ROLES, role_of
+
+_MOST_TRIES = 200
+
+
+def tell_sizes_apart(inquiry: Inquiry) -> None:
+    queries, keys, form = inquiry.queries, inquiry.keys, inquiry.draft.form
+    settings: list[Setting] = [lengths(queries, 2 * keys), *[lengths(2 * keys, keys)] * (queries > 1)]
+    if form.takes_lengths:
+        settings.append(
+            ragged((queries, keys + 7), (1 if form.packed else queries, keys // 2 + 1), (queries, keys))
+        )
+    if "kv_heads" not in form.fixed:
+        settings.append(inquiry.grouped(2))
+    choices = _equivalents(inquiry)
+    held: list[Setting] = []
+    for setting in settings if choices else ():
+        for codes in islice(product(*choices.values()), _MOST_TRIES):
+            passes = {name: code for name, code in zip(choices, codes, strict=True) if code}
+            if all(_is_right(inquiry, one, Finding(passes=passes)) for one in (setting, *held)):
+                plain = inquiry.draft.findings[PLAIN]
+                inquiry.learn(PLAIN, replace(plain, passes={**plain.passes, **passes}))
+                held.append(setting)
+                break
+
+
+def _is_right(inquiry: Inquiry, setting: Setting, supposing: Finding) -> bool:
+    verdict = inquiry.judge(setting, supposing)
+    return verdict.right or (verdict.answered and inquiry.judge(setting, supposing, top_left=True).right)
+
+
+def _equivalents(inquiry: Inquiry) -> dict[str, list[str | None]]:
+    """For each parameter in doubt, the values that are right on the plain case. None leaves it as it is."""
+    choices: dict[str, list[str | None]] = {}
+    passes = inquiry.draft.findings[PLAIN].passes
+    for slot in inquiry.draft.slots:
+        role, code, others = role_of(slot), passes.get(slot.name), list[str]()
+        if slot not in inquiry.unexplained(role):
+            continue
+        if role is None and slot.kind == "bool":
+            others = list(ROLES["grouping"].values)
+        for sizes in SIZES.values():
+            if code in sizes:
+                others = [size for size in sizes if role not in ROLES or size in ROLES[role].values]
+        if role is None and slot.required and code in ("None", "False"):  # it may matter only with groups
+            others = ["heads != kv_heads", "heads // kv_heads", "kv_heads"]
+        others = [other for other in others if other != code and is_defined(other, inquiry.draft.form)]
+        if right := [
+            other for other in others if inquiry.judge({}, Finding(passes={slot.name: other})).right
+        ]:
+            choices[slot.name] = [None, *right]
+    return choices

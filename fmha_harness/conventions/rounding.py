@@ -1,0 +1,72 @@
+"""Asks the oracle which named allowances, if any, the function's arithmetic needs."""
+
+from __future__ import annotations
+
+from fmha_harness.attention.allowances import ALLOWANCES
+from fmha_harness.attention.parts import Setting
+from fmha_harness.calling import KernelRaised
+from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
+from fmha_harness.conventions.inquiry import Inquiry, lengths
+from fmha_harness.oracle.examine import examine
+from fmha_harness.oracle.subject import Subject
+
+_EMPTY_ROWS = 'empty_rows="undefined"'
+
+
+def find_allowances(inquiry: Inquiry) -> None:
+    if any(finding.flag == WRONG for finding in inquiry.draft.findings.values()):
+        return  # a known fault comes first
+    for precision in inquiry.draft.declares["precisions"]:
+        for choices in _settings(inquiry):
+            subject = Subject(inquiry.bench.kernel(inquiry.draft))
+            settings = (setting | {"precision": precision} for setting in choices)
+            setting = next((s for s in settings if not subject.refusal(inquiry.case(s))), None)
+            if setting and not _passes(inquiry, subject, setting):
+                return
+
+
+def _settings(inquiry: Inquiry) -> list[list[Setting]]:
+    """Of each list, the first that the function takes. They show rounding most, or empty rows that
+    hold zeros on ordinary values only."""
+    small: list[Setting] = [{"batch": 1, "num_head": 1, "num_kv_heads": None}, {}]
+    changing = {name: s for name, s in inquiry.examples.items() if name not in ("scale", "mask", "window")}
+    everything = {field: value for setting in changing.values() for field, value in setting.items()}
+    kinds: list[list[Setting]] = [
+        [lengths(inquiry.queries, 0) | {"head_dim": 64, "head_dim_v": None}, lengths(inquiry.queries, 0)],
+        [{"head_dim": dim, "head_dim_v": None} for dim in (40, 32, 128)] + [{}],
+        [lengths(1, 1100), lengths(inquiry.queries, 1024), lengths(256, 256)],
+        [everything | {"scale_bmm1": 1.0}, everything, {"scale_bmm1": 1.0}],
+    ]
+    return [[size | setting for setting in kind for size in small] for kind in kinds]
+
+
+def _passes(inquiry: Inquiry, subject: Subject, setting: Setting) -> bool:
+    case = inquiry.case(setting)._replace(torch_device=inquiry.bench.device.type)
+    fault, hint = inquiry.bench.survives(inquiry.draft, case), ""
+    try:
+        if not fault:
+            found = examine(subject, subject.problem(case))
+            fault, hint = str(found.fault or ""), found.hint or ""
+    except KernelRaised as raised:
+        fault = (
+            None if isinstance(raised.__cause__, NotImplementedError) else f"it raised {raised.__cause__!r}"
+        )
+    if not fault:
+        return True
+    if _EMPTY_ROWS in hint:
+        text = "A row that sees no key is not always zeros, so it is not compared."
+        inquiry.learn("empty rows", Finding(text, declares={"empty_rows": "undefined"}))
+    if names := tuple(name for name in ALLOWANCES if f'"{name}"' in hint):
+        text = (
+            f"It is within the bound only if {', and if '.join(ALLOWANCES[name].meaning for name in names)}."
+        )
+        inquiry.learn(
+            "allowances",
+            Finding(f"{text} If that is not meant, drop `allows`.", REVIEW, declares={"allows": names}),
+        )
+    if names or _EMPTY_ROWS in hint:
+        return True
+    inquiry.learn(
+        "oracle", Finding(f"The oracle fails it on {inquiry.case(setting).id}: {fault[:200]}", WRONG)
+    )
+    return False

@@ -1,0 +1,1 @@
+"""Kernels that are executables and check their own numbers, and the dialects of their flags and output."""

@@ -1,0 +1,88 @@
+"""Our side of one worker: numbered requests, and the replies to them."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from fmha_harness.errors import SetupError
+from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
+from fmha_harness.kernels.processes.nursery import Nursery, ProcessLost
+from fmha_harness.kernels.python.protocol import Body, Description, Loading, Reply, Request, Unusable
+from fmha_harness.kernels.python.wear import Wear
+
+Wanted = TypeVar("Wanted")
+
+_LEAST_START_SECONDS = 120.0
+"""For importing torch and starting the device, which may outlast a short timeout."""
+_EXIT_SECONDS = 3.0
+
+
+class Session:
+    def __init__(self, name: str, nursery: Nursery, timeout: float) -> None:
+        """Starts a worker. The `timeout` holds for the kernel's own import, and not for torch's."""
+        self.loaded: set[Path] = set()
+        """The files that the kernel has imported or read."""
+        self.history: list[list[str]] = []
+        """The cases that it has run, each as its flags."""
+        self._number = 0
+        seconds = ours = max(timeout, _LEAST_START_SECONDS)
+        try:
+            self._channel = nursery.fork(time.monotonic() + seconds)
+            while isinstance(body := self._exchange(None, time.monotonic() + seconds), Loading):
+                seconds = ours if body.imported else timeout
+            assert isinstance(body, Description)
+            self.description = body
+        except ProcessLost as lost:
+            code = lost.completed.returncode
+            cause = (
+                describe_exit(code) if code is not None else f"it is still being imported after {seconds:g} s"
+            )
+            cause += "; if it only needs longer, raise --timeout" if code is None else ""
+            last = " ".join(lost.completed.stderr.splitlines()[:4])[:400]
+            raise SetupError(f"the kernel {name} can't be loaded: {cause}. {last}".strip()) from None
+        self.wear = Wear(self._channel.child.pid)
+        self.take_output()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._channel.lost is None
+
+    def ask(self, wanted: type[Wanted], seconds: float, **request: Any) -> Wanted:
+        """Raises ProcessLost if the worker dies or takes too long."""
+        self._number += 1
+        line = msgspec.json.encode(Request(self._number, **request))
+        body = self._exchange(line, time.monotonic() + seconds)
+        assert isinstance(body, wanted)
+        return body
+
+    def take_output(self) -> tuple[str, str]:
+        return self._channel.child.take_output()
+
+    def close(self) -> None:
+        """The worker first gets to run its exit handlers, which remove its libraries' temporary files."""
+        self._channel.end(grace=_EXIT_SECONDS)
+
+    def _exchange(self, line: bytes | None, deadline: float) -> Body:
+        try:
+            reply = self._decode(self._channel.exchange(line, deadline))
+            while reply.number != self._number:
+                reply = self._decode(self._channel.exchange(None, deadline))
+        except BaseException:  # on Ctrl-C, the worker is still busy
+            self._channel.end()
+            raise
+        self.loaded.update(Path(os.fsdecode(file)) for file in reply.loaded)
+        if isinstance(reply.body, Unusable):
+            self.close()
+            raise SetupError(reply.body.message)
+        return reply.body
+
+    def _decode(self, line: bytes) -> Reply:
+        try:
+            return msgspec.json.decode(line, type=Reply)
+        except ValueError:  # the kernel wrote to a descriptor that is not its own
+            raise ProcessLost(self._channel.end()) from None

@@ -1,0 +1,1 @@
+"""What is made of reports: the page, groups of failures with the rules that they suggest, and `compare`."""

@@ -1,0 +1,1 @@
+"""The files that `init --kernel` and `rules new` write into a project."""
