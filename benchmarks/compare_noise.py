@@ -14,7 +14,7 @@ from pathlib import Path
 from _measure import HARNESS, PYTEST, ROOT, judge
 
 from fmha_harness.project import write_project
-from fmha_harness.reporting.speed.comparison import Comparison
+from fmha_harness.reporting.speed.comparison import RunComparison
 from fmha_harness.reporting.speed.verdict import DEFAULT_TOLERANCE, Speed
 from fmha_harness.reporting.triage.run import read_run
 
@@ -51,7 +51,7 @@ def bench(folder, kernel, name):
 
 
 def verdicts(pairs):
-    found = (Comparison(*(read_run(path).results for path in pair), DEFAULT_TOLERANCE) for pair in pairs)
+    found = (RunComparison(*(read_run(path).results for path in pair), DEFAULT_TOLERANCE) for pair in pairs)
     return sum((comparison.speeds for comparison in found), Counter())
 
 

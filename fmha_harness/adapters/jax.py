@@ -18,7 +18,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _HAS_LSE = "return_residual" in inspect.signature(jax.nn.dot_product_attention).parameters
 _compiled = jax.jit(
     jax.nn.dot_product_attention,
-    static_argnames=("scale", "is_causal", "local_window_size", *["return_residual"] * _HAS_LSE),
+    static_argnames=("scale", "is_causal", "local_window_size", *(["return_residual"] if _HAS_LSE else [])),
 )
 
 

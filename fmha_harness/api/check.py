@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from fmha_harness.api.harness import RunningTest
 from fmha_harness.api.progress import Progress
 from fmha_harness.api.tier import Tier
-from fmha_harness.api.verdict import CheckResult, judge
+from fmha_harness.api.verdict import CheckResult, verdict_line
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
@@ -238,7 +238,7 @@ class _Check:
                 f"  {text.reproducer(smallest, self._settings.cwd)}",
             ]
         seconds = time.monotonic() - self._started
-        ok, verdict = judge(
+        ok, verdict = verdict_line(
             tally,
             self._settings,
             search,

@@ -46,7 +46,7 @@ class CheckResult:
         printer.text(self.text)
 
 
-def judge(
+def verdict_line(
     tally: Tally,
     settings: Settings,
     search: Search,

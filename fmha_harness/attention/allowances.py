@@ -5,7 +5,7 @@ Each adds terms to the bound of oracle/bound.py, in whose notation they are:
 narrow_partials   u times the sizes of the partial outputs, for any way to split the keys.
 approximate_tanh  A relative error of 2^-10.987 in each tanh.
 tf32              A truncation of up to 2^-10 in each operand of both matmuls.
-split_scale       u in each of q and k, after the scale's root is put on them. The root must not be rounded.
+split_scale       u in each of q and k, after each is multiplied by sqrt(scale). That must not be rounded.
 narrow_scores     2u |score|, and 3u for each later step. A row of equal scores stays equal, which is how
                   the shift probes still catch faults of range.
 
@@ -82,7 +82,7 @@ ALLOWANCES = {
     ),
     "tf32": Allowance("fp32 matmuls keep 10 bits of their operands", _tf32, suggested_for=(32,)),
     "split_scale": Allowance(
-        "the scale's root is put on both q and k, and each is rounded to the input type",
+        "q and k are each multiplied by sqrt(scale), and then rounded to the input type",
         _split_scale,
         suggested_for=(16,),
     ),

@@ -111,7 +111,7 @@ class Feature:
         """Q, K and V, given the probe's way to build them."""
         return build(draw)
 
-    def tie(self, draws: Sequence[Draw], values: Sequence[Values]) -> None:
+    def share_across_sequences(self, draws: Sequence[Draw], values: Sequence[Values]) -> None:
         """Makes, in place, what several sequences must have in common."""
 
     # Arithmetic. The methods are called where `key` is among the arguments.
@@ -123,7 +123,7 @@ class Feature:
     def key(self) -> str | None:
         return self.parameters[0].name if self.parameters else None
 
-    def turn(self, q: Tensor, k: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
+    def transform_qk(self, q: Tensor, k: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
         """What is multiplied in place of a group's Q and K: an orthogonal map of each row, in float64."""
         return q, k
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fmha_harness.bundled.steps import Step
+from fmha_harness.bundled.steps import BuildStep
 from fmha_harness.bundled.toolchain import Nvcc, Toolchain
 
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
@@ -36,13 +36,13 @@ class Planner:
         key = hashlib.sha256(repr((self._toolchain.macros, inputs)).encode()).hexdigest()
         return self._cache / f"{name}-{key[:16]}{suffix}"
 
-    def compile(self, source: Path, *flags: str) -> Step:
+    def compile(self, source: Path, *flags: str) -> BuildStep:
         tools = self._toolchain
         command = (*tools.cxx, *_FLAGS, *tools.flags, *flags, f"-I{CSRC}", "-c", str(source))
         output = self._output(source.stem, ".o", self._text_of(source), *command)
-        return Step(source.name, command, output, "Check CXX and CXXFLAGS.")
+        return BuildStep(source.name, command, output, "Check CXX and CXXFLAGS.")
 
-    def compile_cuda(self, source: Path, nvcc: Nvcc) -> Step:
+    def compile_cuda(self, source: Path, nvcc: Nvcc) -> BuildStep:
         families = [sm for sm in _GPU_FAMILIES if sm in nvcc.architectures] or [nvcc.architectures[0]]
         # The kernel uses nothing newer than sm80, so one PTX serves all later GPUs and is made only once.
         targets = [f"-gencode=arch=compute_{min(sm, 80)},code=sm_{sm}" for sm in families]
@@ -51,16 +51,16 @@ class Planner:
         host = ("-ccbin", compiler, "-Xcompiler", "-fPIC,-fvisibility=hidden")
         command = (nvcc.path, "-std=c++17", "-O2", *host, *targets, f"-I{CSRC}", "-c", str(source))
         output = self._output(source.stem, ".o", self._text_of(source), nvcc.version, *command)
-        return Step(source.name, command, output, "Set FMHA_CUDA=0 to build for the CPU alone.")
+        return BuildStep(source.name, command, output, "Set FMHA_CUDA=0 to build for the CPU alone.")
 
-    def link(self, name: str, objects: Sequence[Step], *flags: str) -> Step:
+    def link(self, name: str, objects: Sequence[BuildStep], *flags: str) -> BuildStep:
         tools = self._toolchain
         paths = (str(step.output) for step in objects)
         command = (*tools.cxx, *tools.flags, *paths, *flags, "-pthread")
         fix = "Check CXX and CXXFLAGS" + (", or set FMHA_CUDA=0." if tools.nvcc else ".")
-        return Step(name, command, self._output(name, "", *command), fix, tuple(objects))
+        return BuildStep(name, command, self._output(name, "", *command), fix, tuple(objects))
 
-    def cpu_kernel(self) -> list[Step]:
+    def cpu_kernel(self) -> list[BuildStep]:
         block = CSRC / "cpu/block.cpp"
         sets = {"portable": (), **(_X86_SETS if self._toolchain.defines("__x86_64__") else {})}
         others = [CSRC / "cpu/cpu.cpp", CSRC / "cpu/threads.cpp"]
@@ -72,15 +72,15 @@ class Planner:
             *(self.compile(source) for source in others),
         ]
 
-    def entry_point(self) -> list[Step]:
+    def entry_point(self) -> list[BuildStep]:
         return [self.compile(source) for source in sorted(CSRC.glob("kernel/*.cpp"))]
 
-    def driver(self, program: str) -> list[Step]:
+    def driver(self, program: str) -> list[BuildStep]:
         shared = [path for path in sorted(CSRC.glob("driver/*.cpp")) if not path.stem.endswith("_main")]
         return [self.compile(source) for source in (*shared, CSRC / f"driver/{program}_main.cpp")]
 
 
-def plan(toolchain: Toolchain, cache: Path) -> list[Step]:
+def plan(toolchain: Toolchain, cache: Path) -> list[BuildStep]:
     """The three link steps."""
     planner = Planner(toolchain, cache)
     libraries: tuple[str, ...] = ()

@@ -11,17 +11,17 @@ from fmha_harness.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Step:
+class BuildStep:
     """One command. Its output is named after a hash of all that goes into it, so it is never stale."""
 
     name: str
     command: tuple[str, ...]  # without -o
     output: Path
     fix: str
-    needs: tuple["Step", ...] = ()
+    needs: tuple["BuildStep", ...] = ()
 
 
-def _run(step: Step, cache: Path) -> None:
+def _run(step: BuildStep, cache: Path) -> None:
     draft = step.output.with_name(f"draft-{os.getpid()}-{step.output.name}")
     done = subprocess.run(
         (*step.command, "-o", str(draft)),
@@ -42,7 +42,7 @@ def _run(step: Step, cache: Path) -> None:
     draft.replace(step.output)
 
 
-def run_steps(steps: Sequence[Step], cache: Path) -> None:
+def run_steps(steps: Sequence[BuildStep], cache: Path) -> None:
     """Run what the steps need, then the steps, each once."""
     missing = [step for step in dict.fromkeys(steps) if not step.output.exists()]
     if not missing:

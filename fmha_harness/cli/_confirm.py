@@ -14,9 +14,9 @@ from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
 from fmha_harness.project import current_root
 from fmha_harness.reporting.triage.confirmation import Confirmation
-from fmha_harness.reporting.triage.groups import Group, group_failures
+from fmha_harness.reporting.triage.groups import FailureGroup, group_failures
 from fmha_harness.reporting.triage.origin import trusted_kernel
-from fmha_harness.reporting.triage.run import Run
+from fmha_harness.reporting.triage.run import ReportedRun
 from fmha_harness.results.result import Result
 from fmha_harness.running.options import read_count, read_seconds
 from fmha_harness.running.runner import Runner
@@ -36,8 +36,11 @@ def add_confirm_options(parser: argparse.ArgumentParser, *, budget: int) -> None
 
 
 def confirmed_groups(
-    runs: Sequence[Run], results: Sequence[Result], cases: Sequence[Case | None], args: argparse.Namespace
-) -> list[Group]:
+    runs: Sequence[ReportedRun],
+    results: Sequence[Result],
+    cases: Sequence[Case | None],
+    args: argparse.Namespace,
+) -> list[FailureGroup]:
     groups = group_failures(results, cases)
     kernels = dict.fromkeys(group.kernel for group in groups if group.atoms)
     if args.kernel and len(kernels) > 1:
@@ -57,7 +60,9 @@ def confirmed_groups(
     return sorted(groups, key=lambda group: -len(group.failures))
 
 
-def _confirm(runs: Sequence[Run], results: list[Result], args: argparse.Namespace) -> list[Group]:
+def _confirm(
+    runs: Sequence[ReportedRun], results: list[Result], args: argparse.Namespace
+) -> list[FailureGroup]:
     root, here = current_root(), Path.cwd()
     name, base = (args.kernel, here) if args.kernel else trusted_kernel(results[0], FmhaArgs(), [here, root])
     disabled = any(run.rules_disabled for run in runs)

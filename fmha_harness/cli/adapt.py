@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 from fmha_harness.conventions.loading import source_file
-from fmha_harness.conventions.process import KernelDied, Request, adapt
+from fmha_harness.conventions.process import AdaptRequest, KernelDied, adapt
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.names import adapter_target
 from fmha_harness.replacing import replace_file
@@ -25,13 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         metavar="S",
         type=float,
-        default=Request.timeout,
+        default=AdaptRequest.timeout,
         help="for one call, or the kernel's import (default: %(default)s)",
     )
 
 
 def execute(args: argparse.Namespace) -> int:
-    request = Request(args.kernel, Path.cwd(), args.output, args.device, args.timeout)
+    request = AdaptRequest(args.kernel, Path.cwd(), args.output, args.device, args.timeout)
     _vet(request, args.force)
     try:
         with signals_as_interrupts():
@@ -50,7 +50,7 @@ def execute(args: argparse.Namespace) -> int:
     return int(adapted.is_wrong)
 
 
-def _vet(request: Request, force: bool) -> None:
+def _vet(request: AdaptRequest, force: bool) -> None:
     file = request.file
     if not adapter_target(request.kernel) and not all(request.kernel.rpartition(":")):
         raise HarnessError(

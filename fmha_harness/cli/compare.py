@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fmha_harness.cli._scope import tell
 from fmha_harness.errors import HarnessError
-from fmha_harness.reporting.speed.comparison import Comparison, Pair
+from fmha_harness.reporting.speed.comparison import Pair, RunComparison
 from fmha_harness.reporting.speed.verdict import DEFAULT_TOLERANCE, Speed
 from fmha_harness.reporting.triage.run import read_run
 from fmha_harness.results.text import table
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     old, new = read_run(args.old), read_run(args.new)
     tell(dict.fromkeys(old.notices + new.notices))
-    found = Comparison(old.results, new.results, args.tolerance)
+    found = RunComparison(old.results, new.results, args.tolerance)
     if not found.shared:
         raise HarnessError(f"{args.old} and {args.new} have no case in common; compare two runs of one sweep")
     for warning in found.warnings:
@@ -43,7 +43,7 @@ def execute(args: argparse.Namespace) -> int:
     def show(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         if rows:
             shown = rows if args.all else rows[:_SHOWN]
-            more = [f"and {len(rows) - len(shown)} more; --all shows them"] * (len(shown) < len(rows))
+            more = [f"and {len(rows) - len(shown)} more; --all shows them"] if len(shown) < len(rows) else []
             print(*table([f"{title} ({len(rows)})", *headers], shown), *more, "", sep="\n")
 
     show("changed outcome", ["old", "new"], _outcomes(found.changed))

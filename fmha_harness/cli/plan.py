@@ -14,7 +14,7 @@ from fmha_harness.kernels.kernel import open_gates
 from fmha_harness.planning.changes import changes
 from fmha_harness.planning.explain import explain
 from fmha_harness.planning.plan import launched, make_plan
-from fmha_harness.planning.planfile import Coverage, PlanFile, write_plan
+from fmha_harness.planning.planfile import PlanFile, StoredGpuPlan, write_plan
 from fmha_harness.planning.render import FORMATS
 from fmha_harness.planning.scope import Scope
 from fmha_harness.planning.survey import PlannedCase
@@ -93,7 +93,9 @@ def _check(args: argparse.Namespace) -> int:
     plan = make_plan(scope, survey, for_file=True)
     tell(plan.notices)
     lines = [
-        line for name, gpu in plan.gpus.items() for line in changes(name, saved.gpus[name], Coverage.of(gpu))
+        line
+        for name, gpu in plan.gpus.items()
+        for line in changes(name, saved.gpus[name], StoredGpuPlan.of(gpu))
     ]
     if not lines:
         print(f"{args.check} is up to date.")

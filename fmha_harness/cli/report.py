@@ -28,7 +28,7 @@ def execute(args: argparse.Namespace) -> int:
     data = page_data(runs, Path.cwd(), partial(confirmed_groups, runs, args=args))
     write_page(args.output, data)
     for group in data["groups"][:_SHOWN_GROUPS]:
-        evidence = f" ({group['evidence']})" * bool(group["evidence"])
+        evidence = f" ({group['evidence']})" if group["evidence"] else ""
         print(printable(f"{group['outcome']} in {group['kernel']}: {group['headline']}{evidence}"))
     counts = f"{counted(len(data['id']), 'case')}, {len(data['commands'])} failed"
     print(printable("; ".join(filter(None, [f"Wrote {args.output}: {counts}", runs[0].parts_missing]))))

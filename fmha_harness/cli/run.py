@@ -16,7 +16,7 @@ from fmha_harness.kernels.names import absolute
 from fmha_harness.kernels.python.envelope import sealed
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Reply, Unusable
 from fmha_harness.kernels.resolve import is_for_oracle, require_isolable
-from fmha_harness.kernels.worker.loader import load_traced
+from fmha_harness.kernels.worker.serve import load_traced
 from fmha_harness.wording import printable
 
 _ID = re.compile(r"\w+-sq?\d+-")

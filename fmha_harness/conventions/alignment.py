@@ -62,7 +62,7 @@ def _find_refusals(inquiry: Inquiry, name: str | None) -> None:
         if len(refused) == 3:
             refused = ["queries != keys"]
         relation = " or ".join(refused).replace("1 < queries < keys or 1 == queries", "queries")
-        when = f"{name!r} in asked and " * bool(name) + f"any({relation} for queries, keys in lengths)"
+        when = (f"{name!r} in asked and " if name else "") + f"any({relation} for queries, keys in lengths)"
         what = f"{f'`{name}` with ' * bool(name)}{relation}"
         found = Finding(f"It refuses {what} ({complaint}).", refuses={when: f"it refuses {what}"})
         inquiry.learn(f"lengths, {name}", found)
@@ -105,6 +105,6 @@ def _top_left(inquiry: Inquiry, names: list[str]) -> Finding:
             "\n    ".join(["if shift:", *padding]),
         ),
         after=(f"if shift:\n    output = pad(output, ({zeros}-shift, 0))",),
-        lse=("lse = pad(lse, (-shift, 0), value=-torch.inf)",) * ("return_lse" in inquiry.examples),
+        lse=("lse = pad(lse, (-shift, 0), value=-torch.inf)",) if "return_lse" in inquiry.examples else (),
         refuses=refuses,
     )

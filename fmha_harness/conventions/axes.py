@@ -31,8 +31,8 @@ def to_theirs(code: str, ours: str, pattern: str, *, copy: bool = False) -> str:
     moved = _permutation("".join(letter for letter in ours if letter in letters), letters)
     code += moved
     for at, axis in enumerate(pattern.split()):
-        code += f".flatten({at}, {at + 1})" * (len(axis) > 1)
-    return code + ".contiguous()" * (copy and bool(moved))
+        code += f".flatten({at}, {at + 1})" if len(axis) > 1 else ""
+    return code + (".contiguous()" if copy and bool(moved) else "")
 
 
 def to_ours(code: str, pattern: str, ours: str, sizes: Mapping[str, str]) -> str:

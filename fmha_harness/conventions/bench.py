@@ -26,7 +26,7 @@ from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.inputs import Batch, draw_inputs
 from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import all_probes
-from fmha_harness.oracle.problem import Problem, spell_out
+from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.oracle.reference import blocks
 
 PRECISIONS = ("fp16_fp32", "bf16", "fp32")
@@ -42,7 +42,7 @@ _NOTHING = object()
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RoughVerdict:
     refused: bool = False
     """By the draft itself."""
     raised: BaseException | None = None
@@ -88,7 +88,7 @@ class _TopLeft(Problem):
         return super().tile(*args, **keywords).top_left()
 
 
-class Expected(NamedTuple):
+class RoughReference(NamedTuple):
     """[batch, heads, queries, dv or 1]."""
 
     out: Tensor
@@ -96,7 +96,7 @@ class Expected(NamedTuple):
     is_seeing: Tensor
 
 
-def _expect(problem: Problem, batch: Batch) -> Expected:
+def _expect(problem: Problem, batch: Batch) -> RoughReference:
     """Without the oracle's bound, which costs more than the answer."""
     wholes = [
         batch.q.new_zeros(*batch.q.shape[:3], width, dtype=torch.float64) for width in (problem.dv, 1, 1)
@@ -105,12 +105,12 @@ def _expect(problem: Problem, batch: Batch) -> Expected:
         is_seeing = block.visible.any(-1, keepdim=True).expand(block.lse.shape)
         for whole, part in zip(wholes, (block.out, block.lse, is_seeing), strict=True):
             whole[block.index] = part.flatten(1, 2)
-    return Expected(*wholes)
+    return RoughReference(*wholes)
 
 
 class _Experiment:
     def __init__(self, case: FmhaArgs, claims: Claims, device: torch.device) -> None:
-        self.problem = spell_out(case, claims, device)
+        self.problem = resolve_case(case, claims, device)
         self._inputs = draw_inputs(self.problem, all_probes()[case.probe or "noise"])
         self._call = Call(self.problem, self._inputs, self._inputs.batches, with_out=False)
 
@@ -127,25 +127,25 @@ class _Experiment:
         return given
 
     @cached_property
-    def expected(self) -> list[Expected]:
+    def expected(self) -> list[RoughReference]:
         return [_expect(self.problem, batch) for batch in self._inputs.batches]
 
     @cached_property
-    def expected_top_left(self) -> list[Expected]:
+    def expected_top_left(self) -> list[RoughReference]:
         return [_expect(_TopLeft(**vars(self.problem)), batch) for batch in self._inputs.batches]
 
-    def judge(self, result: Any, expected: list[Expected]) -> Verdict:
+    def judge(self, result: Any, expected: list[RoughReference]) -> RoughVerdict:
         problem, q = self.problem, self._call.arguments["q"]
         output, lse = result if problem.case.save_softmax and isinstance(result, tuple) else (result, None)
         if not isinstance(output, Tensor) or output.shape != (*q.shape[:-1], problem.dv):
-            return Verdict(malformed=True)
+            return RoughVerdict(malformed=True)
         like, packed = [batch.q for batch in self._inputs.batches], problem.q_layout == "thd"
         outputs = unpack(output.detach().to(problem.oracle_device), like, problem.q_layout)
         sums: list[Any] = [None] * len(like)
         if problem.case.save_softmax:
             shape = (problem.heads, len(q)) if packed else (len(q), *like[0].shape[1:3])
             if not isinstance(lse, Tensor) or lse.shape != shape:
-                return Verdict(malformed=True)
+                return RoughVerdict(malformed=True)
             lse = lse.detach().to(problem.oracle_device)
             sums = unpack((lse.T if packed else lse)[..., None], like, "thd" if packed else "bhsd")
         errors, cosines, clean = [], [], True
@@ -161,7 +161,7 @@ class _Experiment:
             cosines.append(torch.cosine_similarity(got, wanted.out, -1)[~empty].nan_to_num(0))
         rows = torch.cat(errors)
         right = int((rows < _CLOSE.get(problem.case.precision, 0.02)).sum())
-        return Verdict(
+        return RoughVerdict(
             error=float(rows.sum()) / max(len(rows), 1),
             share=right / len(rows) if len(rows) else 1,
             likeness=float(torch.cat(cosines).sum()) / max(len(rows), 1),
@@ -205,7 +205,7 @@ class Bench:
         has_limits = any(finding.refuses for finding in draft.findings.values())
         return has_limits and bool(self._define(draft, self._function)["refusal"](case))
 
-    def survives(self, draft: Draft, case: FmhaArgs) -> str | None:
+    def previous_crash(self, draft: Draft, case: FmhaArgs) -> str | None:
         """None if the experiment may go ahead, or else how it ended a process before."""
         key = hashlib.sha256(f"{functions(draft)}{draft.form}{case.id}{self.device}".encode()).hexdigest()
         if key not in self._fatal:
@@ -220,7 +220,7 @@ class Bench:
         top_left: bool = False,
         again: bool = False,
         compare: bool = True,
-    ) -> Verdict:
+    ) -> RoughVerdict:
         """`again` reads the last result anew, without a call. Without `compare`, any answer is right."""
         returned = [self.result if again else _NOTHING]
 
@@ -233,10 +233,10 @@ class Bench:
             return self.result
 
         if self.refuses(draft, case):
-            return Verdict(refused=True)
+            return RoughVerdict(refused=True)
         scope = self._define(draft, theirs)
-        if not again and (died := self.survives(draft, case)):
-            return Verdict(died=died)
+        if not again and (died := self.previous_crash(draft, case)):
+            return RoughVerdict(died=died)
         experiment = self._experiment(draft, case)
         given, taken = experiment.arguments(), inspect.signature(scope["attention"]).parameters
         if "out" in taken:
@@ -247,11 +247,13 @@ class Bench:
         except (Exception, SystemExit) as error:
             self._leave_if_broken()
             if returned[0] is not _NOTHING:
-                return Verdict(malformed=True)
+                return RoughVerdict(malformed=True)
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            return Verdict(raised=error.with_traceback(None), depth=tuple(f.f_lasti for f in frames[3:6]))
+            return RoughVerdict(
+                raised=error.with_traceback(None), depth=tuple(f.f_lasti for f in frames[3:6])
+            )
         if not compare:
-            return Verdict(error=0, share=1)
+            return RoughVerdict(error=0, share=1)
         return experiment.judge(
             self.output, experiment.expected_top_left if top_left else experiment.expected
         )

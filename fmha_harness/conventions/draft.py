@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fmha_harness.conventions.forms import Form
+from fmha_harness.conventions.forms import InputLayout
 from fmha_harness.conventions.signature import Slot
 
 REVIEW, UNSURE, WRONG = "REVIEW", "COULD NOT TELL", "WRONG"
@@ -34,7 +34,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputConvention:
     pick: str
     """Code for the tensor, such as `result[0]`."""
     pattern: str
@@ -44,11 +44,11 @@ class Output:
 @dataclass(frozen=True)
 class Draft:
     slots: tuple[Slot, ...]
-    form: Form
+    form: InputLayout
     tensors: tuple[str, ...]
     """The parameters that take Q, K and V. Two or one, if those are fused."""
     joint: int | None
-    output: Output
+    output: OutputConvention
     findings: Mapping[str, Finding]
     copies: bool = True
     """Whether a tensor whose axes are moved is made contiguous."""

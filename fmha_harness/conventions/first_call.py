@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from fmha_harness.attention.parts import shape
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.conventions.bench import Bench, Verdict
-from fmha_harness.conventions.draft import Draft, Finding, Output
-from fmha_harness.conventions.forms import DENSE, PACKED, PAGED, Form
+from fmha_harness.conventions.bench import Bench, RoughVerdict
+from fmha_harness.conventions.draft import Draft, Finding, OutputConvention
+from fmha_harness.conventions.forms import DENSE, PACKED, PAGED, InputLayout
 from fmha_harness.conventions.outputs import outputs_in
 from fmha_harness.conventions.plain_values import must_be_given, plain_values
 from fmha_harness.conventions.roles import BUFFER, role_of
@@ -57,7 +57,7 @@ Point = tuple[int, ...]
 class Attempt(NamedTuple):
     draft: Draft
     case: FmhaArgs
-    verdict: Verdict
+    verdict: RoughVerdict
 
     @property
     def near(self) -> bool:
@@ -111,7 +111,7 @@ class _Family:
             name: value for axis in list(chosen) if axis[0] == " " for name, value in chosen.pop(axis).items()
         }
         passes = {name: code for name, code in chosen.items() if code is not None and name not in tensors}
-        output = Output(BUFFER if BUFFER in passes.values() else "result", form.q)
+        output = OutputConvention(BUFFER if BUFFER in passes.values() else "result", form.q)
         draft = Draft(self.slots, form, tensors, joint, output, {PLAIN: Finding(passes=passes)})
         return draft, _fitted(setting, form)
 
@@ -187,7 +187,7 @@ def lacking_attribute(attempt: Attempt) -> str | None:
     return None
 
 
-def _rank(form: Form) -> int:
+def _rank(form: InputLayout) -> int:
     return len({"b", "t", "h"}.intersection(form.q.split()))
 
 
@@ -232,7 +232,10 @@ def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
             else [{}],
         }
         axes |= {slot.name: plain_values(slot, forms[0]) for slot in slots if must_be_given(slot, forms[0])}
-        usual = [*forms[0].parameters, *("queries", "keys") * forms[0].packed]  # as flash-attn orders them
+        usual = [
+            *forms[0].parameters,
+            *(("queries", "keys") if forms[0].packed else ()),
+        ]  # as flash-attn orders them
         nameless = [slot.name for slot in slots if slot.required and role_of(slot) in (None, *"qkv")][3:]
         for name, code in zip(nameless, usual, strict=False):
             axes[name] = sorted(axes[name], key=lambda value: value != code)
@@ -255,7 +258,7 @@ def _tensors(slots: tuple[Slot, ...]) -> list[tuple[tuple[str, ...], int | None]
     return [(some, joint) for some in chosen for joint in ([None] if len(some) == 3 else (2, 1, 0, None, 3))]
 
 
-def _fitted(setting: dict[str, Any], form: Form) -> FmhaArgs:
+def _fitted(setting: dict[str, Any], form: InputLayout) -> FmhaArgs:
     ones: dict[str, dict[str, Any]] = {
         "batches": {"batch": 1},
         "heads": {"num_head": 1, "num_kv_heads": None},

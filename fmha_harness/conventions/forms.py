@@ -12,7 +12,7 @@ _IN_BLOCKS = "unflatten(3, (-1, 16 // k.element_size())).permute(0, 2, 3, 1, 4)"
 
 
 @dataclass(frozen=True)
-class Form:
+class InputLayout:
     q: str
     k: str
     v: str
@@ -47,8 +47,9 @@ class Form:
     @property
     def parameters(self) -> tuple[str, ...]:
         """Those of the contract that come with its layout."""
-        of_keys = ("block_table", "kv_lens") if self.paged else ("cu_seqlens_kv",) * self.packed
-        return ("cu_seqlens_q",) * self.packed + of_keys + ("kv_lens",) * self.padded
+        of_queries = ("cu_seqlens_q",) if self.packed else ()
+        of_keys = ("block_table", "kv_lens") if self.paged else ("cu_seqlens_kv",) if self.packed else ()
+        return (*of_queries, *of_keys, *(("kv_lens",) if self.padded else ()))
 
     @property
     def fixed(self) -> dict[str, Any]:
@@ -82,7 +83,9 @@ class Form:
         if not copy and self.in_memory(count, joint):
             return [
                 q,
-                "halves" + ".transpose(2, 3)" * (self.k != "b s h d") + ".transpose(0, 1)" * (joint == 1),
+                "halves"
+                + (".transpose(2, 3)" if self.k != "b s h d" else "")
+                + (".transpose(0, 1)" if joint == 1 else ""),
             ]
         parts = ", ".join([q, k, v][count - 1 :])
         fused = f"torch.cat(({parts}), -1)" if joint is None else f"torch.stack(({parts}), {joint})"
@@ -97,25 +100,33 @@ class Form:
         return f"Q, K and V are {q}" if q == k else f"Q is {q}, and K and V are {k}"
 
 
-def _alike(*patterns: str) -> list[Form]:
-    return [Form(pattern, pattern, pattern) for pattern in patterns]
+def _alike(*patterns: str) -> list[InputLayout]:
+    return [InputLayout(pattern, pattern, pattern) for pattern in patterns]
 
 
 DENSE = [
     *_alike("b h s d", "b s h d", "s b h d", "bh s d", "b s hd", "s b hd", "s bh d", "h b s d", "b h d s"),
-    Form("b h s d", "b h d s", "b h s d"),
-    Form("b s h d", "b h s d", "b h s d"),
-    Form("b h s d", "b s h d", "b s h d"),
-    Form("b h d s", "b h d s", "b h s d"),
-    Form("b h d", "b h s d", "b h s d"),
-    Form("b h d", "b s h d", "b s h d"),
+    InputLayout("b h s d", "b h d s", "b h s d"),
+    InputLayout("b s h d", "b h s d", "b h s d"),
+    InputLayout("b h s d", "b s h d", "b s h d"),
+    InputLayout("b h d s", "b h d s", "b h s d"),
+    InputLayout("b h d", "b h s d", "b h s d"),
+    InputLayout("b h d", "b s h d", "b s h d"),
     *_alike("s h d", "h s d", "s d"),
-    Form("h d", "s h d", "s h d"),
-    Form("h d", "h s d", "h s d"),
+    InputLayout("h d", "s h d", "s h d"),
+    InputLayout("h d", "h s d", "h s d"),
 ]
 PACKED = _alike("t h d", "h t d", "t hd")
 _QUERIES = ("t h d", "b s h d", "b h d", "b h s d")
 PAGED = [
-    *(Form(q, cache, cache, True) for cache in ("b s h d", "b h s d", "h b s d", "b h d") for q in _QUERIES),
-    *(Form(q, "b h s d", "b h d s", True, blocks) for blocks in (True, False) for q in ("b h d", "t h d")),
+    *(
+        InputLayout(q, cache, cache, True)
+        for cache in ("b s h d", "b h s d", "h b s d", "b h d")
+        for q in _QUERIES
+    ),
+    *(
+        InputLayout(q, "b h s d", "b h d s", True, blocks)
+        for blocks in (True, False)
+        for q in ("b h d", "t h d")
+    ),
 ]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from fmha_harness.conventions.axes import to_theirs
-from fmha_harness.conventions.forms import Form
+from fmha_harness.conventions.forms import InputLayout
 
 Glossary = dict[str, str]
 """A statement comes after those that it needs."""
@@ -52,7 +52,7 @@ def definitions(glossary: Glossary, code: Iterable[str]) -> list[str]:
 
 
 @cache
-def glossary_of(form: Form) -> Glossary:
+def glossary_of(form: InputLayout) -> Glossary:
     ours, theirs = form.q_order, form.k_order
     if form.packed:
         of_q = {

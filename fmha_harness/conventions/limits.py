@@ -9,7 +9,7 @@ from typing import Any
 
 from fmha_harness.attention.claims import LIMITS
 from fmha_harness.attention.parts import Setting
-from fmha_harness.conventions.bench import PRECISIONS, Verdict
+from fmha_harness.conventions.bench import PRECISIONS, RoughVerdict
 from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
 from fmha_harness.conventions.inquiry import Inquiry, lengths, ragged
 from fmha_harness.conventions.spans import NO_END, in_words, spans_taken
@@ -28,7 +28,7 @@ class _Series:
 
     def __init__(self, inquiry: Inquiry, setting: Callable[[Any], Setting]) -> None:
         self._inquiry, self._setting = inquiry, setting
-        self.verdicts: dict[Any, Verdict] = {}
+        self.verdicts: dict[Any, RoughVerdict] = {}
 
     def takes(self, size: Any) -> bool:
         if size not in self.verdicts:
@@ -140,7 +140,7 @@ def _find_lengths(inquiry: Inquiry) -> None:
             text = f"It needs some {LIMITS[name]} ({without.complaint})."
             inquiry.learn(f"numbers of {LIMITS[name]}", Finding(text, declares={name: range(1, NO_END)}))
         tiles = {"tiles": tuple(steps)} if steps else {}
-        found = _limit(name, [*[0] * (not without), *spans], **tiles)
+        found = _limit(name, [*([0] if not without else []), *spans], **tiles)
         series.settle(f"numbers of {LIMITS[name]}", found, may_stumble=is_plain)
 
 
@@ -158,9 +158,9 @@ def _find_head_dims(inquiry: Inquiry) -> None:
         return
     *singles, span = spans_taken(series.takes, _HEAD_DIMS, _HEAD_DIMS[-1])
     if isinstance(span, range):
-        outside = f"not in {span}".replace(
-            str(NO_END), "2**31"
-        ) + f" and case.head_dim not in {singles}" * bool(singles)
+        outside = f"not in {span}".replace(str(NO_END), "2**31") + (
+            f" and case.head_dim not in {singles}" if singles else ""
+        )
         refuses = {f"case.head_dim {outside}": "it refuses this head size"}
         found = Finding(f"It takes the head sizes {in_words([*singles, span])}", refuses=refuses)
     else:

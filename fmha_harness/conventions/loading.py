@@ -43,10 +43,10 @@ def import_lines(name: str, base: Path, wrapper: Path, suffix: str) -> str:
         target = f"{file.name if file and where.endswith('.py') else where}:{attribute}"
         return f"theirs = find_function({target!a}, {place}){suffix}"
     lines = [f"sys.path.insert(0, str({place}))"] if file else []
-    late = "  # noqa: E402" * bool(lines)
+    late = "  # noqa: E402" if lines else ""
     lines.append(f"from {module} import {first} as theirs{late}")
     steps = "".join(f".{step}" for step in rest) + suffix
-    return "\n".join(lines + [f"theirs = theirs{steps}"] * bool(steps))
+    return "\n".join(lines + ([f"theirs = theirs{steps}"] if steps else []))
 
 
 def _is_free(file: Path) -> bool:

@@ -17,7 +17,10 @@ _MOST_TRIES = 200
 
 def tell_sizes_apart(inquiry: Inquiry) -> None:
     queries, keys, form = inquiry.queries, inquiry.keys, inquiry.draft.form
-    settings: list[Setting] = [lengths(queries, 2 * keys), *[lengths(2 * keys, keys)] * (queries > 1)]
+    settings: list[Setting] = [
+        lengths(queries, 2 * keys),
+        *([lengths(2 * keys, keys)] if queries > 1 else []),
+    ]
     if form.takes_lengths:
         settings.append(
             ragged((queries, keys + 7), (1 if form.packed else queries, keys // 2 + 1), (queries, keys))

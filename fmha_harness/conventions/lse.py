@@ -24,7 +24,7 @@ def find_lse(inquiry: Inquiry) -> None:
     named = [*inquiry.unexplained("return_lse"), *inquiry.unexplained("lse")]
     flags = [slot for slot in inquiry.unexplained(None) if slot.kind in (None, "bool")]
     odd = lengths(37, 37) if inquiry.queries > 1 else lengths(1, 37)
-    settings = [_ON, *[_ON | odd] * inquiry.judge(odd).right]
+    settings = [_ON, *([_ON | odd] if inquiry.judge(odd).right else [])]
     nearest: list[tuple[float, Draft]] = []
     for slot in [
         *(slot for slot in named if not slot.guessed),
@@ -73,14 +73,14 @@ def _drafts(inquiry: Inquiry, slot: Slot | None) -> Iterator[Draft]:
             continue
         shape = shape_of(pattern, sizes)
         codes = [
-            pick + "[..., 0]" * (tensor.dim() > len(shape))
+            pick + ("[..., 0]" if tensor.dim() > len(shape) else "")
             for pick, tensor in tensors_in(result)
             if tensor.is_floating_point() and tensor.shape in (shape, (*shape, 1))
         ]
         sums = dict.fromkeys(codes, "the LSE")
         sums |= {f"({a} + {b}.log())": "each row's maximum and sum" for a, b in permutations(codes, 2)}
         for code, what in sums.items():
-            for cut in ("", *["[..., :queries]"] * pattern.endswith(" s")):
+            for cut in ("", *(["[..., :queries]"] if pattern.endswith(" s") else [])):
                 for base, meaning in _BASES.items():
                     text = (
                         f"{occasion} returns {what}, {described(pattern)}{', padded' * bool(cut)}: {meaning}."

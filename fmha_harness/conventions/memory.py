@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fmha_harness.conventions.bench import Verdict
+from fmha_harness.conventions.bench import RoughVerdict
 from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
 from fmha_harness.conventions.inquiry import Inquiry
 from fmha_harness.conventions.roles import BUFFER
@@ -89,7 +89,7 @@ def try_gradients(inquiry: Inquiry) -> None:
             return
         reason = verdict.complaint if verdict.raised else "it fails when its inputs need gradients"
     except Exception as error:
-        reason = Verdict(raised=error).complaint
+        reason = RoughVerdict(raised=error).complaint
     inquiry.learn(
         "gradients", Finding(f"autograd can't go through it ({reason}).", declares={"differentiable": False})
     )

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from fmha_harness.conventions.axes import shape_of
-from fmha_harness.conventions.draft import Output
-from fmha_harness.conventions.forms import Form
+from fmha_harness.conventions.draft import OutputConvention
+from fmha_harness.conventions.forms import InputLayout
 from fmha_harness.conventions.loading import is_name
 
 _DENSE = ("b h s d", "b s h d", "s b h d", "bh s d", "b s hd", "s b hd", "bs h d", "b h d", "b hd")
@@ -33,10 +33,10 @@ def tensors_in(value: Any, code: str = "result", depth: int = 2) -> Iterator[tup
         yield from tensors_in(part, code + step, depth - 1)
 
 
-def outputs_in(result: Any, form: Form, sizes: Mapping[str, int]) -> Iterator[Output]:
+def outputs_in(result: Any, form: InputLayout, sizes: Mapping[str, int]) -> Iterator[OutputConvention]:
     patterns = dict.fromkeys((form.q, *(_PACKED if form.packed else _DENSE)))
     for pick, tensor in tensors_in(result):
         for pattern in patterns:
             is_whole = pattern == form.q or form.packed or "s" in pattern or "s" not in form.q
             if is_whole and tensor.shape == shape_of(pattern, sizes):
-                yield Output(pick, pattern)
+                yield OutputConvention(pick, pattern)

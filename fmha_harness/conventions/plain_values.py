@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fmha_harness.attention.features import PARAMETERS
-from fmha_harness.conventions.forms import Form
+from fmha_harness.conventions.forms import InputLayout
 from fmha_harness.conventions.glossary import IMPORTS, glossary_of, names_in
 from fmha_harness.conventions.roles import BUFFER, LSE_BUFFER, ROLES, role_of
 from fmha_harness.conventions.signature import Slot
@@ -48,7 +48,7 @@ def is_off(slot: Slot) -> bool:
     return slot.default in _OFF_DEFAULTS
 
 
-def must_be_given(slot: Slot, form: Form) -> bool:
+def must_be_given(slot: Slot, form: InputLayout) -> bool:
     role = role_of(slot)
     if slot.guessed or role == "owner":
         return False
@@ -59,7 +59,7 @@ def must_be_given(slot: Slot, form: Form) -> bool:
     return not is_off(slot) and role in PARAMETERS and role not in ("return_lse", "q", "k", "v")
 
 
-def plain_values(slot: Slot, form: Form) -> list[str | None]:
+def plain_values(slot: Slot, form: InputLayout) -> list[str | None]:
     """None leaves the parameter out."""
     role = role_of(slot)
     named: list[str | None] = list(ROLES[role].values if role in ROLES else ())
@@ -73,5 +73,5 @@ def plain_values(slot: Slot, form: Form) -> list[str | None]:
     return [code for code in dict.fromkeys(named) if code is None or is_defined(code, form)]
 
 
-def is_defined(code: str, form: Form) -> bool:
+def is_defined(code: str, form: InputLayout) -> bool:
     return names_in(code) <= {"q", "scale", "causal", *IMPORTS, *form.parameters, *glossary_of(form)}

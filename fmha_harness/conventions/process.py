@@ -26,7 +26,7 @@ _LAST_WORDS = 600
 
 
 @dataclass(frozen=True)
-class Request:
+class AdaptRequest:
     kernel: str
     base: Path
     file: Path
@@ -56,7 +56,7 @@ class _Death:
     last_words: str
 
 
-def adapt(request: Request) -> Adapted:
+def adapt(request: AdaptRequest) -> Adapted:
     """After a death the inquiry starts anew, and counts that experiment as a wrong answer."""
     deaths: list[_Death] = []
     reaper = Reaper()
@@ -76,13 +76,13 @@ def adapt(request: Request) -> Adapted:
         reaper.close()
     first = deaths[0]
     when = f"on the case {first.case}" if first.key else "while it is loaded"
-    others = f", and did so on {len(deaths) - 1} more calls" * (len(deaths) > 1)
+    others = f", and did so on {len(deaths) - 1} more calls" if len(deaths) > 1 else ""
     fix = "Mend that, or raise --timeout" if first.hung else "Mend that, or let it check its arguments"
-    words = f"\nIts last output:\n{first.last_words}" * bool(first.last_words)
+    words = f"\nIts last output:\n{first.last_words}" if first.last_words else ""
     raise KernelDied(f"the kernel {request.kernel} {first.how} {when}{others}. {fix}.{words}")
 
 
-def _attempt(request: Request, fatal: dict[str, str], reaper: Reaper) -> Adapted | _Death | str:
+def _attempt(request: AdaptRequest, fatal: dict[str, str], reaper: Reaper) -> Adapted | _Death | str:
     limit_spinning()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.study"])  # so that a new start costs no import of torch
@@ -126,7 +126,7 @@ def _ending(code: int) -> str:
     )
 
 
-def _work(request: Request, fatal: dict[str, str], pipe: Connection, log: str, mark: int) -> None:
+def _work(request: AdaptRequest, fatal: dict[str, str], pipe: Connection, log: str, mark: int) -> None:
     os.setpgid(0, 0)
     set_mark(mark)
     with open(log, "ab") as file:

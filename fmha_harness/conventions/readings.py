@@ -108,7 +108,7 @@ def _by_name(feature: Feature, inquiry: Inquiry, slot: Slot) -> Iterator[Finding
     if off := off_value(inquiry, slot, offs):
         for code in (
             name,
-            *[f"{name}.expand(batch, -1).contiguous()", f"{name}.view(-1, 1, 1)"] * (axes == "h"),
+            *([f"{name}.expand(batch, -1).contiguous()", f"{name}.view(-1, 1, 1)"] if axes == "h" else []),
         ):
             text = f"`{slot.name}` is the contract's `{name}`{'' if code == name else ', in another shape'}."
             yield Finding(text, passes={slot.name: unless_off(name, code, off)})
@@ -134,7 +134,9 @@ def other_topics() -> Iterator[Topic]:
             is_number = not feature.parameters[0].axes and all(
                 type(v) in (int, float) for v in settings[0].values()
             )
-            kinds = ("int", "float") * is_number + ("tensor",) * (feature.parameters[0].axes in ("h", "bhqk"))
+            kinds = (("int", "float") if is_number else ()) + (
+                ("tensor",) if feature.parameters[0].axes in ("h", "bhqk") else ()
+            )
             yield Topic(str(feature.key), kinds, settings[:2], partial(_by_name, feature))
 
 

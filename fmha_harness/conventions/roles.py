@@ -10,7 +10,7 @@ from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.conventions.signature import Slot
 
 
-class Role(NamedTuple):
+class ParameterRole(NamedTuple):
     pattern: str
     values: tuple[str, ...] = ()
     """Code for plain attention, the likeliest first. `glossary.py` defines the names in it."""
@@ -23,61 +23,71 @@ _COUNT = r"(n|num)_?"
 BUFFER, LSE_BUFFER = "buffer", "lse_buffer"
 
 ROLES = {
-    "q": Role(rf"(x?q|quer(y|ies)){_TENSOR}"),
-    "k": Role(rf"(paged_|cache_)?(x?k|keys?){_TENSOR}"),
-    "v": Role(rf"(paged_|cache_)?(x?v|values?){_TENSOR}"),
-    "kv": Role(rf"(paged_|packed_|fused_)?(kv|key_value){_TENSOR}|cache"),
-    "qkv": Role(rf"(packed_|fused_)?qkv{_TENSOR}"),
-    "out": Role(r"(attn_)?(o|out|output|dst|result)(_(buf|buffer|tensor))?", (BUFFER, "None")),
-    "return_lse": Role(
+    "q": ParameterRole(rf"(x?q|quer(y|ies)){_TENSOR}"),
+    "k": ParameterRole(rf"(paged_|cache_)?(x?k|keys?){_TENSOR}"),
+    "v": ParameterRole(rf"(paged_|cache_)?(x?v|values?){_TENSOR}"),
+    "kv": ParameterRole(rf"(paged_|packed_|fused_)?(kv|key_value){_TENSOR}|cache"),
+    "qkv": ParameterRole(rf"(packed_|fused_)?qkv{_TENSOR}"),
+    "out": ParameterRole(r"(attn_)?(o|out|output|dst|result)(_(buf|buffer|tensor))?", (BUFFER, "None")),
+    "return_lse": ParameterRole(
         r"(return|need|with|compute|output|save|store|want|get)s?_\w*(lse|log_?sum_?exp|stats|residuals)\w*",
         ("False",),
     ),
-    "lse": Role(r"\w*(lse|log_?sum_?exp)\w*", (LSE_BUFFER, "None", "False")),
-    "factor": Role(r"[qkvo]_(de)?scale|descale_[qkvo]|(out|output|kv)_scale", ("None", "1.0", "ones")),
-    "scale": Role(
+    "lse": ParameterRole(r"\w*(lse|log_?sum_?exp)\w*", (LSE_BUFFER, "None", "False")),
+    "factor": ParameterRole(
+        r"[qkvo]_(de)?scale|descale_[qkvo]|(out|output|kv)_scale", ("None", "1.0", "ones")
+    ),
+    "scale": ParameterRole(
         r"(sm_|softmax_|attn_|attention_|qk_|logits?_)?scal(e|ing)(_(factor|value|qk))?", ("scale",)
     ),
-    "scale in base 2": Role(r"\w*(scale\w*log_?2|log_?2\w*scale)\w*", ("scale * math.log2(math.e)",)),
-    "causal": Role(r"(is_|use_|apply_)?causal(_mask(ing)?)?", ("causal", "None")),
-    "window right": Role(
+    "scale in base 2": ParameterRole(
+        r"\w*(scale\w*log_?2|log_?2\w*scale)\w*", ("scale * math.log2(math.e)",)
+    ),
+    "causal": ParameterRole(r"(is_|use_|apply_)?causal(_mask(ing)?)?", ("causal", "None")),
+    "window right": ParameterRole(
         r"\w*(window\w*right|right\w*window)\w*|right(_context)?", ("-1", "None", "queries")
     ),
-    "window": Role(
+    "window": ParameterRole(
         r"\w*window\w*|left(_context)?|swa|look_?back",
         ("None", "(-1, -1)", "-1", "0", "(None, None)", "queries + keys"),
     ),
-    "mask": Role(r"(attn_|attention_|custom_|bool_|additive_)?mask", ("None", "no_bias", "all_visible")),
-    "dropout_p": Role(r"(attn_|attention_)?(p_)?drop(out)?(_(p|prob|rate))?", ("0.0",)),
-    "training": Role(r"(is_)?train(ing)?", ("False",)),
-    "grouping": Role(r"(enable|use|is)_gqa", ("heads != kv_heads",)),
-    "group": Role(
+    "mask": ParameterRole(
+        r"(attn_|attention_|custom_|bool_|additive_)?mask", ("None", "no_bias", "all_visible")
+    ),
+    "dropout_p": ParameterRole(r"(attn_|attention_)?(p_)?drop(out)?(_(p|prob|rate))?", ("0.0",)),
+    "training": ParameterRole(r"(is_)?train(ing)?", ("False",)),
+    "grouping": ParameterRole(r"(enable|use|is)_gqa", ("heads != kv_heads",)),
+    "group": ParameterRole(
         rf"{_COUNT}(rep|(kv_|key_value_)?groups|quer(y|ies)_per_kv)|(kv_|gqa_)?group(s|_size|_num)",
         ("heads // kv_heads", "kv_heads"),
     ),
-    "kv_heads": Role(rf"({_COUNT})?(kv|k|key_value)_heads?|({_COUNT})?h(eads?)?_?kv?", ("kv_heads",)),
-    "heads": Role(rf"({_COUNT})?((q|qo|query|attention)_)?heads?(_q|_num)?", ("heads",)),
-    "dim": Role(r"head_?(dim|size)|d_(head|k)|dim_head", ("dim",)),
-    "batch": Role(rf"batch(_size)?|bsz|{_COUNT}seqs", ("batch",)),
-    "page_size": Role(r"page_size|(page_|kv_)?block_size", ("page_size", "64")),
-    "last_page": Role(r"\w*last_(page|block)_len\w*", ("last_page_lens",)),
-    "page_indices": Role(r"(paged_)?(kv_|page_|kv_page_)?indices", ("page_indices", "block_table")),
-    "cu_seqlens_q": Role(
+    "kv_heads": ParameterRole(
+        rf"({_COUNT})?(kv|k|key_value)_heads?|({_COUNT})?h(eads?)?_?kv?", ("kv_heads",)
+    ),
+    "heads": ParameterRole(rf"({_COUNT})?((q|qo|query|attention)_)?heads?(_q|_num)?", ("heads",)),
+    "dim": ParameterRole(r"head_?(dim|size)|d_(head|k)|dim_head", ("dim",)),
+    "batch": ParameterRole(rf"batch(_size)?|bsz|{_COUNT}seqs", ("batch",)),
+    "page_size": ParameterRole(r"page_size|(page_|kv_)?block_size", ("page_size", "64")),
+    "last_page": ParameterRole(r"\w*last_(page|block)_len\w*", ("last_page_lens",)),
+    "page_indices": ParameterRole(r"(paged_)?(kv_|page_|kv_page_)?indices", ("page_indices", "block_table")),
+    "cu_seqlens_q": ParameterRole(
         rf"cu_\w*_{_Q}|cu_{_Q}_\w*|\w*{_Q}_(indptr|offsets|start_loc)|cu_seq_?lens?|(seq_)?offsets",
         ("cu_seqlens_q",),
     ),
-    "page_indptr": Role(r"(paged_)?(kv_|page_|kv_page_)?indptr", ("page_indptr", "cu_seqlens_kv")),
-    "cu_seqlens_kv": Role(rf"cu_\w*_{_K}|cu_{_K}_\w*|{_K}_offsets", ("cu_seqlens_kv", "None")),
-    "starts": Role(r"\w*start_loc|\w*starts", ("cu_seqlens_q[:-1]", "cu_seqlens_kv[:-1]")),
-    "block_table": Role(r"(block|page)_tables?|req_to_tokens?", ("block_table", "None")),
-    "queries": Role(rf"max_({_LEN}_?{_Q}|{_Q}_?{_LEN})|max_q", ("queries",)),
-    "keys": Role(rf"max_\w*{_LEN}\w*|max_[sk]|n_ctx", ("keys", "queries")),
-    "q_lens": Role(rf"{_Q}_{_LEN}s?|{_LEN}s?_?{_Q}", ("q_lens", "queries")),
-    "kv_lens": Role(rf"(b_)?({_K}_)?{_LEN}s?(_?{_K})?", ("kv_lens", "keys")),
-    "offset": Role(rf"{_Q}_(offset|start|pos)|start_pos|past_{_LEN}|causal_offset", ("keys - queries", "0")),
-    "layout": Role(r"\w*(layout|format)", ("'bhsd'", "'bshd'", "'thd'", "'NHD'", "'HND'")),
-    "cache type": Role(r"\w*cache_dtype", ("'auto'",)),
-    "tuning": Role(
+    "page_indptr": ParameterRole(r"(paged_)?(kv_|page_|kv_page_)?indptr", ("page_indptr", "cu_seqlens_kv")),
+    "cu_seqlens_kv": ParameterRole(rf"cu_\w*_{_K}|cu_{_K}_\w*|{_K}_offsets", ("cu_seqlens_kv", "None")),
+    "starts": ParameterRole(r"\w*start_loc|\w*starts", ("cu_seqlens_q[:-1]", "cu_seqlens_kv[:-1]")),
+    "block_table": ParameterRole(r"(block|page)_tables?|req_to_tokens?", ("block_table", "None")),
+    "queries": ParameterRole(rf"max_({_LEN}_?{_Q}|{_Q}_?{_LEN})|max_q", ("queries",)),
+    "keys": ParameterRole(rf"max_\w*{_LEN}\w*|max_[sk]|n_ctx", ("keys", "queries")),
+    "q_lens": ParameterRole(rf"{_Q}_{_LEN}s?|{_LEN}s?_?{_Q}", ("q_lens", "queries")),
+    "kv_lens": ParameterRole(rf"(b_)?({_K}_)?{_LEN}s?(_?{_K})?", ("kv_lens", "keys")),
+    "offset": ParameterRole(
+        rf"{_Q}_(offset|start|pos)|start_pos|past_{_LEN}|causal_offset", ("keys - queries", "0")
+    ),
+    "layout": ParameterRole(r"\w*(layout|format)", ("'bhsd'", "'bshd'", "'thd'", "'NHD'", "'HND'")),
+    "cache type": ParameterRole(r"\w*cache_dtype", ("'auto'",)),
+    "tuning": ParameterRole(
         r"(\w+_)?(block|tile|warp|stage|split|partition)s?(_(size|[mnqkd]|kv))*|b[rcmnqk]",
         ("64", "1", "None"),
     ),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.parts import Setting
 from fmha_harness.calling import KernelRaised
@@ -9,8 +11,6 @@ from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
 from fmha_harness.conventions.inquiry import Inquiry, lengths
 from fmha_harness.oracle.examine import examine
 from fmha_harness.oracle.subject import Subject
-
-_EMPTY_ROWS = 'empty_rows="undefined"'
 
 
 def find_allowances(inquiry: Inquiry) -> None:
@@ -42,21 +42,22 @@ def _settings(inquiry: Inquiry) -> list[list[Setting]]:
 
 def _passes(inquiry: Inquiry, subject: Subject, setting: Setting) -> bool:
     case = inquiry.case(setting)._replace(torch_device=inquiry.bench.device.type)
-    fault, hint = inquiry.bench.survives(inquiry.draft, case), ""
+    fault = inquiry.bench.previous_crash(inquiry.draft, case)
+    proposed: dict[str, Any] = {}
     try:
         if not fault:
             found = examine(subject, subject.problem(case))
-            fault, hint = str(found.fault or ""), found.hint or ""
+            fault, proposed = str(found.fault or ""), found.hint.keywords if found.hint else {}
     except KernelRaised as raised:
         fault = (
             None if isinstance(raised.__cause__, NotImplementedError) else f"it raised {raised.__cause__!r}"
         )
     if not fault:
         return True
-    if _EMPTY_ROWS in hint:
+    if "empty_rows" in proposed:
         text = "A row that sees no key is not always zeros, so it is not compared."
         inquiry.learn("empty rows", Finding(text, declares={"empty_rows": "undefined"}))
-    if names := tuple(name for name in ALLOWANCES if f'"{name}"' in hint):
+    if names := tuple(name for name in ALLOWANCES if name in proposed.get("allows", ())):
         text = (
             f"It is within the bound only if {', and if '.join(ALLOWANCES[name].meaning for name in names)}."
         )
@@ -64,7 +65,7 @@ def _passes(inquiry: Inquiry, subject: Subject, setting: Setting) -> bool:
             "allowances",
             Finding(f"{text} If that is not meant, drop `allows`.", REVIEW, declares={"allows": names}),
         )
-    if names or _EMPTY_ROWS in hint:
+    if names or "empty_rows" in proposed:
         return True
     inquiry.learn(
         "oracle", Finding(f"The oracle fails it on {inquiry.case(setting).id}: {fault[:200]}", WRONG)

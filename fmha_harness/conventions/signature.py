@@ -139,7 +139,10 @@ def _slot(name: str, default: object, annotation: str) -> Slot:
         kinds = ["pair"]
     is_other = not kinds and not required and default is not None
     return Slot(
-        name, required, _as_code(default), kinds[0] if len(kinds) == 1 else "other" * is_other or None
+        name,
+        required,
+        _as_code(default),
+        kinds[0] if len(kinds) == 1 else ("other" if is_other else "") or None,
     )
 
 

@@ -23,7 +23,7 @@ def functions(draft: Draft) -> str:
 
 def decorator(draft: Draft) -> str:
     keywords = [f"{name}={_literal(value)}" for name, value in draft.declares.items()]
-    return _call("kernel", keywords + ["refuses=refusal"] * bool(_refusal(draft)), room=_WIDTH - 1)
+    return _call("kernel", keywords + (["refuses=refusal"] if _refusal(draft) else []), room=_WIDTH - 1)
 
 
 def imports(*code: str) -> list[str]:
@@ -62,7 +62,7 @@ def _comment(text: str) -> str:
 def _attention(draft: Draft) -> str:
     findings, (output, form) = draft.findings.values(), (draft.output, draft.form)
     call = _call("theirs", _arguments(draft), room=_WIDTH - len("    result = "))
-    read = to_ours(output.pick, output.pattern, form.q_order, SIZES) + ".to(q.dtype)" * output.cast
+    read = to_ours(output.pick, output.pattern, form.q_order, SIZES) + (".to(q.dtype)" if output.cast else "")
     read = read[1:-1] if read == output.pick and read[0] == "(" else read
     after, lse = [s for f in findings for s in f.after], [s for f in findings for s in f.lse]
     if lse:

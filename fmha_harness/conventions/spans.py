@@ -37,6 +37,6 @@ def in_words(spans: Sequence[int | range]) -> str:
         if isinstance(span, int):
             return str(span)
         end = "or more" if span.stop == NO_END else f"to {span[-1]}"
-        return f"{span.start} {end}" + f" in steps of {span.step}" * (span.step > 1)
+        return f"{span.start} {end}" + (f" in steps of {span.step}" if span.step > 1 else "")
 
     return ", ".join(map(words, spans))

@@ -51,7 +51,7 @@ def _both_sides(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
         return unless_off(name, name, open_side)
 
     if slot.kind != "int" and (off := off_value(inquiry, slot, ("None", "(-1, -1)", f"({_WIDE},) * 2"))):
-        for open_side in ("-1", "None", *[_WIDE] * (off != "(-1, -1)")):
+        for open_side in ("-1", "None", *([_WIDE] if off != "(-1, -1)" else [])):
             pair = f"({side('left', open_side)}, {side('right', open_side)})"
             code = pair if off == f"({open_side}, {open_side})" else unless_off("window", pair, off)
             text = f"`{slot.name}` is a window, (left, right), without the query's own key."
@@ -75,7 +75,7 @@ def _one_number(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
         if role_of(slot) and "left" in slot.name.lower():  # the name has one meaning wherever it is used
             counts = {"left": counts["left"]}
         for count, meaning in counts.items():
-            no_zero = " or left == 0" * (count == "left" and off == "0")
+            no_zero = " or left == 0" if count == "left" and off == "0" else ""
             is_visible = not inquiry.plain.causal and inquiry.queries > 1
             yield Finding(
                 f"`{slot.name}` is a window that {meaning}.{f' {behaviour}.' * is_visible}",

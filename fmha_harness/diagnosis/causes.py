@@ -20,7 +20,7 @@ from fmha_harness.diagnosis.inference import INFERENCES, Inference
 from fmha_harness.diagnosis.observation import Observation, observe
 from fmha_harness.diagnosis.readback import MaskDifference, mask_difference
 from fmha_harness.diagnosis.symptoms import Symptom, symptoms
-from fmha_harness.diagnosis.variations import Change, Varied, variations
+from fmha_harness.diagnosis.variations import Varied, VariedAspect, variations
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 
@@ -45,7 +45,7 @@ class _Suspect:
     """The wordings that fit an experiment. None if it has nothing to say of that case."""
     rare: bool = False
     varied: tuple[Varied, ...] = ()
-    confirmed: list[Change] = field(default_factory=list)
+    confirmed: list[VariedAspect] = field(default_factory=list)
     spared: list[str] = field(default_factory=list)
     fitting: Counter[str] = field(default_factory=Counter)
 
@@ -53,10 +53,10 @@ class _Suspect:
         texts, variation = self.explains(experiment), experiment.variation
         self.fitting.update(texts or ())
         if not experiment.fails:
-            self.spared += [variation.words] * (texts == [])
+            self.spared += [variation.words] if texts == [] else []
             return True
-        self.confirmed += [variation.change] * bool(texts)
-        return bool(texts) or (texts is None and variation.change is not Change.FEATURE_OFF)
+        self.confirmed += [variation.change] if texts else []
+        return bool(texts) or (texts is None and variation.change is not VariedAspect.FEATURE_OFF)
 
     def cause(self) -> Cause | None:
         best = max(self.causes, key=lambda cause: self.fitting[cause.text], default=None)
@@ -66,7 +66,7 @@ class _Suspect:
         return len(self.spared), self.rare
 
 
-class Inquiry:
+class CauseSearch:
     def __init__(self, subject: Subject, observations: list[Observation], trial: type[Trial] = Trial) -> None:
         self._subject, self._observations = subject, observations
         self._failed = [seen for seen in observations if seen.fails]
@@ -88,14 +88,14 @@ class Inquiry:
         # NaN from beyond the keys may hide a mistake that has a formula.
         cleared = self._again(self._observations, Unpoisoned) if self._has_nan() else []
         if any(seen.fails for seen in cleared) and not any(seen.has_nan for seen in cleared):
-            inquiry = Inquiry(self._subject, cleared, Unpoisoned)
+            inquiry = CauseSearch(self._subject, cleared, Unpoisoned)
             return inquiry._standing(list(inquiry._known()))
         return []
 
     def mask(self) -> MaskDifference | None:
         """The mask that the kernel applies, if that is all that is wrong, here and at other lengths."""
         difference = mask_difference(self._subject, self._observations)
-        lengths = [v for v in variations(self._problem) if v.change is Change.LENGTH][:_MASK_CHECKS]
+        lengths = [v for v in variations(self._problem) if v.change is VariedAspect.LENGTH][:_MASK_CHECKS]
         others = [
             mask_difference(self._subject, experiment.observations)
             for experiment in (self._experiments.over(lengths) if difference else ())
@@ -115,7 +115,7 @@ class Inquiry:
         suspects = [
             suspect
             for suspect in suspects
-            if Change.LENGTH in suspect.confirmed or (is_telling and (suspect.confirmed or not tried))
+            if VariedAspect.LENGTH in suspect.confirmed or (is_telling and (suspect.confirmed or not tried))
         ]
         for _, equals in groupby(sorted(suspects, key=_Suspect.rank), _Suspect.rank):
             if causes := [cause for suspect in equals if (cause := suspect.cause())]:
@@ -193,7 +193,9 @@ class Inquiry:
             return bool(again) and not any(seen.fails for seen in again)
 
         def explains(trial: type[Trial], text: str, experiment: Experiment) -> list[str] | None:
-            return [text] * vanishes(trial, experiment.observations) if experiment.fails else None
+            if not experiment.fails:
+                return None
+            return [text] if vanishes(trial, experiment.observations) else []
 
         remedies: dict[type[Trial], Cause] = {}
         if self._problem.layout == "paged":

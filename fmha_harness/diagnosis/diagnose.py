@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops
-from fmha_harness.diagnosis.causes import Cause, Inquiry
+from fmha_harness.diagnosis.causes import Cause, CauseSearch
 from fmha_harness.diagnosis.experiments import work
 from fmha_harness.diagnosis.heatmaps import error_maps, mask_map
 from fmha_harness.diagnosis.location import by_place, by_probe, by_value
@@ -57,7 +57,7 @@ def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
         return None
     # Where the kernel raises on a probe, no formula explains all that it does.
     inquires = len(observations) == len(probes) and not only_described
-    inquiry = Inquiry(subject, observations) if inquires else None
+    inquiry = CauseSearch(subject, observations) if inquires else None
     causes = inquiry.causes() if inquiry else []
     name = causes[0].name if len(causes) == 1 else None
     lines, maps = list(_verdict(causes)), error_maps(failed[0])

@@ -43,7 +43,7 @@ def _heads(noise: Observation) -> Iterator[Formula]:
             if source != head * kv_heads // heads
         ]
         if wrong:
-            more = f"; so for {len(wrong) - _NAMED} more heads" * (len(wrong) > _NAMED)
+            more = f"; so for {len(wrong) - _NAMED} more heads" if len(wrong) > _NAMED else ""
             yield head_map("kv_head_map", "; ".join(wrong[:_NAMED]) + more, sources, tensors)
 
 

@@ -130,4 +130,4 @@ def spans(numbers: list[int]) -> str:
         str(first) if first == last else f"{first} to {last}"
         for first, last in zip(firsts, lasts, strict=True)
     ]
-    return ", ".join(words[:_NAMED_SPANS]) + " and more" * (len(words) > _NAMED_SPANS)
+    return ", ".join(words[:_NAMED_SPANS]) + (" and more" if len(words) > _NAMED_SPANS else "")

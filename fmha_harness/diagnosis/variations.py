@@ -23,7 +23,7 @@ _ROOM = 21
 """Among so many more keys, two wrong formulas no longer agree by chance."""
 
 
-class Change(Enum):
+class VariedAspect(Enum):
     LENGTH = auto()
     FEATURE_OFF = auto()
     OTHER = auto()
@@ -34,7 +34,7 @@ class Variation(NamedTuple):
     words: str
     offers: Sequence[Setting]
     """The first that the kernel takes is tried."""
-    change: Change = Change.OTHER
+    change: VariedAspect = VariedAspect.OTHER
 
 
 def variations(problem: Problem, varied: Iterable[Varied] = ()) -> list[Variation]:
@@ -79,10 +79,12 @@ def _lengths(case: FmhaArgs) -> Iterator[Variation]:
         keys = _step(case, keys)
         offers = [longer(case, queries and _step(case, queries), keys), longer(case, 0, keys)]
         words = f"{keys} more key{'s' * (keys > 1)}"
-        words += " and more queries" * (
-            query_length(case) != (offers[0]["seq_len_q"] or offers[0]["seq_len"])
+        words += (
+            " and more queries"
+            if query_length(case) != (offers[0]["seq_len_q"] or offers[0]["seq_len"])
+            else ""
         )
-        return Variation(name, words, offers, Change.LENGTH)
+        return Variation(name, words, offers, VariedAspect.LENGTH)
 
     yield from (by(0, 3), by(18, 18, "length"), by(300, 300, "length"), by(0, 1), by(2, 6), by(0, 128))
     if case.seq_len <= _LONGEST_SQUARE:
@@ -135,4 +137,4 @@ def _features(problem: Problem) -> Iterator[Variation]:
             middle = len(others) // 3  # the first are extremes, at which mistakes look alike
             offers = _with_room(case, others[middle:] + others[:middle])
             yield Variation("", f"another setting of {feature.name}", offers)
-            yield Variation("", f"no {feature.name}", [feature.off], Change.FEATURE_OFF)
+            yield Variation("", f"no {feature.name}", [feature.off], VariedAspect.FEATURE_OFF)

@@ -21,7 +21,7 @@ from fmha_harness.results.outcome import Outcome
 _WORDS = (str, int, float)
 
 
-class Step(NamedTuple):
+class RuleStep(NamedTuple):
     """What one rule said."""
 
     rule: str
@@ -36,21 +36,23 @@ class Decision:
     """With every rule's changes folded in."""
     device: Device
     """The device that the last rule saw."""
-    steps: list[Step] = field(default_factory=list)
-    stop: Step | None = None
+    steps: list[RuleStep] = field(default_factory=list)
+    stop: RuleStep | None = None
     """The skip or the error that ended the matter."""
     xfails: list[tuple[str, XFail]] = field(default_factory=list)
     stand_in: Mock | None = None
     """A mock that replaces the launch."""
 
-    def excuse(self, outcome: Outcome) -> Step | None:
+    def excuse(self, outcome: Outcome) -> RuleStep | None:
         """The skip that a launch comes to, if it was refused and a rule had allowed for that."""
         if outcome is not Outcome.UNSUPPORTED or self.stand_in:
             return None
         if any(xfail.outcome == outcome for _, xfail in self.xfails):
             return None
         probes = (step for step in self.steps if step.effect == "probe")
-        return next((Step(s.rule, "skip", f"{s.reason}, and it is unsupported here") for s in probes), None)
+        return next(
+            (RuleStep(s.rule, "skip", f"{s.reason}, and it is unsupported here") for s in probes), None
+        )
 
 
 class Question(NamedTuple):
@@ -67,7 +69,7 @@ def decide(case: Case, rules: Iterable[Rule], device: Device, context: Mapping[s
     return _go_on(Decision(case, device), rules, context)
 
 
-def hear_all(question: Question) -> Iterator[tuple[Rule, list[Step]]]:
+def hear_all(question: Question) -> Iterator[tuple[Rule, list[RuleStep]]]:
     """What each rule says, or would have said had no earlier one ended the matter."""
     decision = Decision(question.case, question.device)
     for rule in question.rules:
@@ -104,7 +106,7 @@ def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], o
             if verdict := _pytest_verdict(error):
                 record(name, verdict, decision, context)
             else:
-                decision.stop = Step(name, "error", _describe(rule, error))
+                decision.stop = RuleStep(name, "error", _describe(rule, error))
                 decision.steps.append(decision.stop)
         if decision.stop:
             return
@@ -113,26 +115,26 @@ def _apply(rules: Iterable[Rule], decision: Decision, context: dict[str, Any], o
 def record(name: str, answer: Any, decision: Decision, context: dict[str, Any]) -> None:
     """Folds a rule's answer into the decision."""
     if isinstance(answer, Skip):
-        step = decision.stop = Step(name, "skip", answer.reason)
+        step = decision.stop = RuleStep(name, "skip", answer.reason)
     elif isinstance(answer, XFail):
-        step = Step(name, "xfail", answer.reason)
+        step = RuleStep(name, "xfail", answer.reason)
         decision.xfails.append((name, answer))
     elif isinstance(answer, IfSupported):
-        step = Step(name, "probe", answer.reason)
+        step = RuleStep(name, "probe", answer.reason)
     elif isinstance(answer, Warn):
-        step = Step(name, "warn", answer.reason)
+        step = RuleStep(name, "warn", answer.reason)
     elif isinstance(answer, Mock):
-        step = Step(name, "mock", answer.reason)
+        step = RuleStep(name, "mock", answer.reason)
         if answer.device is not None:
             decision.device = find_device(answer.device)
             context.update(device=decision.device, gpu_compute_cap=decision.device.compute_cap)
         if answer.kernel is not None or answer.device is None:
             decision.stand_in = answer
     elif type(answer) is type(decision.case):
-        step = Step(name, "none") if answer == decision.case else Step(name, "change", answer.id)
+        step = RuleStep(name, "none") if answer == decision.case else RuleStep(name, "change", answer.id)
         decision.case = answer
     elif (flags := _as_flags(answer)) is not None:
-        step = Step(name, "change", " ".join(flags)) if flags else Step(name, "none")
+        step = RuleStep(name, "change", " ".join(flags)) if flags else RuleStep(name, "none")
         decision.case = decision.case.with_flags(flags)
     else:
         raise HarnessError(
@@ -153,9 +155,9 @@ def _as_flags(answer: Any) -> tuple[str, ...] | None:
 
 
 @lru_cache(maxsize=1024)
-def _silence(name: str) -> Step:
+def _silence(name: str) -> RuleStep:
     """Most answers are this one, and a plan hears millions."""
-    return Step(name, "none")
+    return RuleStep(name, "none")
 
 
 def _pytest_verdict(error: BaseException) -> Verdict | None:

@@ -99,7 +99,7 @@ class Call:
             before, after, slack = [], [], []
             for batch in self.batches:
                 old, fed = batch.group.keys - batch.group.queries, batch.fed[which]
-                exact = batch.turned(self.problem, *batch.fed[:2])[1] if name == "k" else fed
+                exact = batch.transformed_qk(self.problem, *batch.fed[:2])[1] if name == "k" else fed
                 before.append(fed.clone())
                 bits(before[-1])[:, :, old:] = self._padding[name]
                 after.append(torch.cat([fed[:, :, :old], exact[:, :, old:].to(fed.dtype)], 2))

@@ -21,7 +21,7 @@ from fmha_harness.oracle.probes import Probe, all_probes
 from fmha_harness.oracle.probes.peaks import PEAKS
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.recipe_error import recipe_error
-from fmha_harness.oracle.remedies import hint_for, needed_allowances
+from fmha_harness.oracle.remedies import Hint, hint_for, needed_allowances
 from fmha_harness.oracle.sampling import QUICK
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
@@ -40,7 +40,7 @@ class Examination:
     allows: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)
     """Allowances without which the case fails. One that an earlier case needed is not looked into again."""
-    hint: str | None = None
+    hint: Hint | None = None
     """A declaration under which the case would pass."""
 
 
@@ -65,7 +65,7 @@ def probes_for(problem: Problem) -> list[Probe]:
     if named not in probes:
         raise CaseError(f"-x-probe {named} is not known; {suggest(named, [*probes, QUICK])}")
     # A backward case never passes on its output alone.
-    return [probes[named], *[probes["noise"]] * (backward and not probes[named].gradients)]
+    return [probes[named], *([probes["noise"]] if backward and not probes[named].gradients else [])]
 
 
 def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examination:
@@ -77,7 +77,8 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
         if hints and not isinstance(
             raised.__cause__, MemoryError | NotImplementedError | torch.cuda.OutOfMemoryError
         ):
-            raised.hint = hint_for(subject, problem, passes, raised=True)
+            hint = hint_for(subject, problem, passes, raised=True)
+            raised.hint = hint.text if hint else None
         raise
     if found.fault and (
         stray := found.fault if found.fault.is_stray_write else _stray_write(subject, problem, found)

@@ -57,11 +57,11 @@ class Batch:
     def tile(self, problem: Problem, rows: Tensor) -> Tile:
         return problem.tile(self.arguments, self.group, rows, self.first)
 
-    def turned(self, problem: Problem, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    def transformed_qk(self, problem: Problem, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """Tensors of the shapes of Q and K, as the features turn those before they are multiplied."""
         for feature in problem.features:
             if feature.key in self.arguments:
-                q, k = feature.turn(q, k, self.arguments)
+                q, k = feature.transform_qk(q, k, self.arguments)
         return q, k
 
     def levelled(self, *, masks: bool) -> Batch:
@@ -110,7 +110,7 @@ def draw_inputs(problem: Problem, probe: Probe) -> Inputs:
             build = partial(feature.draw_values, build=build)
     values = [_rounded(problem, build(draw)) for draw in draws]
     for feature in problem.features:
-        feature.tie(draws, values)
+        feature.share_across_sequences(draws, values)
     batches = list(map(_batch, draws, values))
     if is_quantized(problem.case):
         batches = _quantized(problem, batches, seed)

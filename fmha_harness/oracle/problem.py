@@ -77,7 +77,7 @@ def dtype_of(format: Format) -> torch.dtype:
     return dtype
 
 
-def spell_out(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
+def resolve_case(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
     groups, claims = _runs(sequence_groups(case)), claims.on_device(device.type)
     arguments, applying = (
         {"scale": case.head_dim**-0.5, **plain_arguments(case, claims)},

@@ -95,7 +95,7 @@ def blocks(
         room //= step
         if holds_keys and len(spans) == 1:
             room = min(room, most_heads)
-    whole, (q, k) = batch.tile(problem, rows), batch.turned(problem, batch.q, batch.k)
+    whole, (q, k) = batch.tile(problem, rows), batch.transformed_qk(problem, batch.q, batch.k)
     for sequences, kv_heads, span in product(*reversed(spans)):
         tile = replace(whole, rows=rows[span], sequences=sequences, kv_heads=kv_heads)
         index = (sequences, tile.heads, span)

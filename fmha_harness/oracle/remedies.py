@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims
@@ -14,7 +15,7 @@ from fmha_harness.attention.parts import Setting, each, shape
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
-from fmha_harness.oracle.problem import Problem, spell_out
+from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.oracle.subject import Subject
 
 Passes = Callable[..., bool | None]
@@ -36,7 +37,13 @@ _SIDES = (4, 2, 16, 64)
 _KEPT = "precision head_dim head_dim_v num_head num_kv_heads causal tokens_per_block force_cpu torch_device"
 
 
-def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool = False) -> str | None:
+class Hint(NamedTuple):
+    text: str
+    keywords: dict[str, Any]
+    """Those of `@kernel` that the text proposes."""
+
+
+def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool = False) -> Hint | None:
     if problem.case.epsilon == 0:
         return None
     names = _lacking(subject, problem, passes, raised)
@@ -45,23 +52,25 @@ def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool
         subject.lacking = names
         return _hint(subject, suited)
     for other in _LAYOUTS.keys() - {problem.layout} if problem.layout in _LAYOUTS else ():
-        moved = spell_out(problem.case, replace(problem.claims, layouts=(other,)), problem.device)
+        moved = resolve_case(problem.case, replace(problem.claims, layouts=(other,)), problem.device)
         if _passes_in_layout(other, subject, problem, passes) and _is_confirmed(
             subject, problem, moved, passes
         ):
             line = f'@kernel(layout="{other}")'
-            return f"this passes if the tensors are {_LAYOUTS[other]}. If they are, declare {line}"
+            text = f"this passes if the tensors are {_LAYOUTS[other]}. If they are, declare {line}"
+            return Hint(text, {"layout": other})
     return None
 
 
-def _hint(subject: Subject, names: Sequence[str]) -> str:
+def _hint(subject: Subject, names: Sequence[str]) -> Hint:
     declared = subject.claims.allows
     allows = (*declared, *(name for name in names if name in ALLOWANCES))
     keywords: dict[str, object] = {"allows": allows} if allows != declared else {}
     keywords |= {name: value for name, value in _DECLARED.items() if name in names}
     line = ", ".join(f"{name}={value!r}" for name, value in keywords.items()).replace("'", '"')
     meanings = ", and if ".join(_MEANINGS[name] for name in names)
-    return f"this and like failures pass if {meanings}. If that is meant, declare @kernel({line})"
+    advice = f"If that is meant, declare @kernel({line})"
+    return Hint(f"this failure and similar ones disappear if {meanings}. {advice}", keywords)
 
 
 def _is_confirmed(subject: Subject, failing: Problem, excused: Problem, passes: Passes) -> bool:
@@ -84,7 +93,7 @@ def _passes_in_layout(layout: str, subject: Subject, problem: Problem, passes: P
     """Tensors of the wrong shape can crash native code, so a harmless call must first give cause to try."""
 
     def holds(case: FmhaArgs, layout: str) -> bool:
-        return bool(passes(spell_out(case, replace(problem.claims, layouts=(layout,)), problem.device)))
+        return bool(passes(resolve_case(case, replace(problem.claims, layouts=(layout,)), problem.device)))
 
     # These have the same shapes in either layout.
     squares = (
@@ -93,7 +102,9 @@ def _passes_in_layout(layout: str, subject: Subject, problem: Problem, passes: P
     if square := _first_taken(subject, squares):
         has_cause = holds(square, layout)
     else:
-        has_cause = not holds(next(_telling(subject, problem.case), problem.case), problem.layout)
+        has_cause = not holds(
+            next(_discriminating_cases(subject, problem.case), problem.case), problem.layout
+        )
     return has_cause and holds(problem.case, layout)
 
 
@@ -127,12 +138,13 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
         return subject.lacking
     if not excuse(offered, problem):
         return []
-    if subject.telling_failures is None:
+    if subject.discriminating_failures is None:
         telling = (
-            spell_out(case, subject.claims, problem.device) for case in _telling(subject, problem.case)
+            resolve_case(case, subject.claims, problem.device)
+            for case in _discriminating_cases(subject, problem.case)
         )
-        subject.telling_failures = [other for other in telling if passes(other) is False]
-    failures = [problem, *subject.telling_failures]
+        subject.discriminating_failures = [other for other in telling if passes(other) is False]
+    failures = [problem, *subject.discriminating_failures]
     if not all(excuse(offered, failure) for failure in failures[1:]):  # no allowance would make it right
         return next(([name] for name in _DECLARED if name in offered and excuse([name], problem)), [])
     for name in reversed(offered[:]):
@@ -143,7 +155,7 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
     return offered
 
 
-def _telling(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
+def _discriminating_cases(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:
     """Small cases like this one, which between them tell the allowances apart."""
     claims, kept = subject.claims, _kept(subject, case)
     short = [shape(17, 70, 4), shape(1, 70, 4), shape(128, 128)]
@@ -197,4 +209,6 @@ def can_apply(name: str, problem: Problem) -> bool:
 def _under(problem: Problem, names: Sequence[str], claims: Claims) -> Problem:
     allows = (*claims.allows, *(name for name in names if name in ALLOWANCES))
     declared = (*claims.declared, *((name, value) for name, value in _DECLARED.items() if name in names))
-    return spell_out(problem.case, replace(claims, allows=allows, declared=declared, on=()), problem.device)
+    return resolve_case(
+        problem.case, replace(claims, allows=allows, declared=declared, on=()), problem.device
+    )

@@ -18,7 +18,7 @@ from fmha_harness.contract.limits import refusal
 from fmha_harness.contract.signature import claimed_parameters, form_of
 from fmha_harness.devices.memcheck import caches_cuda_memory
 from fmha_harness.errors import SetupError
-from fmha_harness.oracle.problem import Problem, spell_out
+from fmha_harness.oracle.problem import Problem, resolve_case
 
 if TYPE_CHECKING:
     from fmha_harness.oracle.tampering import TamperGuard
@@ -39,7 +39,7 @@ class Subject:
         self.lacking: list[str] = []
         """The declarations that would excuse its failures so far, as far as any would."""
         self.has_confirmed_hint = False
-        self.telling_failures: list[Problem] | None = None
+        self.discriminating_failures: list[Problem] | None = None
         """Of the small cases that tell those apart. None until they have been tried."""
         self.needs_out = "out" in self.claims.required
         self.spellings = {name: parameter.name for name, parameter in claimed.items()}
@@ -73,7 +73,7 @@ class Subject:
         )
 
     def problem(self, case: FmhaArgs) -> Problem:
-        return spell_out(case, self.claims, self.device(case))
+        return resolve_case(case, self.claims, self.device(case))
 
     def call(self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]) -> Any:
         named = self._named(features)

@@ -17,15 +17,15 @@ from fmha_harness.planning.scope import Scope
 from fmha_harness.planning.survey import PlannedCase, Survey
 
 
-class Finding(NamedTuple):
+class AuditFinding(NamedTuple):
     rule: str
     place: str
     problem: str
 
 
 class Audit(NamedTuple):
-    findings: list[Finding]
-    accepted: list[Finding]
+    findings: list[AuditFinding]
+    accepted: list[AuditFinding]
     in_no_sweep: list[str]
     """Features."""
     unexercised: dict[str, list[str]]
@@ -96,7 +96,7 @@ def audit(scope: Scope, survey: Survey) -> Audit:
     binding = {name: f"raises: {error}" for name, error in evidence.errors.items()}
     binding |= {w.name: f"expired on {w.expires}: {w.verdict.reason}" for w in runner.waivers if w.expired}
     findings = [
-        Finding(name, _place(rules.get(name) or evidence.asked[name], scope.root), problem)
+        AuditFinding(name, _place(rules.get(name) or evidence.asked[name], scope.root), problem)
         for name, problem in (problems | binding).items()
     ]
     excused = [finding for finding in findings if finding.rule in accepted and finding.rule not in binding]

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from fmha_harness.planning.plan import STOPPED, Ruling, Rulings, launched
-from fmha_harness.planning.planfile import Coverage, Launches
+from fmha_harness.planning.planfile import Launches, StoredGpuPlan
 from fmha_harness.wording import counted
 
 _ABSENT = Launches(0, "")
 
 
-def changes(gpu: str, old: Coverage, new: Coverage) -> list[str]:
+def changes(gpu: str, old: StoredGpuPlan, new: StoredGpuPlan) -> list[str]:
     head_dims: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
     for kind in sorted({*old.kinds, *new.kinds}):
         for count, what in _moves(old.kinds.get(kind, Counter()), new.kinds.get(kind, Counter())):
@@ -20,7 +20,7 @@ def changes(gpu: str, old: Coverage, new: Coverage) -> list[str]:
     lines = []
     for (precision, what), moved in head_dims.items():
         total, sizes = sum(count for _, count in moved), ", ".join(str(size) for size, _ in moved)
-        what = what.format(s="s" * (total == 1), are="is" if total == 1 else "are")
+        what = what.format(s="s" if total == 1 else "", are="is" if total == 1 else "are")
         lines.append(f"{gpu}: {counted(total, f'{precision} case')} with d = {sizes} {what}")
     explained = bool(lines)
     for sweep in sorted({*old.sweeps, *new.sweeps}):
@@ -40,10 +40,10 @@ def _moves(old: Rulings, new: Rulings) -> Iterator[tuple[int, str]]:
     stopping, freeing = _names(gained, stopped=True), _names(lost, stopped=True)
     grown = new.total() - old.total()
     if change < 0:
-        causes = [stopping, "removed from the sweeps" * (grown < 0)]
+        causes = [stopping, "removed from the sweeps" if grown < 0 else ""]
         yield -change, f"no longer run{{s}}: {', '.join(filter(None, causes))}"
     elif change > 0:
-        causes = [freeing and f"no longer stopped by {freeing}", "added to the sweeps" * (grown > 0)]
+        causes = [freeing and f"no longer stopped by {freeing}", "added to the sweeps" if grown > 0 else ""]
         yield change, f"now run{{s}}: {', '.join(filter(None, causes))}"
     elif stopping and freeing:
         yield gained.total() - launched(gained), f"{{are}} now stopped by {stopping}, not by {freeing}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.errors import CaseError
-from fmha_harness.filters.decision import Question, Step, decide, hear_all
+from fmha_harness.filters.decision import Question, RuleStep, decide, hear_all
 from fmha_harness.planning.plan import ruling_of
 from fmha_harness.planning.scope import Scope
 from fmha_harness.planning.survey import PlannedCase, Survey
@@ -85,7 +85,7 @@ def _verdicts(question: Question, runner: Runner, scope: Scope) -> Iterator[str]
         yield f"=> runs{manner}: {text.command_line(command, scope.cwd)}"
 
 
-def _row(step: Step, *, unreached: bool = False) -> tuple[str, str, str]:
+def _row(step: RuleStep, *, unreached: bool = False) -> tuple[str, str, str]:
     if step.effect == "none":
         return step.rule, "(not reached)" if unreached else "no opinion", ""
     return step.rule, f"(not reached; would {step.effect})" if unreached else step.effect, step.reason

@@ -1,4 +1,4 @@
-"""The features that a case exercises: its precision, its layout, its head size and each flag that it sets."""
+"""The features that a case exercises: its precision, layout and head size, and each flag with an effect."""
 
 from functools import lru_cache
 
@@ -26,6 +26,8 @@ def features(case: Case) -> frozenset[str]:
     if isinstance(case, FmhcaArgs):
         return frozenset({*plain, _CROSS})
     chosen = (
-        _NAMES.get(name, name) for name, (index, default) in _OPTIONAL.items() if case[index] != default
+        _NAMES.get(name, name)
+        for name, (index, default) in _OPTIONAL.items()
+        if case[index] != default and OWNERS[name].has_effect(case)
     )
     return frozenset({*plain, case.layout, *chosen})

@@ -44,7 +44,7 @@ class _Record(msgspec.Struct):
 
 
 @dataclass
-class Coverage:
+class StoredGpuPlan:
     """What a plan file holds for one GPU."""
 
     kinds: dict[Kind, Rulings]
@@ -52,7 +52,7 @@ class Coverage:
     """Only those that launch something."""
 
     @classmethod
-    def of(cls, gpu: GpuPlan) -> Coverage:
+    def of(cls, gpu: GpuPlan) -> StoredGpuPlan:
         sweeps = {sweep: Launches(launched(gpu.sweeps[sweep]), gpu.digest(sweep)) for sweep in gpu.digests}
         return cls(dict(gpu.kinds), sweeps)
 
@@ -83,7 +83,7 @@ def _lines(plan: Plan) -> Iterator[str]:
         if value:
             yield f"{name} = {_quote(str(value))}"
     for label, gpu in plan.gpus.items():
-        coverage = Coverage.of(gpu)
+        coverage = StoredGpuPlan.of(gpu)
         yield f"\n[cases.{_key(label)}]"
         alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for kind, rulings in sorted(coverage.kinds.items()):
@@ -126,7 +126,7 @@ class PlanFile:
             waivers=root / record.waivers if record.waivers else None,
         )
         self.gpus = {
-            next(iter(read_gpus([label]))): Coverage(dict(self._kinds(label)), dict(self._sweeps(label)))
+            next(iter(read_gpus([label]))): StoredGpuPlan(dict(self._kinds(label)), dict(self._sweeps(label)))
             for label in record.gpus
         }
 

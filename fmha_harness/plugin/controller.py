@@ -109,7 +109,9 @@ class Controller:
             "resume": settings.resume and resumed,
         }
         device = "see the summary, for remote workers" if self._remote else runner.describe_device()
-        modes = ", dry run" * settings.dry_run + ", rules disabled" * settings.disable_rules
+        modes = (", dry run" if settings.dry_run else "") + (
+            ", rules disabled" if settings.disable_rules else ""
+        )
         return [
             f"fmha device: {device}",
             f"fmha kernel: {printable(self._kernel)}{modes}",

@@ -98,7 +98,7 @@ class Execution:
 
     def _properties(self, result: Result) -> list[tuple[str, str]]:
         command = text.reproducer(result, self._runner.settings.cwd, several_gpus=self._several_gpus)
-        reuse = [("fmha_reused", "resumed" if result.resumed else "true")] * result.reused
+        reuse = [("fmha_reused", "resumed" if result.resumed else "true")] if result.reused else []
         return [
             ("fmha_outcome", result.outcome.value),
             ("fmha_reproduce", printable(command)),

@@ -17,7 +17,7 @@ import pytest
 
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.errors import HarnessError, SetupError
-from fmha_harness.filters.decision import Decision, Question, Step
+from fmha_harness.filters.decision import Decision, Question, RuleStep
 from fmha_harness.filters.panel import Panel
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.names import absolute
@@ -181,7 +181,7 @@ class Planning(_Inspection):
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
         self._item, self._decided = item, False
 
-    def plan_sweep(self, item: WholeSweep, stop: Step | None = None) -> None:
+    def plan_sweep(self, item: WholeSweep, stop: RuleStep | None = None) -> None:
         runner, gpus, sweep = self.runner, self._scope.gpus, item.nodeid
         starting, devices = self._starting.get(item.sweep.exe_path), list(gpus.values())
         kernel = starting.result() if starting else runner.kernel(item.sweep.exe_path)
@@ -213,7 +213,7 @@ class Planning(_Inspection):
         error = call.excinfo and call.excinfo.value
         if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
             if not self._decided:
-                self._count_as_skipped(item, Step("pytest.skip", "skip", error.msg or "no reason given"))
+                self._count_as_skipped(item, RuleStep("pytest.skip", "skip", error.msg or "no reason given"))
         elif error is not None:
             cause = str(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {error}"
             problem = (
@@ -223,7 +223,7 @@ class Planning(_Inspection):
             (self.notices if decided else self.errors).append(problem)
         return (yield)
 
-    def _count_as_skipped(self, item: pytest.Item, stop: Step) -> None:
+    def _count_as_skipped(self, item: pytest.Item, stop: RuleStep) -> None:
         if isinstance(item, WholeSweep):
             self.plan_sweep(item, stop)
         elif (case := case_parameter(item)) is not None:

@@ -39,7 +39,7 @@ class _Part:
                 self._add(result)
             elif line["type"] == "test":
                 self.tests.add(str(line.get("test")))
-                merge.failed_tests += [str(line.get("test"))] * (line.get("status") == "failed")
+                merge.failed_tests += [str(line.get("test"))] if line.get("status") == "failed" else []
             elif line["type"] == "shard":
                 self.shard = reader.shard(line)
             elif line["type"] == "summary":

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from queue import SimpleQueue
 from typing import Any, Protocol, cast
 
-from fmha_harness.running.leases import Leases, Request
+from fmha_harness.running.leases import LeaseRequest, Leases
 
 Message = tuple[str, Any]
 Record = dict[str, Any]
@@ -52,7 +52,7 @@ class Broker:
             elif verb == "settle":
                 answers = self._settle(client, *body)
             elif verb == "lease":
-                answers = self._leases.request(client, Request(*body))
+                answers = self._leases.request(client, LeaseRequest(*body))
             else:
                 answers = self._leases.release(client)
         _answer(answers)

@@ -20,7 +20,7 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.running.broker import Connection
 from fmha_harness.running.estimates import memory_needed
 from fmha_harness.running.fingerprint import Fingerprint
-from fmha_harness.running.leases import Request
+from fmha_harness.running.leases import LeaseRequest
 from fmha_harness.running.timing.rounds import timed
 from fmha_harness.version import harness_version
 from fmha_harness.wording import printable
@@ -110,7 +110,7 @@ class Launcher:
             return
         gpus = {gpu.uuid: gpu for gpu in kernel.host.machine.gpus_like(current) if gpu.uuid}
         stays_warm = kernel.kind != "binary" and not self._wrapper
-        request = Request(
+        request = LeaseRequest(
             {uuid: gpu.memory or HOST_MEMORY for uuid, gpu in gpus.items()},
             memory_needed(case, holds_scores=not kernel.bundled),
             alone,

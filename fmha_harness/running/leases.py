@@ -10,7 +10,7 @@ _USABLE_SHARE = 0.9
 """The driver keeps some memory for itself."""
 
 
-class Request(NamedTuple):
+class LeaseRequest(NamedTuple):
     gpus: Mapping[str, int]
     """The memory of each GPU that would do, by UUID."""
     memory: int
@@ -23,12 +23,12 @@ class Leases:
     """A client holds one lease at most. Requests are served in order, so a big one can't be starved."""
 
     def __init__(self) -> None:
-        self._held: dict[Hashable, tuple[str, Request]] = {}
-        self._waiting: dict[Hashable, Request] = {}
+        self._held: dict[Hashable, tuple[str, LeaseRequest]] = {}
+        self._waiting: dict[Hashable, LeaseRequest] = {}
         self._last_used: dict[str, int] = {}
         self._clock = count(1)
 
-    def request(self, client: Hashable, request: Request) -> dict[Hashable, str]:
+    def request(self, client: Hashable, request: LeaseRequest) -> dict[Hashable, str]:
         """Returns the leases that begin now, as `release` does."""
         self._waiting[client] = request
         return self._grant()
@@ -53,13 +53,13 @@ class Leases:
             granted[client] = uuid
         return granted
 
-    def _tenants(self, uuid: str) -> list[Request]:
+    def _tenants(self, uuid: str) -> list[LeaseRequest]:
         return [request for held, request in self._held.values() if held == uuid]
 
     def _load(self, uuid: str) -> tuple[int, int]:
         return len(self._tenants(uuid)), self._last_used.get(uuid, 0)
 
-    def _admits(self, uuid: str, request: Request) -> bool:
+    def _admits(self, uuid: str, request: LeaseRequest) -> bool:
         """An idle GPU admits anything: only a launch can show that a case is too big."""
         together = [*self._tenants(uuid), request]
         return len(together) == 1 or (
@@ -68,6 +68,6 @@ class Leases:
         )
 
 
-def _large_enough(request: Request) -> list[str]:
+def _large_enough(request: LeaseRequest) -> list[str]:
     least = min(request.memory, max(request.gpus.values()))
     return [uuid for uuid, memory in request.gpus.items() if memory >= least]

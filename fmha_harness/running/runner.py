@@ -16,7 +16,7 @@ from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import Device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.errors import HarnessError, SetupError
-from fmha_harness.filters.decision import Decision, Question, Step, decide
+from fmha_harness.filters.decision import Decision, Question, RuleStep, decide
 from fmha_harness.filters.discovery import load_rules
 from fmha_harness.filters.rule import Rule, RuleLike, flatten
 from fmha_harness.filters.waivers.file import read_waivers
@@ -266,7 +266,7 @@ class Runner:
         """The reproducer, with the wrapper if there is one."""
         return self._launcher.command(kernel, case)
 
-    def _excuse(self, decision: Decision, kernel: Kernel, outcome: Outcome) -> Step | None:
+    def _excuse(self, decision: Decision, kernel: Kernel, outcome: Outcome) -> RuleStep | None:
         """The skip that a refused launch comes to: a rule allowed for it, or the kernel is optional."""
         if outcome is Outcome.UNSUPPORTED and not (decision.stand_in or decision.excuse(outcome)):
             reason = kernel.why_absent(
@@ -275,7 +275,7 @@ class Runner:
                 lambda sample: self._launcher.launch(kernel, sample, alone=False).reading,
             )
             if reason and not any(xfail.outcome == outcome for _, xfail in decision.xfails):
-                return Step(OPTIONAL_RULE, "skip", reason)
+                return RuleStep(OPTIONAL_RULE, "skip", reason)
         return decision.excuse(outcome)
 
     def _resolve(self, name: str, base: Path, dry_run: bool) -> Kernel:

@@ -156,7 +156,7 @@ class Builder:
         yield from (drawer.draw_large(allowance, all_rows=all_rows) for allowance in allowances[:large])
         for allowance, regime in zip(allowances[large:], drawer.regimes(), strict=False):
             yield drawer.draw(regime, allowance, all_rows=all_rows)
-        while owed := drawer.owes():
+        while owed := drawer.uncovered_regimes():
             yield from (drawer.draw(regime, scale * low) for regime in owed)
 
     def _specials(self, space: Space, plain: Sketch, stage: Stage) -> Iterator[FmhaArgs]:

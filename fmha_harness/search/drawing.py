@@ -95,7 +95,7 @@ class Drawer:
             self._draw.shuffle(deck)
             yield from deck
 
-    def owes(self) -> list[Regime]:
+    def uncovered_regimes(self) -> list[Regime]:
         """The regimes that some feature has not met yet."""
         return [regime for regime, owed in self._owed.items() if +owed]
 
@@ -131,7 +131,7 @@ class Drawer:
             return next((rival for rival in rivals if not space.refusal(rival)), space.anchors[regimes[0]])
         sized = [(self._sized(regime, allowance, all_rows, {}), regime) for regime in regimes]
         sketch, regime = max(sized, key=lambda rival: suspects.exposed(rival[0]).bit_count())
-        sketch = self._dress(sketch, forced, density or draw.choice(_DENSITIES))
+        sketch = self._enable_features(sketch, forced, density or draw.choice(_DENSITIES))
         sketch = space.repair(sketch, space.anchors[regime], forced)
         self._variants.append({axis: sketch[axis] for axis in ("heads", "dims", *space.settings)})
         return sketch
@@ -139,7 +139,7 @@ class Drawer:
     def _settle(self, sketch: Sketch) -> Drawn:
         case = self.space.case(sketch)
         idle = {n: 0 for n in self.optional if not (sketch[n] and self.space.features[n].has_effect(case))}
-        for regime in filter(self._owed.__contains__, regimes_of(case) if self.owes() else ()):
+        for regime in filter(self._owed.__contains__, regimes_of(case) if self.uncovered_regimes() else ()):
             for name in self._owed[regime].keys() - idle:
                 del self._owed[regime][name]
         # A feature that has no effect at this size exposes no fault of its own.
@@ -163,7 +163,7 @@ class Drawer:
                 variants = [variant for variant in self._variants if variant[name]]
                 change = min(variants, key=lambda variant: cost(sketch | variant), default={})
             else:
-                dressed = self._dress(bare, name, max(_DENSITIES))
+                dressed = self._enable_features(bare, name, max(_DENSITIES))
                 change = {axis: dressed[axis] for axis in self._on}
             missing = [other for other in missing if not change.get(other)]
             yield change
@@ -223,7 +223,7 @@ class Drawer:
             sketch["keys"] = _above(self._ladders[regime]["keys"], sketch["queries"])
         return sketch
 
-    def _dress(self, sketch: Sketch, forced: str | None, density: float) -> Sketch:
+    def _enable_features(self, sketch: Sketch, forced: str | None, density: float) -> Sketch:
         """Turns on several features, each at the setting that exposes the most."""
         draw, space, suspects = self._draw, self.space, self._suspects
         masks = draw.choice(self._masks)
@@ -244,7 +244,9 @@ class Drawer:
             unwanted = too_dear or (is_mask and masks <= 0) or (is_clear and _dims_keys(feature))
             value = 0
             if needed or not (unwanted or draw.random() > density):
-                values = draw.sample(on, min(len(on), 6 if name == forced else 3)) + [0] * (not needed)
+                values = draw.sample(on, min(len(on), 6 if name == forced else 3)) + (
+                    [0] if not needed else []
+                )
                 gains = {
                     v: suspects.narrowed(exposed, name, v).bit_count() * draw.uniform(0.8, 1) for v in values
                 }

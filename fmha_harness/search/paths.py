@@ -110,7 +110,8 @@ class Paths:
         for name, edges in self._thresholds.items():
             shown = [f"{low}|{high}" for low, high in sorted(edges)]
             lines.append(
-                f"    it changes at {name} {', '.join(shown[:_SHOWN])}" + ", ..." * (len(shown) > _SHOWN)
+                f"    it changes at {name} {', '.join(shown[:_SHOWN])}"
+                + (", ..." if len(shown) > _SHOWN else "")
             )
         return lines
 

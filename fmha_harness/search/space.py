@@ -68,8 +68,8 @@ class Space:
         for feature in varied:
             if (choices := feature.choices(claims, True)) and not fixed.keys() & feature.off.keys():
                 self.features[feature.name] = feature
-                self.settings[feature.name] = [{}] * (
-                    not (feature.is_always_on(claims) or feature.is_on(FmhaArgs()))
+                self.settings[feature.name] = (
+                    [{}] if not (feature.is_always_on(claims) or feature.is_on(FmhaArgs())) else []
                 ) + choices
         self.values: dict[str, list[Any]] = ladders(claims, reach, draw)
         """For each axis, those that the kernel takes in some case."""
@@ -273,7 +273,9 @@ class Space:
         start = plain | {axis: _nearest(usual[axis], plain[axis]) for axis in ("queries", "keys", "batch")}
         others = [axis for axis in usual if axis not in ("queries", "keys")]
         for turn in range(10 * _TRIES_FOR_A_REGIME):
-            axes = self._draw.sample(others, min(turn // 4, 1 + turn % 3)) + ["queries", "keys"] * (turn > 0)
+            axes = self._draw.sample(others, min(turn // 4, 1 + turn % 3)) + (
+                ["queries", "keys"] if turn > 0 else []
+            )
             trial = start | self._redrawn(usual, axes)
             trial |= {"queries": trial["keys"]} if regime.cached is False else {}
             if regime.has_sizes(trial):

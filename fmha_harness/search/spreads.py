@@ -73,7 +73,7 @@ def members(sketch: Sketch, taken: Mapping[str, Sequence[int]], claims: Claims) 
 
     def other(turn: int) -> tuple[int, int]:
         if spread is Spread.EMPTY and turn != 2:
-            return draw.choice([(queries, 0), *[(0, 0), (0, keys)] * (own_queries and queries > 1)])
+            return draw.choice([(queries, 0), *([(0, 0), (0, keys)] if own_queries and queries > 1 else [])])
         if spread is Spread.MIXED and turn != 2:
             return 1, shorter("keys", 2)
         rows = shorter("queries", 1) if varies_queries else queries

@@ -23,7 +23,7 @@ from fmha_harness.contract.signature import form_of
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import all_probes
-from fmha_harness.oracle.problem import spell_out
+from fmha_harness.oracle.problem import resolve_case
 
 SPELLINGS = {spelling: p.name for p in PARAMETERS.values() for spelling in (*p.spellings, p.name)}
 _OF_FORMS = {name: p for p in PARAMETERS.values() for form in p.forms for name in form.names}
@@ -185,7 +185,7 @@ def read_feature(name: str, value: Any, device: torch.device) -> Any:
     if isinstance(example, Tensor):
         tensor = read_tensor(name, value, device)
         wanted = _kind(example)
-        hint = "; a mask that is added to the scores is a `bias`" * (name == "mask")
+        hint = "; a mask that is added to the scores is a `bias`" if name == "mask" else ""
         require(_kind(tensor) == wanted, name, value, f"a tensor of {wanted}{hint}")
         return tensor
     if isinstance(example, bool):
@@ -227,5 +227,5 @@ def _examples(feature_name: str) -> Arguments:
         return {}
     case = FmhaArgs(seq_len=2, min_seq_len=2, **settings[0])
     with torch.device("cpu"):
-        inputs = draw_inputs(spell_out(case, claims, torch.device("cpu")), all_probes()["noise"])
+        inputs = draw_inputs(resolve_case(case, claims, torch.device("cpu")), all_probes()["noise"])
     return inputs.batches[0].arguments

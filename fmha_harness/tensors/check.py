@@ -11,7 +11,7 @@ import torch
 from fmha_harness.tensors.call import ArgumentError, UserCall
 from fmha_harness.tensors.explain import explain, other_layout
 from fmha_harness.tensors.unpack import unpack
-from fmha_harness.tensors.verdict import judge
+from fmha_harness.tensors.verdict import compare_all
 
 
 class Checked(NamedTuple):
@@ -36,6 +36,6 @@ def check(call: UserCall) -> Checked:
             if other := other_layout(call):
                 raise type(error)(f'{error}. The tensors would fit layout="{other.layout}"') from None
             raise
-        verdict = judge(unpacked)
+        verdict = compare_all(unpacked)
         failure = explain(unpacked, verdict, call) if verdict.worst else None
     return Checked(verdict.margin, failure, verdict.unverified)

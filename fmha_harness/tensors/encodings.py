@@ -13,7 +13,7 @@ from fmha_harness.attention.precision.formats import FORMATS, HIF8, INT4, Format
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.oracle.problem import dtype_of
 from fmha_harness.tensors.call import read_number, read_tensor, require
-from fmha_harness.tensors.sequences import Run, Sequences
+from fmha_harness.tensors.sequences import SequenceRun, Sequences
 
 SCALING = ("q_scale", "k_scale", "v_scale", "scale_block")
 _BY_TYPE = {dtype_of(format): format for format in FORMATS.values() if format is not INT4}
@@ -70,10 +70,10 @@ class Decoder:
             scale = scale[(..., *[None] * (4 - scale.dim()))].expand(len(sequences.queries), -1, -1, -1)
         self._scale: float | Tensor = scale
 
-    def scale(self, run: Run) -> float | Tensor:
+    def scale(self, run: SequenceRun) -> float | Tensor:
         return self._scale[run.sequences] if isinstance(self._scale, Tensor) else self._scale
 
-    def decode(self, stored: Tensor, run: Run) -> Tensor:
+    def decode(self, stored: Tensor, run: SequenceRun) -> Tensor:
         if self._format.bits > 8:
             return stored
         values, scale = casts.decode(stored, self._format), self.scale(run)

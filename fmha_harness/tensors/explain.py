@@ -19,7 +19,7 @@ from fmha_harness.oracle.remedies import can_apply
 from fmha_harness.tensors.call import ArgumentError, UserCall
 from fmha_harness.tensors.sequences import AXES
 from fmha_harness.tensors.unpack import Unpacked, unpack
-from fmha_harness.tensors.verdict import RIGHT, Element, Verdict, blocks_under, passes
+from fmha_harness.tensors.verdict import RIGHT, Element, TensorVerdict, blocks_under, passes
 
 _OTHER_LAYOUT = {"bhsd": "bshd", "bshd": "bhsd"}
 _MOST_RIVALS = 3
@@ -27,7 +27,7 @@ _LEAST_TELLING = 1.5
 """A result that only just fails is within the bounds of many formulas."""
 
 
-def explain(unpacked: Unpacked, verdict: Verdict, call: UserCall | None = None) -> str:
+def explain(unpacked: Unpacked, verdict: TensorVerdict, call: UserCall | None = None) -> str:
     """With the `call`, its layout is doubted too."""
     worst = verdict.worst
     assert worst
@@ -39,7 +39,7 @@ def explain(unpacked: Unpacked, verdict: Verdict, call: UserCall | None = None) 
     place = (
         f"sequence {batch.first + sequence}, head {head}, row {row} of {batch.group.queries} "
         f"(it sees {worst.keys_seen} of {batch.group.keys} keys)"
-    ) + f", channel {channel}" * (worst.what == "out")
+    ) + (f", channel {channel}" if worst.what == "out" else "")
     lines = [
         f"{' and '.join(counts)} are wrong",
         f"worst: {worst.what} at {place} is {worst.found:.6g}, "
@@ -69,7 +69,7 @@ def other_layout(call: UserCall) -> UserCall | None:
     return other
 
 
-def _pattern(unpacked: Unpacked, verdict: Verdict) -> str:
+def _pattern(unpacked: Unpacked, verdict: TensorVerdict) -> str:
     problem = unpacked.problem
     sizes = {
         "sequence": sum(group.sequences for group in problem.groups),
@@ -84,7 +84,7 @@ def _pattern(unpacked: Unpacked, verdict: Verdict) -> str:
         if len(hit) < sizes[word] and (word != "channel" or 2 * len(hit) <= sizes[word])
     ]
     words = f"only in {'; '.join(places)}" if places else "in every sequence, head and row"
-    return words + f"; {verdict.not_finite} are NaN or infinite" * bool(verdict.not_finite)
+    return words + (f"; {verdict.not_finite} are NaN or infinite" if verdict.not_finite else "")
 
 
 def _causes(unpacked: Unpacked, worst: Element) -> Iterator[str]:
@@ -192,7 +192,7 @@ def _likeliest_power(unpacked: Unpacked, worst: Element) -> float:
 def _excuses(unpacked: Unpacked, worst: Element) -> Iterator[str]:
     """The fewest declarations under which the result passes."""
     problem = unpacked.problem
-    offered = ["empty_rows"] * (unpacked.empty_rows == "zeros") + [
+    offered = (["empty_rows"] if unpacked.empty_rows == "zeros" else []) + [
         name for name in ALLOWANCES if name not in problem.claims.allows and can_apply(name, problem)
     ]
 
@@ -216,8 +216,8 @@ def _excuse(names: tuple[str, ...], allowed: tuple[str, ...]) -> str:
         for n in names
     ]
     allows = (*allowed, *(name for name in names if name in ALLOWANCES))
-    keywords = [f"allows={allows!r}".replace("'", '"')] * (allows != allowed)
-    keywords += ['empty_rows="undefined"'] * ("empty_rows" in names)
+    keywords = [f"allows={allows!r}".replace("'", '"')] if allows != allowed else []
+    keywords += ['empty_rows="undefined"'] if "empty_rows" in names else []
     return (
         f"hint: this passes if {', and if '.join(meanings)}. If that is meant, declare {', '.join(keywords)}"
     )

@@ -15,17 +15,17 @@ from fmha_harness.oracle.trial import Trial
 from fmha_harness.tensors.call import UserCall
 from fmha_harness.tensors.explain import explain
 from fmha_harness.tensors.unpack import Unpacked, problem_of, unpack
-from fmha_harness.tensors.verdict import Verdict, inputs_of, judge
+from fmha_harness.tensors.verdict import TensorVerdict, compare_all, inputs_of
 
 
-class Refused(HarnessError):
+class CallNotClaimed(HarnessError):
     """The kernel does not claim the call."""
 
 
 class Replayed(NamedTuple):
     unpacked: Unpacked
     """With the kernel's outputs, if it gave any."""
-    verdict: Verdict
+    verdict: TensorVerdict
     fault: str = ""
     """What kept them from being compared: the kind, a colon and the details."""
 
@@ -52,13 +52,13 @@ def replay(subject: Subject, call: UserCall) -> Replayed:
         for made in trial.calls:
             made.finish()
     except Fault as fault:
-        return Replayed(unpacked, Verdict(), f"{fault.kind}: {fault}")
+        return Replayed(unpacked, TensorVerdict(), f"{fault.kind}: {fault}")
     except KernelRaised as raised:
         if isinstance(error := raised.__cause__, NotImplementedError):
-            raise Refused(f"the kernel does not support this call: {error}") from None
-        return Replayed(unpacked, Verdict(), f"it raised {type(error).__name__}: {error}")
+            raise CallNotClaimed(f"the kernel does not support this call: {error}") from None
+        return Replayed(unpacked, TensorVerdict(), f"it raised {type(error).__name__}: {error}")
     unpacked = replace(unpacked, outputs=outputs)
-    return Replayed(unpacked, judge(unpacked))
+    return Replayed(unpacked, compare_all(unpacked))
 
 
 def _for_kernel(subject: Subject, saved: Unpacked) -> Unpacked:
@@ -68,14 +68,14 @@ def _for_kernel(subject: Subject, saved: Unpacked) -> Unpacked:
     if "kv_lens" not in claims.features or "block_table" in claims.features:
         case = case._replace(cache_slack=None)
     if any(not isinstance(scale, float) for scale in saved.batches[0].scales):
-        raise Refused("a call whose scales are tensors can't be replayed")
+        raise CallNotClaimed("a call whose scales are tensors can't be replayed")
     is_usual = math.isclose(arguments["scale"], case.head_dim**-0.5)
     needed = [name for name in arguments if name != "return_lse" and not (name == "scale" and is_usual)]
     if missing := [name for name in needed if name not in claims.features]:
-        raise Refused(f"the call has {missing[0]}, but the kernel has no parameter of that name")
+        raise CallNotClaimed(f"the call has {missing[0]}, but the kernel has no parameter of that name")
     for feature in FEATURES:
         if feature.on_if_required and feature.key in claims.required and feature.key not in arguments:
-            raise Refused(f"the kernel needs {feature.key}, which the call does not have")
+            raise CallNotClaimed(f"the kernel needs {feature.key}, which the call does not have")
 
     device = subject.device(case)
     where = device if device.type == "cuda" else "cpu"
@@ -98,6 +98,6 @@ def _for_kernel(subject: Subject, saved: Unpacked) -> Unpacked:
     allows = (*claims.allows, *saved.problem.claims.allows)
     problem, batches = problem_of(case, replace(claims, allows=allows), device, batches)
     if reason := subject.refusal(problem.case):
-        raise Refused(f"the kernel does not take this call: {reason}")
+        raise CallNotClaimed(f"the kernel does not take this call: {reason}")
     empty_rows = claims.declares("empty_rows") or saved.empty_rows
     return Unpacked(problem, batches, [], empty_rows)

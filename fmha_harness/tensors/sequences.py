@@ -22,7 +22,7 @@ AXES = {
 PLACING = ("cu_seqlens_q", "cu_seqlens_kv", "block_table", "kv_lens", "max_seqlen_q", "max_seqlen_kv")
 
 
-class Run(NamedTuple):
+class SequenceRun(NamedTuple):
     """Neighbouring sequences of the same lengths."""
 
     sequences: slice
@@ -60,14 +60,14 @@ class Sequences:
             )
             require(is_whole and value >= most, name, value, f"an int of at least {most}, the longest length")
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[SequenceRun]:
         first = 0
         for (queries, keys), members in groupby(zip(self.queries, self.keys, strict=True)):
             last = first + len(list(members))
-            yield Run(slice(first, last), queries, keys)
+            yield SequenceRun(slice(first, last), queries, keys)
             first = last
 
-    def rows(self, tensor: Tensor, run: Run) -> Tensor:
+    def rows(self, tensor: Tensor, run: SequenceRun) -> Tensor:
         """A run's part of a tensor that is laid out as q is, as [batch, heads, row, ...]."""
         if self.q_layout != "thd":
             return _heads_first(tensor[run.sequences], self.q_layout)
@@ -75,7 +75,7 @@ class Sequences:
         count = run.sequences.stop - run.sequences.start
         return torch.unflatten(tokens, 0, (count, run.queries)).transpose(1, 2)
 
-    def cached(self, tensor: Tensor, run: Run) -> Tensor:
+    def cached(self, tensor: Tensor, run: SequenceRun) -> Tensor:
         """A run's part of k or v, without the keys that the call appends."""
         length = run.keys - run.queries * self._appends
         if self.layout == "paged":

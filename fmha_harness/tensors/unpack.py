@@ -17,7 +17,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.arithmetic import arithmetic_of
 from fmha_harness.oracle.inputs import Batch
 from fmha_harness.oracle.output import Output
-from fmha_harness.oracle.problem import Problem, spell_out
+from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.tensors.call import (
     ArgumentError,
@@ -28,7 +28,7 @@ from fmha_harness.tensors.call import (
     require,
 )
 from fmha_harness.tensors.encodings import SCALING, Decoder, formats_of
-from fmha_harness.tensors.sequences import AXES, PLACING, Run, Sequences
+from fmha_harness.tensors.sequences import AXES, PLACING, SequenceRun, Sequences
 
 _APPENDED = ("k_new", "v_new")
 _NOT_ARITHMETIC = {"scale", "return_lse", "out", "dropout_seed", *_APPENDED, *PLACING, *SCALING}
@@ -121,7 +121,7 @@ def problem_of(
     case = case._replace(
         batch=len(keys), q_lens=queries, kv_lens=keys, seq_len=max(keys), seq_len_q=max(queries)
     )
-    plain = spell_out(case, claims, device)
+    plain = resolve_case(case, claims, device)
     own = {name: value for name, value in plain.arguments.items() if claims.declares(name)}
     batches = [replace(batch, arguments={**own, **batch.arguments}) for batch in batches]
     arguments = batches[0].arguments
@@ -223,7 +223,7 @@ def _broadcast(
     return whole.expand(shape)
 
 
-def _of_run(name: str, arguments: Arguments, sequences: Sequences, run: Run) -> Any:
+def _of_run(name: str, arguments: Arguments, sequences: Sequences, run: SequenceRun) -> Any:
     value, parameter = arguments[name], PARAMETERS[name]
     if parameter.follows_q:
         return sequences.rows(value, run)

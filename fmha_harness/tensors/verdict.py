@@ -36,7 +36,7 @@ class Element(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class TensorVerdict:
     margin: float = 0.0
     zeros: ZerosTest = field(default_factory=ZerosTest)
     rows_compared: int = 0
@@ -101,8 +101,8 @@ def passes(unpacked: Unpacked, formula: Formula = RIGHT, *, first: Element | Non
     )
 
 
-def judge(unpacked: Unpacked) -> Verdict:
-    verdict = Verdict()
+def compare_all(unpacked: Unpacked) -> TensorVerdict:
+    verdict = TensorVerdict()
     for run in range(len(unpacked.batches)):
         for block, found, wanted in _results(RIGHT, unpacked, run):
             if not (block.lse < math.inf).all():
@@ -117,7 +117,7 @@ def judge(unpacked: Unpacked) -> Verdict:
     return verdict
 
 
-def _record(verdict: Verdict, compared: Comparison, run: int, block: Block, expected: Expected) -> None:
+def _record(verdict: TensorVerdict, compared: Comparison, run: int, block: Block, expected: Expected) -> None:
     what, wrong = _ARGUMENTS[compared.what], compared.ratio > 1
     starts = (*(span.start for span in block.index), 0)
     verdict.wrong[what] = verdict.wrong.get(what, 0) + int(wrong.sum())

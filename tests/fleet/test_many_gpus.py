@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fmha_harness import FmhaArgs
 from fmha_harness.running.estimates import memory_needed
-from fmha_harness.running.leases import Leases, Request
+from fmha_harness.running.leases import LeaseRequest, Leases
 
 BOX = {
     "GPU-a0": ("NVIDIA A100-SXM4-40GB", 80, 40, "A100"),
@@ -155,7 +155,7 @@ def test_leases_never_overfill_a_gpu_and_everyone_is_served(steps):
         if client in asked:
             release(client)
         else:
-            asked[client] = Request(gpus, memory, alone)
+            asked[client] = LeaseRequest(gpus, memory, alone)
             note(leases.request(client, asked[client]))
     while held:
         release(next(iter(held)))
@@ -164,6 +164,8 @@ def test_leases_never_overfill_a_gpu_and_everyone_is_served(steps):
 
 def test_small_requests_cannot_starve_a_big_one():
     leases, gpus = Leases(), {"gpu": 10}
-    assert leases.request("first", Request(gpus, 2)) == {"first": "gpu"}
-    assert leases.request("big", Request(gpus, 9)) == leases.request("later", Request(gpus, 2)) == {}
+    assert leases.request("first", LeaseRequest(gpus, 2)) == {"first": "gpu"}
+    assert (
+        leases.request("big", LeaseRequest(gpus, 9)) == leases.request("later", LeaseRequest(gpus, 2)) == {}
+    )
     assert leases.release("first") == {"big": "gpu"}

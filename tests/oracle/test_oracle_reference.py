@@ -13,7 +13,7 @@ from fmha_harness.contract.claims import Claims
 from fmha_harness.oracle import reference
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.inputs import Batch
-from fmha_harness.oracle.problem import spell_out
+from fmha_harness.oracle.problem import resolve_case
 
 
 def attend(q, k, v, mask=None, slopes=None, sinks=None, **fields):
@@ -23,7 +23,7 @@ def attend(q, k, v, mask=None, slopes=None, sinks=None, **fields):
     drawn = {"mask": mask, "alibi_slopes": slopes, "sinks": sinks}
     case = case._replace(alibi_non_causal=slopes is not None, sinks=sinks is not None)
     case = case._replace(mask_pattern=None if mask is None else "random")
-    problem = spell_out(case, Claims(layouts=("bhsd",)), torch.device("cpu"))
+    problem = resolve_case(case, Claims(layouts=("bhsd",)), torch.device("cpu"))
     arguments = {**problem.arguments, **{name: value for name, value in drawn.items() if value is not None}}
     batch = Batch(q=q, k=k, v=v, fed=(q, k, v), arguments=arguments)
     expected = expect(problem, batch, torch.arange(queries), ())

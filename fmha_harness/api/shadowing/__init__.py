@@ -48,7 +48,7 @@ class shadow:
         **declarations: Any,
     ) -> None:
         __tracebackhide__ = True
-        from fmha_harness.api.shadowing.named import Named
+        from fmha_harness.api.shadowing.named import NamedFunction
         from fmha_harness.api.shadowing.watcher import Options
         from fmha_harness.tensors import call, saved
 
@@ -63,7 +63,7 @@ class shadow:
         self._options = Options(
             call.read_allows(allows), call.read_empty_rows(empty_rows), sample, path, ignored, declared
         )
-        self._named = [Named(function) for function in functions]
+        self._named = [NamedFunction(function) for function in functions]
 
     def __enter__(self) -> Seen:
         from fmha_harness.api.shadowing import huggingface, sdpa

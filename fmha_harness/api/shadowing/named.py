@@ -24,7 +24,7 @@ from fmha_harness.kernels.worker.loader import find_function
 from fmha_harness.tensors.call import ArgumentError, UserCall, require, require_values, switched_on
 
 
-class Named:
+class NamedFunction:
     def __init__(self, function: Callable[..., Any] | str) -> None:
         self._function = _found(function) if isinstance(function, str) else function
         require(callable(self._function), "what shadow is to watch", function, "a function, or its name")

@@ -49,7 +49,9 @@ class BlockMask(Feature):
         return {"block_size": case.block_size or _USUAL}
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("block_size", *dict.fromkeys((16, 32, 64, 128, *claims.tiles, *(48, 256) * wide)))
+        return each(
+            "block_size", *dict.fromkeys((16, 32, 64, 128, *claims.tiles, *((48, 256) if wide else ())))
+        )
 
     def has_effect(self, case: Fields) -> bool:
         return self.is_on(case) and case.block_size < case.seq_len

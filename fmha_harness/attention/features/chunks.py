@@ -59,7 +59,7 @@ class Chunks(Feature):
         return {"chunk_size": case.chunked_attention_size, "causal": True}
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("chunk_size", 16, 48, *(1, 100, 128, 192, 1000) * wide)
+        return each("chunk_size", 16, 48, *(1, 100, 128, 192, 1000) if wide else ())
 
     def has_effect(self, case: Fields) -> bool:
         return self.is_on(case) and (case.chunk_size or case.chunked_attention_size) < case.seq_len

@@ -86,7 +86,7 @@ class Mask(Feature):
     )
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("mask_pattern", "random", "empty_rows", "blocks", *["prefix"] * wide)
+        return each("mask_pattern", "random", "empty_rows", "blocks", *["prefix"] if wide else [])
 
     def draw(self, draw: Draw) -> Arguments:
         name = str(pattern_of(draw.problem.case))

@@ -98,7 +98,15 @@ class Paging(Feature):
         )
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        sizes = claims.page_sizes or (16, 1, 64, 256, 48, 1024, *(2, 7, 8, 32, 96, 128, 200, 384, 512) * wide)
+        sizes = claims.page_sizes or (
+            16,
+            1,
+            64,
+            256,
+            48,
+            1024,
+            *((2, 7, 8, 32, 96, 128, 200, 384, 512) if wide else ()),
+        )
         return [{"layout": "paged_kv", "tokens_per_block": size} for size in sizes]
 
     def cache(self, call: Call) -> Cache:
@@ -152,7 +160,7 @@ class SharedPrefix(Feature):
         pages = _whole_pages(draw.problem.case, draw.problem.page_size, draw.group)
         return {"shared_pages": 0 if draw.probe.tests_bias else pages}
 
-    def tie(self, draws: Sequence[Draw], values: Sequence[Values]) -> None:
+    def share_across_sequences(self, draws: Sequence[Draw], values: Sequence[Values]) -> None:
         counts = [draw.arguments["shared_pages"] * draw.problem.page_size for draw in draws]
         giver = values[counts.index(max(counts))]
         for count, taker in zip(counts, values, strict=True):

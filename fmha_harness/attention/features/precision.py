@@ -92,7 +92,7 @@ class Precision(Feature):
             return []
         by_blocks = (case.quantizer or "").startswith(("blockwise", "mxfp8"))
         of_q = input_format(case.precision).bits == 8
-        return ["q_scale"] * of_q + ["k_scale", "v_scale"] + ["scale_block"] * by_blocks
+        return (["q_scale"] if of_q else []) + ["k_scale", "v_scale"] + (["scale_block"] if by_blocks else [])
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         """Each precision, each format of the cache, and each quantizer once."""

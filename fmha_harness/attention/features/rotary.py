@@ -74,7 +74,7 @@ class Rotary(Feature):
         return {"rotary_interleaved": case.rotary_interleaved}
 
     def needs(self, case: Fields) -> list[str]:
-        return ["rotary_cos", "rotary_sin", *["rotary_interleaved"] * case.rotary_interleaved]
+        return ["rotary_cos", "rotary_sin", *(["rotary_interleaved"] if case.rotary_interleaved else [])]
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         return first_reason(
@@ -106,10 +106,12 @@ class Rotary(Feature):
         values = build(draw)
         if not draw.probe.exact_q:
             return values
-        q, k = self.turn(values.q, values.k, {**draw.arguments, "rotary_sin": -draw.arguments["rotary_sin"]})
+        q, k = self.transform_qk(
+            values.q, values.k, {**draw.arguments, "rotary_sin": -draw.arguments["rotary_sin"]}
+        )
         return values._replace(q=q, k=k)
 
-    def turn(self, q: Tensor, k: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
+    def transform_qk(self, q: Tensor, k: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
         first = k.shape[2] - q.shape[2]
         return _rotated(q, 0, first, arguments), _rotated_keys(k, first, arguments)
 
@@ -134,12 +136,16 @@ class Rotary(Feature):
         text = f"the rotated pairs are channels {'(c, c + r / 2)' if interleaved else '(2c, 2c + 1)'}"
         yield Mistake("rotary_pairs", text, {"rotary_interleaved": not interleaved})
         text = "a query is rotated by its row i, not by its position i + keys - queries"
-        yield Mistake("rotary_top_left", text, instead={"turn": _by_row}, varied=("length",))
+        yield Mistake("rotary_top_left", text, instead={"transform_qk": _by_row}, varied=("length",))
         for name, text, turn in (
-            ("rotary_q_only", "the keys are not rotated", lambda q, k, a: (self.turn(q, k, a)[0], k)),
-            ("rotary_k_only", "the queries are not rotated", lambda q, k, a: (q, self.turn(q, k, a)[1])),
+            ("rotary_q_only", "the keys are not rotated", lambda q, k, a: (self.transform_qk(q, k, a)[0], k)),
+            (
+                "rotary_k_only",
+                "the queries are not rotated",
+                lambda q, k, a: (q, self.transform_qk(q, k, a)[1]),
+            ),
         ):
-            yield Mistake(name, text, instead={"turn": turn})
+            yield Mistake(name, text, instead={"transform_qk": turn})
         text = "`rotary_cos` and `rotary_sin` are swapped"
         yield Mistake(
             "rotary_swapped", text, lambda a: {"rotary_cos": a["rotary_sin"], "rotary_sin": a["rotary_cos"]}

@@ -37,7 +37,7 @@ class Scale(Feature):
         return {"scale": case.scale_bmm1}
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("scale_bmm1", 1.0, 0.03, *(0.3, 2.5) * wide)
+        return each("scale_bmm1", 1.0, 0.03, *(0.3, 2.5) if wide else ())
 
     def mistakes(self, problem: Problem) -> Iterator[Mistake]:
         scale, d, dv = problem.scale, problem.d, problem.dv

@@ -49,7 +49,7 @@ class TopK(Feature):
         return first_reason((case.dropout_p, "the oracle can't read a dropout mask under top-k"))
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("topk", 4, 33, 64, 200, *(1, 128, 513, 2048) * wide)
+        return each("topk", 4, 33, 64, 200, *(1, 128, 513, 2048) if wide else ())
 
     def draw(self, draw: Draw) -> Arguments:
         """A walk round the keys in steps that share no factor with their number meets none twice.

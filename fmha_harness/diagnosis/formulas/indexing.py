@@ -29,7 +29,7 @@ def _sequences(problem: Problem) -> Iterator[Formula]:
     for names in ("v", "k", "q", "kv"):
         what = " and ".join(names.upper())
         text = f"every sequence reads the {what} of sequence 0"
-        text += ", as through its row of the page table" * (problem.layout == "paged" and names != "q")
+        text += ", as through its row of the page table" if problem.layout == "paged" and names != "q" else ""
         yield Formula("batch_shared", text, partial(_of_first_sequence, names), varied=("batch",), form=names)
         for step, word in ((1, "before"), (-1, "after")):
             text = f"every sequence reads the {what} of the one {word} it"

@@ -30,7 +30,7 @@ _OPERATORS = {">=": operator.ge, "<=": operator.le, "!=": operator.ne, ">": oper
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-class Named(Protocol):
+class NamedKernel(Protocol):
     """All that a waiver knows of a kernel."""
 
     @property
@@ -48,7 +48,7 @@ class Term(NamedTuple):
     field: str
     choices: list[Choices]
 
-    def holds(self, case: Case, device: Device, kernel: Named) -> bool:
+    def holds(self, case: Case, device: Device, kernel: NamedKernel) -> bool:
         value = device if self.field == "gpu" else kernel if self.field == "kernel" else self._of(case)
         return any(choice.accepts(value) for choice in self.choices)
 

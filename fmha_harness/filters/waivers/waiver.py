@@ -9,7 +9,7 @@ from fmha_harness.cases.args import Case
 from fmha_harness.devices.device import Device
 from fmha_harness.filters.rule import Rule
 from fmha_harness.filters.verdicts import Verdict, Warn
-from fmha_harness.filters.waivers.conditions import Named, Term
+from fmha_harness.filters.waivers.conditions import NamedKernel, Term
 from fmha_harness.wording import counted
 
 _MOST_NAMED = 10
@@ -30,7 +30,7 @@ class Waiver(Rule):
         self.locate = locate
         """The file and line. Finding the line takes several parses, so it is done on demand."""
 
-    def _judge(self, case: Case, device: Device, kernel: Named) -> Verdict | None:
+    def _judge(self, case: Case, device: Device, kernel: NamedKernel) -> Verdict | None:
         if not all(term.holds(case, device, kernel) for term in self.terms):
             return None
         if self.expired:
@@ -41,6 +41,6 @@ class Waiver(Rule):
 def idle_notices(waivers: Sequence[Waiver], heard: Container[str]) -> list[str]:
     """A waiver may well be for another GPU or kernel, but only its author can tell that from a mistake."""
     idle = [waiver.name for waiver in waivers if waiver.name not in heard]
-    named = ", ".join(idle[:_MOST_NAMED]) + " and more" * (len(idle) > _MOST_NAMED)
+    named = ", ".join(idle[:_MOST_NAMED]) + (" and more" if len(idle) > _MOST_NAMED else "")
     notice = f"{counted(len(idle), 'waiver')} matched no case here: {named}; see `fmha-harness rules audit`"
     return [notice] if idle else []

@@ -57,7 +57,7 @@ class BinaryKernel(Kernel):
 
     def launch(self, case: Case) -> Reading:
         completed = run_to_end(lambda: self._start(self.command(case)), self.host.timeout)
-        reading = judge(completed, self.dialect, self.host.timeout)
+        reading = read_completed(completed, self.dialect, self.host.timeout)
         if self.nvidia and reading.outcome in (Outcome.CRASH, Outcome.MISMATCH):
             return replace(reading, hint=_checker_hint(case))
         if self.nvidia and reading.outcome is Outcome.UNSUPPORTED and "Unsupported config" in reading.message:
@@ -131,7 +131,7 @@ def start(argv: Sequence[str], host: Host, keywords: Sequence[bytes]) -> Child:
     return Child(argv, env, host.reaper, keywords=keywords)
 
 
-def judge(completed: Completed, dialect: Dialect, timeout: float) -> Reading:
+def read_completed(completed: Completed, dialect: Dialect, timeout: float) -> Reading:
     if completed.returncode is None:
         return timed_out(completed, timeout)
     if completed.returncode == 127 and "error while loading shared libraries" in completed.stderr:

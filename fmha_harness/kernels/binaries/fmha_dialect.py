@@ -45,7 +45,7 @@ class FmhaDialect:
         lines: Lines = defaultdict(list)
         for label, value in _LINE.findall(completed.stdout):
             lines[label].append(value.strip())
-        outcome, message = _judge(completed, lines)
+        outcome, message = _outcome_of_report(completed, lines)
         device = lines["Device"][0] if lines["Device"] else None
         return Reading(
             outcome, message, join_output(completed), _metrics(lines), device, completed.returncode
@@ -66,7 +66,7 @@ def describe_exit(code: int) -> str:
     return f"killed by {name}" + (" (perhaps for lack of host memory)" if -code == signal.SIGKILL else "")
 
 
-def _judge(completed: Completed, lines: Lines) -> tuple[Outcome, str]:
+def _outcome_of_report(completed: Completed, lines: Lines) -> tuple[Outcome, str]:
     code = completed.returncode or 0
     if code:
         for pattern, outcome in _SIGNS:

@@ -13,56 +13,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
-_MARK = 10
-"""Linux's RLIMIT_LOCKS, which it no longer enforces. Each launch gets a number of its own there, since a
-limit stays with every descendant, even one that calls setsid, loses its parent or clears its environment."""
-_LAUNCH_BITS = 24
+from fmha_harness.kernels.processes import reaper_process
+from fmha_harness.kernels.processes.reaper_process import LAUNCH_BITS, MARK
 
-# Reads "+pgid", "-pgid" and "!mark" lines. The pipe ends when its one writer does, however that happens.
-_WATCH = f"""
-import os, resource, sys, time
-from contextlib import suppress
-
-def sweep(is_ours):
-    for _ in range(10 if sys.platform == "linux" else 0):  # one may fork as we go
-        killed = 0
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with suppress(OSError):
-                if is_ours(resource.prlimit(pid, {_MARK})[0]):
-                    os.kill(pid, 9)
-                    killed += pid not in dead
-                    dead.add(pid)
-        if not killed:
-            break
-
-live, dead, rest = set(), set(), b""
-while data := os.read(0, 1 << 16):
-    *lines, rest = (rest + data).split(b"\\n")
-    for line in lines:
-        if line[:1] == b"!":
-            sweep(int(line[1:]).__eq__)
-        else:
-            (live.add if line[:1] == b"+" else live.discard)(int(line[1:]))
-    time.sleep(0.02)  # waking for each line would cost every launch two context switches
-for group in live:
-    with suppress(OSError):
-        os.killpg(group, 9)
-sweep(lambda mark: mark >> {_LAUNCH_BITS} == int(sys.argv[1]))
-"""
 _SPAWNING = threading.RLock()
 
 
 def set_mark(mark: int) -> None:
     """On this process, and on those that it starts from now on."""
     with suppress(ValueError, OSError):  # another system, or a lower hard limit
-        resource.setrlimit(_MARK, (mark, resource.getrlimit(_MARK)[1]))
+        resource.setrlimit(MARK, (mark, resource.getrlimit(MARK)[1]))
 
 
 @contextmanager
 def marking(mark: int) -> Iterator[None]:
     """Marks the processes that are started within."""
     with _SPAWNING:
-        own = resource.getrlimit(_MARK)[0] if sys.platform == "linux" else 0
+        own = resource.getrlimit(MARK)[0] if sys.platform == "linux" else 0
         set_mark(mark)
         try:
             yield
@@ -81,14 +48,14 @@ class Reaper:
         with _SPAWNING:
             if self._watcher is None:
                 self._watcher = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-c", _WATCH, str(self._run)],
+                    [sys.executable, "-I", "-S", reaper_process.__file__, str(self._run)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     bufsize=0,
                     start_new_session=True,
                 )
-        return self._run << _LAUNCH_BITS | next(self._launches) % (1 << _LAUNCH_BITS)
+        return self._run << LAUNCH_BITS | next(self._launches) % (1 << LAUNCH_BITS)
 
     def watch(self, group: int) -> None:
         self._tell(b"+%d\n" % group)

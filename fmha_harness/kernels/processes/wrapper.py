@@ -13,7 +13,7 @@ from pathlib import Path
 from fmha_harness.cases.args import Case
 from fmha_harness.devices import memcheck
 from fmha_harness.errors import SetupError, suggest
-from fmha_harness.kernels.binaries.binary import judge, start
+from fmha_harness.kernels.binaries.binary import read_completed, start
 from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.binaries.fmha_dialect import join_output
 from fmha_harness.kernels.kernel import Kernel
@@ -102,7 +102,7 @@ class Wrapper:
             is_content = reading.exit_code == 0 and not reading.outcome.fails
         else:
             completed = self._run(kernel, kernel.command(case))
-            reading = judge(completed, kernel.dialect, kernel.host.timeout)
+            reading = read_completed(completed, kernel.dialect, kernel.host.timeout)
             is_content = not kernel.dialect.read(replace(completed, returncode=0)).outcome.fails
         finding = self._finding(completed, reading, is_content=is_content)
         if finding:

@@ -11,9 +11,9 @@ import msgspec
 
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
-from fmha_harness.kernels.processes.nursery import Nursery, ProcessLost
+from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
+from fmha_harness.kernels.python.leaks import LeakMonitor
 from fmha_harness.kernels.python.protocol import Body, Description, Loading, Reply, Request, Unusable
-from fmha_harness.kernels.python.wear import Wear
 
 Wanted = TypeVar("Wanted")
 
@@ -23,7 +23,7 @@ _EXIT_SECONDS = 3.0
 
 
 class Session:
-    def __init__(self, name: str, nursery: Nursery, timeout: float) -> None:
+    def __init__(self, name: str, fork_server: ForkServer, timeout: float) -> None:
         """Starts a worker. The `timeout` holds for the kernel's own import, and not for torch's."""
         self.loaded: set[Path] = set()
         """The files that the kernel has imported or read."""
@@ -32,7 +32,7 @@ class Session:
         self._number = 0
         seconds = ours = max(timeout, _LEAST_START_SECONDS)
         try:
-            self._channel = nursery.fork(time.monotonic() + seconds)
+            self._channel = fork_server.fork(time.monotonic() + seconds)
             while isinstance(body := self._exchange(None, time.monotonic() + seconds), Loading):
                 seconds = ours if body.imported else timeout
             assert isinstance(body, Description)
@@ -45,7 +45,7 @@ class Session:
             cause += "; if it only needs longer, raise --timeout" if code is None else ""
             last = " ".join(lost.completed.stderr.splitlines()[:4])[:400]
             raise SetupError(f"the kernel {name} can't be loaded: {cause}. {last}".strip()) from None
-        self.wear = Wear(self._channel.child.pid)
+        self.leaks = LeakMonitor(self._channel.child.pid)
         self.take_output()
 
     @property

@@ -27,7 +27,7 @@ from fmha_harness.kernels.environment import environment
 from fmha_harness.kernels.history import Rerunner
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
-from fmha_harness.kernels.processes.nursery import Nursery, ProcessLost
+from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
 from fmha_harness.kernels.processes.process import Completed
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.python.session import Session
@@ -52,8 +52,8 @@ class WarmKernel(Kernel):
         is_file = colon or self.kind == "library"
         self._full_name = f"{absolute(file, base)}{colon}{function}" if is_file else name
         super().__init__(name, [Path(name).name, self._full_name], host, dry_run=dry_run)
-        self._base, self._options = base, ["--isolate"] * isolate
-        self._nursery: Nursery | None = None
+        self._base, self._options = base, ["--isolate"] if isolate else []
+        self._fork_server: ForkServer | None = None
         self._session: Session | None = None
         self._device: str | None = None
         self._warnings: list[str] = []
@@ -118,7 +118,9 @@ class WarmKernel(Kernel):
 
     def launch(self, case: Case) -> Reading:
         flags = case_flags(case)
-        if self._nursery and self._nursery.environment != environment():  # a test has changed a variable
+        if (
+            self._fork_server and self._fork_server.environment != environment()
+        ):  # a test has changed a variable
             self.close()
         if case.skip_checks and self._watches and self.can_use_gpu:
             self._watches = False  # the GPU's profiler stays attached, and would slow what is now timed
@@ -128,7 +130,7 @@ class WarmKernel(Kernel):
         self._retire_if_worn()
         session = self._warm()
         reading = self._launch(session, flags)
-        was_stopped = not (self._nursery and self._nursery.is_alive)  # from outside, as by Ctrl-C
+        was_stopped = not (self._fork_server and self._fork_server.is_alive)  # from outside, as by Ctrl-C
         if self._is_shrinking or was_stopped or not reading.outcome.fails or self._is_expected(reading):
             return reading
         reading, is_steady = self._rerunner.rerun(
@@ -211,10 +213,10 @@ class WarmKernel(Kernel):
             self._warm().ask(Exported, self.host.timeout, ask="export", flags=flags, folder=where)
 
     def close(self) -> None:
-        for process in (self._session, self._nursery):
+        for process in (self._session, self._fork_server):
             if process:
                 process.close()
-        self._session = self._nursery = None
+        self._session = self._fork_server = None
 
     def _launch(self, session: Session, flags: list[str]) -> Reading:
         session.history.append(flags)
@@ -267,9 +269,15 @@ class WarmKernel(Kernel):
             self._warnings.append(warning)
 
     def _retire_if_worn(self) -> None:
-        if self._session and self._session.is_alive and (scarce := self._session.wear.scarce()):
+        if (
+            self._session
+            and self._session.is_alive
+            and (resource := self._session.leaks.exhausted_resource())
+        ):
             self._session.close()
-            self._warn(f"kept half of {scarce}, in a cache of compiled code or a leak, and got a new worker")
+            self._warn(
+                f"kept half of {resource}, in a cache of compiled code or a leak, and got a new worker"
+            )
 
     def _warm(self) -> Session:
         if self._session is None or not self._session.is_alive:
@@ -277,9 +285,9 @@ class WarmKernel(Kernel):
         return self._session
 
     def _start(self) -> Session:
-        if self._nursery is None or not self._nursery.is_alive:
-            self._nursery = Nursery([self.name, str(self._base), *self._options], self.host)
-        return Session(self.name, self._nursery, self.host.timeout)
+        if self._fork_server is None or not self._fork_server.is_alive:
+            self._fork_server = ForkServer([self.name, str(self._base), *self._options], self.host)
+        return Session(self.name, self._fork_server, self.host.timeout)
 
 
 def ended_early(completed: Completed, timeout: float) -> Reading:

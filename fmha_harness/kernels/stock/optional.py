@@ -11,13 +11,13 @@ OPTIONAL_RULE = "optional_kernels"
 _SHORT_AND_UNCHECKED = ("-s", "64", "-min-s", "64", "-skip-checks")
 
 
-class Group(NamedTuple):
+class OptionalGroup(NamedTuple):
     reason: str
     """Why a build lacks these kernels."""
     gate: str | None = None
 
 
-def groups_of(row: Row, size: HeadSize) -> list[Group]:
+def groups_of(row: Row, size: HeadSize) -> list[OptionalGroup]:
     cap, family = row.compute_cap, row.family
     is_e4m3 = family.type.startswith("e4m3")
     gates = (
@@ -34,8 +34,8 @@ def groups_of(row: Row, size: HeadSize) -> list[Group]:
         ),
     )
     return [
-        *(Group(f"the build was made without {gate}", gate) for gate, applies in gates if applies),
-        *(Group(f"the build is of a release without {what}") for what, applies in later if applies),
+        *(OptionalGroup(f"the build was made without {gate}", gate) for gate, applies in gates if applies),
+        *(OptionalGroup(f"the build is of a release without {what}") for what, applies in later if applies),
     ]
 
 
@@ -45,7 +45,7 @@ class OptionalKernels:
     def __init__(self, gates: Collection[str]) -> None:
         """The user says that the build has the kernels of these gates, so it may not lack them."""
         self._gates = gates
-        self._has: dict[tuple[int, Group], bool] = {}
+        self._has: dict[tuple[int, OptionalGroup], bool] = {}
 
     def excuse(self, case: Case, compute_cap: int, has_kernel: Callable[[FmhaArgs], bool]) -> str | None:
         """Why the build has no kernel for the case, if it lacks a whole group that the kernel is in."""
@@ -61,7 +61,7 @@ class OptionalKernels:
 
 
 @cache
-def _samples(group: Group, compute_cap: int) -> list[FmhaArgs]:
+def _samples(group: OptionalGroup, compute_cap: int) -> list[FmhaArgs]:
     """The group's first and last kernel in each row."""
     cases: list[FmhaArgs] = []
     for row in read_table().rows:

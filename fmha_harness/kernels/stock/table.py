@@ -133,10 +133,14 @@ class Family(NamedTuple):
 
     @cache  # noqa: B019
     def __str__(self) -> str:
-        words = [self.type, *[f"to {self.output}"] * (self.output != _STORED_AS.get(self.type)), self.layout]
+        words = [
+            self.type,
+            *([f"to {self.output}"] if self.output != _STORED_AS.get(self.type) else []),
+            self.layout,
+        ]
         words += [word for name, word in _SWITCHES.items() if getattr(self, name)]
-        words += ["non-tiled"] * (self.tiled is False and not self.warp_specialized)
-        return " ".join(words + ["SageAttention"] * bool(self.sage_blocks))
+        words += ["non-tiled"] if self.tiled is False and not self.warp_specialized else []
+        return " ".join(words + (["SageAttention"] if self.sage_blocks else []))
 
 
 class Row(NamedTuple):

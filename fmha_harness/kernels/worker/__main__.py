@@ -1,4 +1,4 @@
-"""The nursery. It never loads the kernel nor touches a GPU, so each worker that it forks starts clean."""
+"""The fork server. It never loads the kernel nor touches a GPU, so each worker that it forks starts clean."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import msgspec
 
-from fmha_harness.kernels.processes.nursery import Order
+from fmha_harness.kernels.processes.fork_server import ForkRequest
 from fmha_harness.kernels.processes.reaper import set_mark
 from fmha_harness.kernels.worker.loader import preload
 from fmha_harness.kernels.worker.serve import serve
@@ -30,7 +30,7 @@ def main(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:
             line += more
         if not line:
             return
-        order = msgspec.json.decode(line, type=Order)
+        order = msgspec.json.decode(line, type=ForkRequest)
         if order.poll:
             ended, status = os.waitpid(order.poll, os.WNOHANG)
             answer = os.waitstatus_to_exitcode(status) if ended else None

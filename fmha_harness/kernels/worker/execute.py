@@ -18,9 +18,9 @@ from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.python.protocol import Answer
 from fmha_harness.kernels.python.size_limit import size_refusal
 from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
+from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.kernels.worker.verdict import verdict
 from fmha_harness.kernels.worker.watch import profiler_failure, torchs_attention
-from fmha_harness.kernels.worker.witness import Witness
 from fmha_harness.oracle.examine import examine
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.subject import Subject
@@ -33,14 +33,14 @@ __all__ = ["Answer", "execute", "read_case", "refusal"]
 
 def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint: bool = True) -> Answer:
     """`watch` names the path that the kernel takes. A `hint` for a failure costs several more launches."""
-    witness = Witness(subject.function, watch=watch)
-    answer = _attempt(subject, flags, witness, hint=hint)
-    reading = replace(answer.reading, path=witness.path)
+    recorder = PathRecorder(subject.function, watch=watch)
+    answer = _attempt(subject, flags, recorder, hint=hint)
+    reading = replace(answer.reading, path=recorder.path)
     return structs.replace(
         answer,
         reading=reading,
-        borrowed=torchs_attention(witness.marks),
-        profiler_failure=profiler_failure(witness.marks),
+        borrowed=torchs_attention(recorder.marks),
+        profiler_failure=profiler_failure(recorder.marks),
     )
 
 
@@ -54,7 +54,7 @@ def refusal(subject: Subject, case: FmhaArgs) -> str | None:
     return printable(str(reason)) if reason else None
 
 
-def _attempt(subject: Subject, flags: Sequence[str], witness: Witness, *, hint: bool) -> Answer:
+def _attempt(subject: Subject, flags: Sequence[str], recorder: PathRecorder, *, hint: bool) -> Answer:
     try:
         case = read_case(flags)
         if case.extra_flags:
@@ -67,7 +67,7 @@ def _attempt(subject: Subject, flags: Sequence[str], witness: Witness, *, hint: 
             if answer.spent or answer.code == 255:
                 return answer
         verbosity = [value for flag, value in pairwise(flags) if flag == "-v"]
-        return _run(subject, case, witness, verbose=verbosity[-1:] != ["0"], hint=hint)
+        return _run(subject, case, recorder, verbose=verbosity[-1:] != ["0"], hint=hint)
     except CaseError as error:
         text = f"Invalid option: {error}{'.' * (not str(error).endswith('?'))} Aborting!"
         return without_result(Outcome.UNSUPPORTED, 255, text)
@@ -94,9 +94,9 @@ def _unrecognized(flag: str) -> Answer:
     return without_result(Outcome.UNSUPPORTED, 255, f"Unrecognized option: {flag}. Aborting!\n{hint}")
 
 
-def _run(subject: Subject, case: FmhaArgs, witness: Witness, *, verbose: bool, hint: bool) -> Answer:
+def _run(subject: Subject, case: FmhaArgs, recorder: PathRecorder, *, verbose: bool, hint: bool) -> Answer:
     problem = subject.problem(case)
-    with intercepted(subject, witness):
+    with intercepted(subject, recorder):
         result = None if case.skip_checks else examine(subject, problem, hints=hint)
     asked = case.skip_checks or case.runs or case.warm_up_runs is not None or not verbose
     is_telling = not (result and result.fault) and not getattr(subject, "is_isolated", False)

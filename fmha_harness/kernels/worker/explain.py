@@ -6,7 +6,7 @@ from fmha_harness.calling import synchronize
 from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.python.protocol import Explanation
-from fmha_harness.kernels.worker.witness import Witness
+from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.wording import printable
@@ -15,7 +15,7 @@ from fmha_harness.wording import printable
 def explain(subject: Subject, flags: Sequence[str]) -> Explanation:
     case = read_case(flags)
     try:
-        with intercepted(subject, Witness(subject.function, watch=False)):
+        with intercepted(subject, PathRecorder(subject.function, watch=False)):
             diagnosis = diagnose(subject, case)
         synchronize(subject.device(case))  # an experiment may have broken the device
     except Exception as error:

@@ -148,6 +148,8 @@ def _results(problem: Problem, parts: list[tuple[Expected, int]]) -> dict[str, T
 
     layout = problem.q_layout
     results = {"expected": whole("out", layout), "bound": whole("bound", layout)}
-    for name, field in (("expected_lse", "lse"), ("lse_bound", "lse_bound")) * problem.case.save_softmax:
+    for name, field in (
+        (("expected_lse", "lse"), ("lse_bound", "lse_bound")) if problem.case.save_softmax else ()
+    ):
         results[name] = whole(field, "thd")[..., 0].T if layout == "thd" else whole(field, "bhsd")[..., 0]
     return results

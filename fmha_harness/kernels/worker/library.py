@@ -27,7 +27,7 @@ _UNSUPPORTED, _OUT_OF_MEMORY = 1, 3
 _ANY_ADDRESS = 256
 
 
-class Feature(IntFlag):
+class FeatureBit(IntFlag):
     CAUSAL = auto()
     WINDOW_LEFT = auto()
     WINDOW_RIGHT = auto()
@@ -207,20 +207,20 @@ def _describe(problem: Problem, precision: str) -> Params:
     left, right = mask.window or (None, None)
     paged = problem.layout == "paged"
     features = {
-        Feature.CAUSAL: mask.causal,
-        Feature.WINDOW_LEFT: left is not None,
-        Feature.WINDOW_RIGHT: right is not None,
-        Feature.CHUNKS: mask.chunk_size,
-        Feature.MASK: mask.pattern,
-        Feature.SOFTCAP: case.softcap,
-        Feature.ALIBI: "alibi_slopes" in needed_parameters(case),
-        Feature.SINKS: case.sinks,
-        Feature.LSE: case.save_softmax,
-        Feature.DECODE_SCALES | Feature.OUT_PRECISION: is_quantized(case),
-        Feature.INT8_WEIGHTS: problem.arithmetic.normalised_scale,
-        Feature.PACKED_Q: problem.q_layout == "thd",
-        Feature.PACKED_KV: problem.layout == "thd",
-        Feature.KV_LENS | Feature.PAGED_KV: paged,
+        FeatureBit.CAUSAL: mask.causal,
+        FeatureBit.WINDOW_LEFT: left is not None,
+        FeatureBit.WINDOW_RIGHT: right is not None,
+        FeatureBit.CHUNKS: mask.chunk_size,
+        FeatureBit.MASK: mask.pattern,
+        FeatureBit.SOFTCAP: case.softcap,
+        FeatureBit.ALIBI: "alibi_slopes" in needed_parameters(case),
+        FeatureBit.SINKS: case.sinks,
+        FeatureBit.LSE: case.save_softmax,
+        FeatureBit.DECODE_SCALES | FeatureBit.OUT_PRECISION: is_quantized(case),
+        FeatureBit.INT8_WEIGHTS: problem.arithmetic.normalised_scale,
+        FeatureBit.PACKED_Q: problem.q_layout == "thd",
+        FeatureBit.PACKED_KV: problem.layout == "thd",
+        FeatureBit.KV_LENS | FeatureBit.PAGED_KV: paged,
     }
     return Params(
         version=_VERSION,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import gc
 import importlib
@@ -13,7 +12,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -24,10 +23,8 @@ from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
 from fmha_harness.kernels.python.protocol import Loading
 from fmha_harness.kernels.worker.ownership import FRAMEWORKS
-from fmha_harness.kernels.worker.provenance import Provenance
 
 if TYPE_CHECKING:
-    from fmha_harness.kernels.worker.isolation.link import Link
     from fmha_harness.oracle.subject import Subject
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -72,23 +69,6 @@ def load(name: str, base: Path) -> Subject:
         with guard.around_kernel():
             function = find_function(name, base)
         return Subject(function, guard)
-
-
-def load_traced(
-    name: str, base: Path, *, isolate: bool, private: Sequence[int]
-) -> tuple[Subject, Provenance | Link]:
-    """With what tells of the kernel's files. An isolated kernel gets none of the `private` descriptors."""
-    if not isolate:
-        provenance = Provenance()
-        return load(name, base), provenance
-    with loading(name):
-        preload(oracle=False)
-        from fmha_harness.kernels.worker.isolation.link import Link
-
-        link = Link(name, base, private)
-        atexit.register(link.close)
-        from fmha_harness.kernels.worker.isolation.subject import IsolatedSubject
-    return IsolatedSubject(link), link
 
 
 @contextmanager

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,11 +25,30 @@ from fmha_harness.kernels.python.protocol import (
     Request,
     Unusable,
 )
-from fmha_harness.kernels.worker.loader import announcing_imports, load_traced
+from fmha_harness.kernels.worker.loader import announcing_imports, load, loading, preload
+from fmha_harness.kernels.worker.provenance import Provenance
 from fmha_harness.wording import printable
 
 if TYPE_CHECKING:
+    from fmha_harness.kernels.worker.isolation.link import Link
     from fmha_harness.oracle.subject import Subject
+
+
+def load_traced(
+    name: str, base: Path, *, isolate: bool, private: Sequence[int]
+) -> tuple[Subject, Provenance | Link]:
+    """With what tells of the kernel's files. An isolated kernel gets none of the `private` descriptors."""
+    if not isolate:
+        provenance = Provenance()
+        return load(name, base), provenance
+    with loading(name):
+        preload(oracle=False)
+        from fmha_harness.kernels.worker.isolation.link import Link
+
+        link = Link(name, base, private)
+        atexit.register(link.close)
+        from fmha_harness.kernels.worker.isolation.subject import IsolatedSubject
+    return IsolatedSubject(link), link
 
 
 def serve(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:

@@ -22,7 +22,7 @@ Lines = list[tuple[str, object]]
 
 def verdict(problem: Problem, result: Examination | None, times: Sequence[float], *, verbose: bool) -> Answer:
     """`result` is None where the checks were off."""
-    outcome, message = _judge(problem, result)
+    outcome, message = _outcome_of_examination(problem, result)
     device = device_name(problem.device)
     metrics = _metrics(result) if result else {}
     if result and _has_no_defined_row(problem, result):
@@ -48,7 +48,7 @@ def verdict(problem: Problem, result: Examination | None, times: Sequence[float]
         exit_code=int(outcome.fails),
         allows=result.allows if result else [],
         needed=result.needed if result else [],
-        hint=result.hint if result else None,
+        hint=result.hint.text if result and result.hint else None,
     )
     return Answer(reading, stdout, stderr, fault=result.fault.kind if result and result.fault else None)
 
@@ -57,7 +57,7 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
 
 
-def _judge(problem: Problem, result: Examination | None) -> tuple[Outcome, str]:
+def _outcome_of_examination(problem: Problem, result: Examination | None) -> tuple[Outcome, str]:
     if result is None:
         return Outcome.UNVERIFIED, "the checks were off"
     evidence = result.evidence
@@ -107,6 +107,6 @@ def _evidence(result: Examination, reason: str) -> Lines:
         ("Fault", fault and f"{fault.kind} in probe {evidence.probes[-1]}"),
         ("Reason", fault and reason),
         *(("Also", detail) for detail in (fault.details if fault else ())),
-        ("Hint", result.hint),
+        ("Hint", result.hint and result.hint.text),
     ]
     return lines + [(label, value) for label, value in optional if value]

@@ -44,7 +44,7 @@ def expect_gradients(
         for name in inputs.batches[0].arguments
         if name in PARAMETERS and PARAMETERS[name].gradient and PARAMETERS[name].axes == "h"
     }
-    turns = any(feature.overrides("turn") for feature in problem.features)
+    turns = any(feature.overrides("transform_qk") for feature in problem.features)
 
     def bounded(total: Sum, stored: int, *, turned: bool = False) -> Tensor:
         bound = limit(problem, total, size, stored=stored)

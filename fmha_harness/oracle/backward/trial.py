@@ -64,7 +64,9 @@ class GradientTrial(Trial):
         for name in _BY_HEAD.intersection(found):
             found[name] = [torch.stack(found[name]).double().sum(0)]
         for at, batch in enumerate(self._inputs.batches):  # the reference is of the turned Q and K
-            found["dQ"][at], found["dK"][at] = batch.turned(self.problem, found["dQ"][at], found["dK"][at])
+            found["dQ"][at], found["dK"][at] = batch.transformed_qk(
+                self.problem, found["dQ"][at], found["dK"][at]
+            )
         if self._negated:  # with Q, K, V and dO all negated, dS is as it was
             found.update({name: [-part for part in found[name]] for name in ("dQ", "dK", "dV")})
         self._runs.append(dict(found))

@@ -9,8 +9,8 @@ from typing import Any
 
 from fmha_harness.cases.args import Case
 from fmha_harness.cases.geometry import flops
-from fmha_harness.reporting.triage.groups import Basis, Group, group_failures
-from fmha_harness.reporting.triage.run import Run, case_of
+from fmha_harness.reporting.triage.groups import Basis, FailureGroup, group_failures
+from fmha_harness.reporting.triage.run import ReportedRun, case_of
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.results.text import reproducer
@@ -23,10 +23,10 @@ MOST_DETAILS = 1000
 _OUTPUT_ENDS = 2000
 _LONGEST_MESSAGE = 500
 
-Grouping = Callable[[Sequence[Result], Sequence[Case | None]], list[Group]]
+Grouping = Callable[[Sequence[Result], Sequence[Case | None]], list[FailureGroup]]
 
 
-def page_data(runs: Sequence[Run], cwd: Path, grouping: Grouping = group_failures) -> dict[str, Any]:
+def page_data(runs: Sequence[ReportedRun], cwd: Path, grouping: Grouping = group_failures) -> dict[str, Any]:
     results = [result for run in runs for result in run.results]
     cases = [case_of(result) for result in results]
     shapes = [case and case.as_fmha() for case in cases]
@@ -99,27 +99,27 @@ def page_data(runs: Sequence[Run], cwd: Path, grouping: Grouping = group_failure
     }
 
 
-def _by_hint(results: Sequence[Result], cases: Sequence[Case | None]) -> list[Group]:
+def _by_hint(results: Sequence[Result], cases: Sequence[Case | None]) -> list[FailureGroup]:
     """One declaration would mend all the failures of such a group, so they need no condition."""
     members: defaultdict[tuple[str, Outcome, str], list[tuple[float, Result]]] = defaultdict(list)
     for result, case in zip(results, cases, strict=True):
         if result.hint and result.outcome.fails:
             members[result.kernel, result.outcome, result.hint].append((flops(case) if case else 0, result))
     return [
-        Group(
+        FailureGroup(
             kernel, outcome, Basis.HINT, (), [r for _, r in sorted(own, key=lambda pair: pair[0])], len(own)
         )
         for (kernel, outcome, _), own in sorted(members.items(), key=lambda item: -len(item[1]))
     ]
 
 
-def _headline(group: Group) -> str:
+def _headline(group: FailureGroup) -> str:
     if group.basis is Basis.HINT:
         return f"{counted(len(group.failures), 'failure')} with the hint: {group.failures[0].hint}"
     return group.headline
 
 
-def _example(group: Group) -> Result:
+def _example(group: FailureGroup) -> Result:
     """The smallest failure, or the smallest that was diagnosed."""
     return next((result for result in group.failures if result.diagnosis), group.failures[0])
 

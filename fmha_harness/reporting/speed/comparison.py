@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fmha_harness.reporting.speed.verdict import Change, Speed, has_time, judge
+from fmha_harness.reporting.speed.verdict import Speed, SpeedChange, compare_times, has_time
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 
@@ -27,7 +27,7 @@ class Pair(NamedTuple):
         return bool(self.old and self.old.outcome is Outcome.PASSED and not now)
 
 
-class Comparison:
+class RunComparison:
     def __init__(self, old: Sequence[Result], new: Sequence[Result], tolerance: float) -> None:
         before, after = _by_name(old, new)
         pairs = [Pair(name, before.get(name), after.get(name)) for name in before | after]
@@ -38,8 +38,8 @@ class Comparison:
         self.newly_failing = sum(pair.newly_fails for pair in pairs)
         self.lost = sum(pair.lost for pair in pairs)
         timed = [(p, p.old, p.new) for p in pairs if p.old and p.new and _timed(p.old) and _timed(p.new)]
-        self.timings: list[tuple[Pair, Change]] = [
-            (pair, judge(then.metrics, now.metrics, tolerance))
+        self.timings: list[tuple[Pair, SpeedChange]] = [
+            (pair, compare_times(then.metrics, now.metrics, tolerance))
             for pair, then, now in timed
             if then.id == now.id
         ]

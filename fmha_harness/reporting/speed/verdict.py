@@ -21,7 +21,7 @@ class Speed(str, Enum):
     NOISY = "too noisy to tell"
 
 
-class Change(NamedTuple):
+class SpeedChange(NamedTuple):
     speed: Speed
     ratio: float
     """The new time over the old."""
@@ -43,11 +43,11 @@ def _floor(metrics: Metrics) -> float:
     return metrics["time_min_us"] * (metrics["time_min_us"] / metrics["time_us"])
 
 
-def judge(old: Metrics, new: Metrics, tolerance: float = DEFAULT_TOLERANCE) -> Change:
+def compare_times(old: Metrics, new: Metrics, tolerance: float = DEFAULT_TOLERANCE) -> SpeedChange:
     """A change counts if it is beyond the tolerance, and the noise can't account for half of that."""
     ratio = new["time_us"] / old["time_us"]
     if not (has_rounds(old) and has_rounds(new)):
-        return Change(Speed.NOISY, ratio, 0, math.inf)
+        return SpeedChange(Speed.NOISY, ratio, 0, math.inf)
     least, most = _floor(new) / old["time_us"], new["time_us"] / _floor(old)
     if all(_LEAST_US < run.get("yardstick_us", 0) < _MOST_US for run in (old, new)):
         # A neighbour on the same core slows attention about twice as much as it slows the yardstick.
@@ -60,7 +60,9 @@ def judge(old: Metrics, new: Metrics, tolerance: float = DEFAULT_TOLERANCE) -> C
         least, most = min(least, paired), max(most, paired)
     limit = 1 + tolerance
     if min(ratio, paired) > limit and least > math.sqrt(limit):
-        return Change(Speed.SLOWER, ratio, least, most)
+        return SpeedChange(Speed.SLOWER, ratio, least, most)
     if max(ratio, paired) < 1 / limit and most < 1 / math.sqrt(limit):
-        return Change(Speed.FASTER, ratio, least, most)
-    return Change(Speed.SAME if 1 / limit <= least and most <= limit else Speed.NOISY, ratio, least, most)
+        return SpeedChange(Speed.FASTER, ratio, least, most)
+    return SpeedChange(
+        Speed.SAME if 1 / limit <= least and most <= limit else Speed.NOISY, ratio, least, most
+    )

@@ -120,7 +120,7 @@ def _tests(name: str, code: str, values: list[Any], failing: list[Any]) -> Itera
         yield f"no {name}", f"{code} is None", 1.15, lambda value: value is None
     numeric = all(type(value) in (int, float) for value in given)
     if numeric and name != "compute_cap":
-        guard = f"{code} is not None and " * optional
+        guard = f"{code} is not None and " if optional else ""
         for words, test, cost, holds in _number_tests(name, code, given, failing):
             yield words, guard + test, cost, _where_given(holds)
     for value in failing[:_MOST_VALUES]:

@@ -12,7 +12,7 @@ from itertools import islice
 from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.cases.geometry import flops
 from fmha_harness.reporting.triage.crossing import sides
-from fmha_harness.reporting.triage.groups import Basis, Entry, Group, group_failures
+from fmha_harness.reporting.triage.groups import Basis, Entry, FailureGroup, group_failures
 from fmha_harness.reporting.triage.run import case_of, compute_cap
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
@@ -43,7 +43,7 @@ class Confirmation:
         self._draw = random.Random(0)
         self._obstacles: dict[int, str | None] = {}
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[FailureGroup]:
         evidence: dict[object, str] = {}
         groups = group_failures(self._results, self._cases)
         for _ in range(_ROUNDS):
@@ -56,7 +56,7 @@ class Confirmation:
         unsettled = "unconfirmed: new cases refuted each condition before this one"
         return [replace(group, evidence=evidence.get(_key(group), unsettled)) for group in groups]
 
-    def _obstacle(self, group: Group) -> str | None:
+    def _obstacle(self, group: FailureGroup) -> str | None:
         """Why new cases would say nothing of this group."""
         first = group.failures[0]
         if group.outcome is Outcome.TIMEOUT:
@@ -73,7 +73,7 @@ class Confirmation:
             self._obstacles[id(first)] = why and f"unconfirmed: {why}"
         return self._obstacles[id(first)]
 
-    def _test(self, group: Group, groups: list[Group]) -> str:
+    def _test(self, group: FailureGroup, groups: list[FailureGroup]) -> str:
         first, cap = group.failures[0], compute_cap(group.failures[0].device)
         failed = [case.as_fmha() for case in map(case_of, group.failures[:200]) if case]
         others = [other for other in groups if other is not group and other.atoms]
@@ -110,5 +110,5 @@ class Confirmation:
         return self._launches_left <= 0 or time.monotonic() > self._deadline
 
 
-def _key(group: Group) -> object:
+def _key(group: FailureGroup) -> object:
     return group.outcome, frozenset(atom.code for atom in group.atoms)

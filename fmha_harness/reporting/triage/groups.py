@@ -34,7 +34,7 @@ class Basis(Enum):
 
 
 @dataclass(frozen=True)
-class Group:
+class FailureGroup:
     kernel: str
     outcome: Outcome
     basis: Basis
@@ -68,7 +68,7 @@ class Group:
 
 def group_failures(
     results: Sequence[Result], cases: Sequence[Case | None], new: Sequence[Entry] = ()
-) -> list[Group]:
+) -> list[FailureGroup]:
     """The largest group first. The `new` cases bear on the conditions, but are members of no group."""
     failed = Counter(result.kernel for result in results if result.outcome.fails)
     launched: defaultdict[str, list[Entry]] = defaultdict(list)
@@ -82,7 +82,7 @@ def group_failures(
             aside[result.kernel, outcome, Basis.UNLAUNCHED if unlaunched else Basis.LIST].append(result)
         if case is not None and not unlaunched and result.kernel in failed and _tells(outcome):
             launched[result.kernel].append((result, case))
-    groups = [Group(*key, (), members, failed[key[0]]) for key, members in aside.items()]
+    groups = [FailureGroup(*key, (), members, failed[key[0]]) for key, members in aside.items()]
     for kernel, entries in launched.items():
         more = [entry for entry in new if entry[0].kernel == kernel and _tells(entry[0].outcome)]
         groups += _of_one_kernel(kernel, [*entries, *more], len(entries), failed[kernel])
@@ -93,7 +93,7 @@ def _tells(outcome: Outcome) -> bool:
     return outcome.fails or outcome in (Outcome.PASSED, Outcome.UNVERIFIED)
 
 
-def _of_one_kernel(kernel: str, entries: list[Entry], reported: int, out_of: int) -> Iterator[Group]:
+def _of_one_kernel(kernel: str, entries: list[Entry], reported: int, out_of: int) -> Iterator[FailureGroup]:
     outcomes = [result.outcome for result, _ in entries]
     failing = [outcome.fails and outcome not in _PASSES for outcome in outcomes]
     if not any(failing):
@@ -105,11 +105,11 @@ def _of_one_kernel(kernel: str, entries: list[Entry], reported: int, out_of: int
     bits = {kind: as_bits([outcome is kind for outcome in outcomes]) for kind in dict.fromkeys(outcomes)}
     flaky = as_bits([place in passed for place in places])
 
-    def group(outcome: Outcome, basis: Basis, members: int, tests: tuple[Atom, ...] = ()) -> Group:
+    def group(outcome: Outcome, basis: Basis, members: int, tests: tuple[Atom, ...] = ()) -> FailureGroup:
         chosen = sorted(
             (entries[at] for at in members_of(members) if at < reported), key=lambda entry: flops(entry[1])
         )
-        return Group(kernel, outcome, basis, tests, [result for result, _ in chosen], out_of)
+        return FailureGroup(kernel, outcome, basis, tests, [result for result, _ in chosen], out_of)
 
     for outcome in (kind for kind in bits if kind.fails and kind not in _PASSES):
         # A Skip must spare every case that the kernel took. An XFail is harmless on other failures.

@@ -8,14 +8,14 @@ from pathlib import Path
 from fmha_harness.cases.args import Case
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target
-from fmha_harness.reporting.triage.run import Run, case_of
+from fmha_harness.reporting.triage.run import ReportedRun, case_of
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 
 _NEAR_IDS = 2000
 
 
-def choose_failure(run: Run, wanted: str | None) -> tuple[Result, Case]:
+def choose_failure(run: ReportedRun, wanted: str | None) -> tuple[Result, Case]:
     """The one that is named, or else the first that the kernel had a part in."""
     failures = [result for result in run.results if result.outcome.fails or result.outcome is Outcome.XFAILED]
     if wanted is None:

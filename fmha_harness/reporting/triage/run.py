@@ -25,7 +25,7 @@ _CROSS_ID = re.compile(r"-skv\d")
 
 
 @dataclass(frozen=True)
-class Shrunk:
+class ShrunkLine:
     """A `shrunk` line: the smallest form of a failure. It is not a case of the run."""
 
     of: str
@@ -34,7 +34,7 @@ class Shrunk:
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     path: Path
     results: list[Result]
     notices: list[str]
@@ -44,16 +44,16 @@ class Run:
     failed_tests: tuple[str, ...] = ()
     """Those that failed outside of their cases, as in a fixture or an assertion of their own."""
     shards: tuple[ShardRecord, ...] = ()
-    shrunk: tuple[Shrunk, ...] = ()
+    shrunk: tuple[ShrunkLine, ...] = ()
     parts_missing: str = ""
     """What the user must be told if other shards of its run were not read with it."""
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> ReportedRun:
     return read_runs([path])[0]
 
 
-def read_runs(paths: Iterable[Path]) -> list[Run]:
+def read_runs(paths: Iterable[Path]) -> list[ReportedRun]:
     """Raises SetupError unless each file is a report, and holds a case or is a shard beside one that does."""
     runs = [_read(path) for path in {os.path.realpath(path): path for path in paths}.values()]
     if not any(run.results for run in runs):
@@ -69,7 +69,7 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
     return runs
 
 
-def _read(path: Path) -> Run:
+def _read(path: Path) -> ReportedRun:
     reader = ReportReader(path)
     results, failed_tests, shards, shrunk = [], [], [], []
     header: dict[str, object] = {}
@@ -83,7 +83,7 @@ def _read(path: Path) -> Run:
             shards.append(reader.shard(line))
         elif line["type"] == "shrunk":
             smallest = reader.result(line.get("case", {}))
-            shrunk.append(Shrunk(str(line.get("of")), line.get("finished") is True, smallest))
+            shrunk.append(ShrunkLine(str(line.get("of")), line.get("finished") is True, smallest))
         elif line["type"] == "run":
             earlier_complete = not header or (complete and earlier_complete)
             header, complete = line, False
@@ -101,7 +101,7 @@ def _read(path: Path) -> Run:
     if failed_tests:
         named = some([test[:200] for test in failed_tests])
         notices.append(f"{path}: {named} failed outside of any case; see pytest's output")
-    return Run(
+    return ReportedRun(
         path,
         results,
         notices,

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
 
 from fmha_harness.cases.args import Case
-from fmha_harness.reporting.triage.groups import Basis, Group
+from fmha_harness.reporting.triage.groups import Basis, FailureGroup
 from fmha_harness.reporting.triage.run import case_of, compute_cap
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
@@ -23,11 +23,11 @@ from fmha_harness import Device, FmhaArgs, FmhcaArgs, {names}, rule
 _TRAITS_IMPORT = "from fmha_harness.tools.triage.traits import {}\n"
 
 
-def can_be_rule(group: Group) -> bool:
+def can_be_rule(group: FailureGroup) -> bool:
     return group.basis in (Basis.CONDITION, Basis.LIST)
 
 
-def rules_file(groups: Sequence[Group], taken: Collection[str], results: Sequence[Result] = ()) -> str:
+def rules_file(groups: Sequence[FailureGroup], taken: Collection[str], results: Sequence[Result] = ()) -> str:
     """`taken` holds the names of the project's rules, which must stay unique.
 
     `results` are all those of the reports, which a rule must not reach by way of a shared name.
@@ -44,16 +44,18 @@ def rules_file(groups: Sequence[Group], taken: Collection[str], results: Sequenc
         name = next(n for n in (stem, *(f"{stem}_{i}" for i in range(2, len(names) + 3))) if n not in names)
         names.add(name)
         bodies.append("\n\n" + "\n".join(_rule(group, name, by_path, with_epsilon)) + "\n")
-    verdicts = ", ".join(sorted([*{_verdict(group) for group in groups}, *["Kernel"] * any(shared)]))
+    verdicts = ", ".join(
+        sorted([*{_verdict(group) for group in groups}, *(["Kernel"] if any(shared) else [])])
+    )
     codes = " ".join(atom.code for group in groups for atom in group.atoms)
     used = [name for name in ("features_in_effect", "features_on") if f" in {name}(case)" in codes]
-    used += ["traits"] * any(map(_uses_traits, groups))
+    used += ["traits"] if any(map(_uses_traits, groups)) else []
     return (
         _HEADER.format(names=verdicts) + _TRAITS_IMPORT.format(", ".join(used)) * bool(used) + "".join(bodies)
     )
 
 
-def _has_namesake(group: Group, targets: Collection[tuple[str, str]]) -> bool:
+def _has_namesake(group: FailureGroup, targets: Collection[tuple[str, str]]) -> bool:
     """Whether another kernel of the same file name ran on such a GPU, as an old build beside a new one."""
     caps = set(map(compute_cap, {result.device for result in group.failures}))
     return any(
@@ -66,27 +68,27 @@ def _without_epsilon(case: Case) -> str:
     return case._replace(epsilon=None).id
 
 
-def _name_words(group: Group) -> str:
+def _name_words(group: FailureGroup) -> str:
     words = " ".join(atom.words for atom in group.atoms) or "listed cases"
     return words.replace(">", "above").replace("<", "below").replace(" a ", " ")
 
 
-def _verdict(group: Group) -> str:
+def _verdict(group: FailureGroup) -> str:
     return "Skip" if group.outcome is Outcome.UNSUPPORTED else "XFail"
 
 
-def _uses_traits(group: Group) -> bool:
+def _uses_traits(group: FailureGroup) -> bool:
     return any("implied." in atom.code for atom in group.atoms)
 
 
-def _rule(group: Group, name: str, by_path: bool, with_epsilon: Collection[str]) -> Iterator[str]:
+def _rule(group: FailureGroup, name: str, by_path: bool, with_epsilon: Collection[str]) -> Iterator[str]:
     verdict = _verdict(group)
     said = printable(group.typical_message)[:1000]
     said = textwrap.shorten(said if len(said) <= 120 else said.partition("; ")[0], 120, placeholder=" ...")
-    reason = f"{group.condition if group.atoms else group.outcome}" + f" ({said})" * bool(said)
-    arguments = repr(reason) + f", outcome={group.outcome.value!r}" * (verdict == "XFail")
+    reason = f"{group.condition if group.atoms else group.outcome}" + (f" ({said})" if said else "")
+    arguments = repr(reason) + (f", outcome={group.outcome.value!r}" if verdict == "XFail" else "")
     yield f"@rule(kernels={_pattern(group.kernel)!r})"
-    parameters = "case: FmhaArgs | FmhcaArgs, hardware: Device" + ", kernel: Kernel" * by_path
+    parameters = "case: FmhaArgs | FmhcaArgs, hardware: Device" + (", kernel: Kernel" if by_path else "")
     yield f"def {name}({parameters}) -> {verdict} | None:"
     yield f"    {_docstring(f'{group.headline}.')}"
     if group.atoms:
@@ -99,7 +101,7 @@ def _rule(group: Group, name: str, by_path: bool, with_epsilon: Collection[str])
         ids[compute_cap(result.device)].add(result.id)
     if group.atoms:
         yield "    case = case.as_fmha()"
-        yield from ["    implied = traits(case)"] * _uses_traits(group)
+        yield from ["    implied = traits(case)"] if _uses_traits(group) else []
         if not any(atom.code.startswith("hardware.compute_cap ==") for atom in group.atoms):
             yield f"    if hardware.compute_cap not in {tuple(sorted(ids))!r}:  # as seen; 0 is a CPU"
             yield "        return None"

@@ -26,14 +26,14 @@ from fmha_harness.contract.signature import named_parameters
 from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.kernels.worker.isolation.memory import Borrower
 from fmha_harness.kernels.worker.isolation.messages import (
+    KernelRequest,
     Loaded,
-    Order,
     Other,
     Raised,
     Refused,
     Response,
     Returned,
-    Values,
+    TensorBytes,
 )
 from fmha_harness.kernels.worker.loader import find_function, loading
 from fmha_harness.kernels.worker.provenance import Provenance
@@ -54,7 +54,7 @@ class KernelSide:
         self._respond(self._load)
         while True:
             try:
-                order: Order = pickle.loads(self._connection.recv_bytes())
+                order: KernelRequest = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
                 atexit._run_exitfuncs()  # they remove temporary files
                 os._exit(0)
@@ -78,7 +78,7 @@ class KernelSide:
         response = Response(body, self._provenance.new_files(), versions, self._memory.take_freed())
         self._connection.send_bytes(msgspec.msgpack.encode(response))
 
-    def _obey(self, order: Order) -> Returned | Refused:
+    def _obey(self, order: KernelRequest) -> Returned | Refused:
         self._memory.update(order.new_slots, order.released)
         unpickler = _Unpickler(io.BytesIO(order.arguments))
         unpickler.memory = self._memory
@@ -152,9 +152,9 @@ def _is_broken() -> bool:
     return False
 
 
-def _plain(value: object) -> Values | Other | None:
+def _plain(value: object) -> TensorBytes | Other | None:
     if isinstance(value, Tensor):
-        return Values.of(value)
+        return TensorBytes.of(value)
     return None if value is None else Other(type(value).__name__)
 
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.worker.isolation.kernel_side import KernelSide
 from fmha_harness.kernels.worker.isolation.memory import Lender
-from fmha_harness.kernels.worker.isolation.messages import Order, Raised, Response, Returned
+from fmha_harness.kernels.worker.isolation.messages import KernelRequest, Raised, Response, Returned
 
 Wanted = TypeVar("Wanted")
 
@@ -73,7 +73,7 @@ class Link:
             torch.cuda.synchronize()
         with suppress(OSError):  # it has died, as we are about to find
             self._connection.send_bytes(
-                pickle.dumps(Order(ask, stream.getvalue(), *self._memory.take_news()))
+                pickle.dumps(KernelRequest(ask, stream.getvalue(), *self._memory.take_news()))
             )
         try:
             return self.receive(wanted)

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef, reduce_tensor
 
 from fmha_harness.devices.memcheck import keep_caching_and_guards
-from fmha_harness.kernels.worker.isolation.messages import Form
+from fmha_harness.kernels.worker.isolation.messages import SharedTensor
 
 _SMALLEST = 1 << 12
 _LARGEST_KEPT = 32 << 20
@@ -37,12 +37,12 @@ class Lender:
         self._stream: torch.cuda.Stream | None = None
         keep_caching_and_guards()  # CUDA IPC needs the first, and memcheck can't see a slot's bounds
 
-    def lend(self, tensor: Tensor) -> Form:
+    def lend(self, tensor: Tensor) -> SharedTensor:
         storage = tensor.untyped_storage()
         if (key := StorageWeakRef(storage)) not in self._leases:
             self._leases[key] = self._take(storage.nbytes(), tensor.device)
         place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-        return Form(self._leases[key], storage.nbytes(), tensor.dtype, *place, tensor.requires_grad)
+        return SharedTensor(self._leases[key], storage.nbytes(), tensor.dtype, *place, tensor.requires_grad)
 
     def mirrors(self, tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """The bytes of each buffer that was lent, and those of its slot."""
@@ -97,7 +97,7 @@ class Borrower:
     def __init__(self) -> None:
         self._slots: dict[int, Tensor] = {}
         self._storages: dict[int, UntypedStorage] = {}
-        self._tensors: defaultdict[int, dict[Form, tuple[Tensor, int]]] = defaultdict(dict)
+        self._tensors: defaultdict[int, dict[SharedTensor, tuple[Tensor, int]]] = defaultdict(dict)
         self._held: dict[StorageWeakRef, int] = {}
 
     def update(self, new_slots: dict[int, Any], released: Iterable[int]) -> None:
@@ -108,7 +108,7 @@ class Borrower:
             if len(self._slots[slot]) > _LARGEST_KEPT:
                 del self._slots[slot]
 
-    def tensor(self, form: Form, version: int) -> Tensor:
+    def tensor(self, form: SharedTensor, version: int) -> Tensor:
         if form.slot not in self._storages:
             self._storages[form.slot] = self._slots[form.slot].untyped_storage()[: form.storage_bytes]
             self._held[StorageWeakRef(self._storages[form.slot])] = form.slot

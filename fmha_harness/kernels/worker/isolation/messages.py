@@ -12,7 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 
-class Form(NamedTuple):
+class SharedTensor(NamedTuple):
     """A tensor in a slot of shared memory."""
 
     slot: int
@@ -24,7 +24,7 @@ class Form(NamedTuple):
     requires_grad: bool
 
 
-class Order(NamedTuple):
+class KernelRequest(NamedTuple):
     ask: str
     """The name of a method of the kernel's side."""
     arguments: bytes
@@ -42,7 +42,7 @@ class Loaded(Struct, tag=True):
     refuses: bool
 
 
-class Values(Struct, tag=True):
+class TensorBytes(Struct, tag=True):
     dtype: str
     shape: list[int]
     device: str
@@ -50,7 +50,7 @@ class Values(Struct, tag=True):
     data: bytes
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Values:
+    def of(cls, tensor: Tensor) -> TensorBytes:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         data = copy.view(-1).view(torch.uint8).numpy().tobytes() if copy.numel() else b""
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -71,7 +71,7 @@ class Other(Struct, tag=True):
 
 
 class Returned(Struct, tag=True):
-    parts: list[Values | Other | None]
+    parts: list[TensorBytes | Other | None]
     is_tuple: bool = True
     tied: list[str] = []
     """The arguments, such as `out`, that the call has made a part of autograd's graph."""

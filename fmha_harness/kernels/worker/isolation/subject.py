@@ -18,7 +18,7 @@ from fmha_harness.contract.claims import Claims, Declaration
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
 from fmha_harness.kernels.worker.isolation.link import Link
-from fmha_harness.kernels.worker.isolation.messages import Loaded, Other, Refused, Returned, Values
+from fmha_harness.kernels.worker.isolation.messages import Loaded, Other, Refused, Returned, TensorBytes
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import Subject
 
@@ -71,7 +71,9 @@ class _Proxy:
         returned = self._link.ask(Returned, "forward", (q, k, v), features, self.seed, watch)
         parts = [_value(part) for part in returned.parts]
         traced = [
-            at for at, part in enumerate(returned.parts) if isinstance(part, Values) and part.requires_grad
+            at
+            for at, part in enumerate(returned.parts)
+            if isinstance(part, TensorBytes) and part.requires_grad
         ]
         arguments = [value for value in (q, k, v, *features.values()) if isinstance(value, Tensor)]
         leaves = [tensor for tensor in arguments if tensor.requires_grad]
@@ -113,7 +115,7 @@ class _Bridge(torch.autograd.Function):
         return (None, None, *context.remote_backward(upstream))
 
 
-def _value(part: Values | Other | None) -> Any:
+def _value(part: TensorBytes | Other | None) -> Any:
     if isinstance(part, Other):
         return type(part.name, (), {})()
     return None if part is None else part.tensor()

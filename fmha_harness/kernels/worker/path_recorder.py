@@ -1,4 +1,4 @@
-"""Stands between the oracle and the kernel for one case."""
+"""Records the dispatch path that a kernel takes in one case."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fmha_harness.kernels.worker.watch import watching
 _MOST_WATCHED = 4
 
 
-class Witness:
+class PathRecorder:
     """Watches the first call of each shape. A ragged batch may come as one call for each sequence."""
 
     def __init__(self, function: Callable[..., Any], *, watch: bool) -> None:

@@ -24,8 +24,8 @@ class ProcessLost(Exception):
         self.completed = completed
 
 
-class Order(msgspec.Struct, frozen=True):
-    """The nursery answers each with a number: a new worker's pid, or an old one's exit code."""
+class ForkRequest(msgspec.Struct, frozen=True):
+    """The fork server answers each with a number: a new worker's pid, or an old one's exit code."""
 
     mark: int = 0
     poll: int | None = None
@@ -71,7 +71,7 @@ class Channel:
         return self.lost
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, arguments: Sequence[str], host: Host) -> None:
         self._host, self.environment = host, environment()
         ours, theirs = socket.socketpair()
@@ -95,7 +95,7 @@ class Nursery:
                 raise
         return Channel(ours, child)
 
-    def order(self, order: Order, deadline: float, descriptors: Sequence[int] = ()) -> int | None:
+    def order(self, order: ForkRequest, deadline: float, descriptors: Sequence[int] = ()) -> int | None:
         try:
             line = self._channel.exchange(msgspec.json.encode(order), deadline, descriptors)
         except BaseException:  # on Ctrl-C, an answer that came late would be taken for the next order's
@@ -109,16 +109,16 @@ class Nursery:
 
 
 class _Forked:
-    """A worker. Only its parent, the nursery, can learn its exit code."""
+    """A worker. Only its parent, the fork server, can learn its exit code."""
 
-    def __init__(self, nursery: Nursery, mark: int, channel: socket.socket, deadline: float) -> None:
-        self._nursery = nursery
+    def __init__(self, fork_server: ForkServer, mark: int, channel: socket.socket, deadline: float) -> None:
+        self._fork_server = fork_server
         self._code: int | None = None
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         self.stdout: IO[bytes] | None = os.fdopen(out, "rb", 0)
         self.stderr: IO[bytes] | None = os.fdopen(err, "rb", 0)
         try:
-            pid = nursery.order(Order(mark), deadline, [channel.fileno(), their_out, their_err])
+            pid = fork_server.order(ForkRequest(mark), deadline, [channel.fileno(), their_out, their_err])
         finally:
             os.close(their_out)
             os.close(their_err)
@@ -129,7 +129,7 @@ class _Forked:
         if self._code is None:
             self._code = -signal.SIGKILL
             with suppress(ProcessLost):
-                self._code = self._nursery.order(Order(poll=self.pid), time.monotonic() + 60)
+                self._code = self._fork_server.order(ForkRequest(poll=self.pid), time.monotonic() + 60)
         return self._code
 
     def wait(self, timeout: float) -> None:

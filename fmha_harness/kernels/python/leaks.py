@@ -15,11 +15,11 @@ _PAUSE_SECONDS = 0.5
 """Between looks, each of which takes a few milliseconds."""
 
 
-class Wear:
+class LeakMonitor:
     def __init__(self, pid: int) -> None:
         self._pid, self._looked = pid, time.monotonic()
 
-    def scarce(self) -> str | None:
+    def exhausted_resource(self) -> str | None:
         """What the worker, or a process that it started, holds over half of."""
         if time.monotonic() < self._looked + _PAUSE_SECONDS:
             return None
