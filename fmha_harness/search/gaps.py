@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations, product
@@ -161,14 +162,15 @@ class Gaps:
 
     def _skipped_pairs(self) -> dict[tuple[str, str], None]:
         """Of features that the kernel claims, and that the contract takes one at a time but not together."""
-        pairs: dict[tuple[str, str], None] = {}
+        pairs: dict[tuple[str, str], str] = {}
         for space in self._spaces:
             settings = {name: list(_alone(space, name)) for name in space.settings if space.plain}
             for one, other in combinations(settings, 2):
                 for first, second in product(settings[one], settings[other]):
                     if reason := _contract_refusal(space, first | second):
-                        pairs[f"{one} with {other}", reason] = None
-        return pairs
+                        # One example will do of reasons that differ only in their numbers.
+                        pairs.setdefault((f"{one} with {other}", re.sub(r"\d+", "", reason)), reason)
+        return {(pair, reason): None for (pair, _), reason in pairs.items()}
 
     def _extremes(self, whole: bool) -> Iterator[tuple[str, str]]:
         for name, tier, _, parameter in _EXTREMES:

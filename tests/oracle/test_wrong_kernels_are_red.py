@@ -128,6 +128,17 @@ def test_an_allowance_does_not_hide_a_wrong_constant(allowance, precision, error
     assert answer(mistyped(), square(70, precision=precision)).hint is None
 
 
+def test_8_bit_weights_beside_a_sink_are_judged():
+    @kernel(precisions="int8")
+    def attention(q, k, v, scale, q_scale, k_scale, v_scale, sinks, out):
+        scores = q.float() @ k.float().mT * (scale * q_scale * k_scale)
+        weights = torch.cat([scores, sinks.view(1, -1, 1, 1)], -1).softmax(-1)[..., :-1]
+        out.copy_(weights @ v.float() * v_scale)
+
+    case = square(300, precision="int8", seq_len_q=1, num_head=32, sinks=True, probe="peaks")
+    assert answer(attention, case._replace(layout="separate_q_k_v")).outcome == "passed"
+
+
 def test_no_hint_names_tf32_for_16_bit_inputs():
     @kernel(precisions="fp16_fp32")
     def attention(q, k, v, scale):

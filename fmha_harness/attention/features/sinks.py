@@ -18,6 +18,7 @@ from fmha_harness.attention.parts import (
     Tensor,
     each,
 )
+from fmha_harness.attention.precision.formats import is_quantized
 from fmha_harness.attention.spelling import (
     Switch,
 )
@@ -46,7 +47,10 @@ class Sinks(Feature):
     def draw(self, draw: Draw) -> Arguments:
         """From a small share of the denominator to most of it."""
         keys = max(group.keys for group in draw.problem.groups)
-        return {"sinks": draw.rounded(draw.uniform((draw.problem.heads,), -2, 2 + math.log(keys + 1)))}
+        low, high = -2.0, 2 + math.log(keys + 1)
+        if draw.probe.keeps_scores_small and is_quantized(draw.problem.case):
+            low, high = -5.0, -2.0  # beside a higher sink, the keys' weights may be too small for 8 bits
+        return {"sinks": draw.rounded(draw.uniform((draw.problem.heads,), low, high))}
 
     def extra_logit(self, tile: Tile) -> Tensor:
         return tile["sinks"]

@@ -30,12 +30,18 @@ def _peaks(draw: Draw) -> Values:
         return Values(q, draw.zeros(draw.k_shape), v)
     rarity = max(2.0, keys ** (1 / d))
     rank = (draw.uniform((keys,), 0, 1).log() / -math.log(rarity)).clamp_(max=min(d, 127)).to(torch.int8)
-    k = draw.uniform((*draw.k_shape[:3], 1), -6, 0).where(rank[:, None] >= draw.indices(d), _FAR_BELOW)
+    k = draw.uniform((*draw.k_shape[:3], 1), _lowest_score(draw), 0)
+    k = k.where(rank[:, None] >= draw.indices(d), _FAR_BELOW)
     channel = (_highest_rank_seen(draw, rank).long() - 1).clamp_(min=0)
     # Each key has only some channels of V, so that a light one shows beside a heavy one.
     turn = draw.integers((*draw.k_shape[:3], 1), _SHARES_OF_V) + draw.indices(draw.problem.dv)
     v.masked_fill_(turn % min(_SHARES_OF_V, draw.problem.dv) > 0, 0)
     return Values(q.scatter_(3, channel[..., None], draw.unit), k, v)
+
+
+def _lowest_score(draw: Draw) -> float:
+    """Of a key with weight. Wide gaps show a wrong scale, but 8 bits hold only a narrow range of weights."""
+    return -2.0 if draw.problem.arithmetic.weights.bits == 8 else -7.0
 
 
 def _highest_rank_seen(draw: Draw, rank: Tensor) -> Tensor:
@@ -70,8 +76,7 @@ def _spaced(draw: Draw) -> Values:
     for value in (0, 1):
         q[..., value : 2 * bits : 2] = (is_used & (target >> bit & 1 == value)) * draw.unit
         k[..., 1:-1, value : 2 * bits : 2] = (key[1:-1, None] >> bit & 1 != value) * _OTHER_BIT
-    lowest = -3 if draw.problem.arithmetic.weights.bits == 8 else -8  # weights that the format holds
-    q[..., -1], k[..., -1] = draw.unit, draw.uniform(draw.k_shape[:3], lowest, 0)
+    q[..., -1], k[..., -1] = draw.unit, draw.uniform(draw.k_shape[:3], _lowest_score(draw), 0)
     step = 1 << int(is_used.sum(-1).amax()) if queries else 1
     code = 2 + (key // step + key % step) % max(draw.problem.dv - 2, 1)
     code[:1], code[-1:] = 0, 1
