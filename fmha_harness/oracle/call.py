@@ -170,6 +170,9 @@ class Call:
                 self._shape[:-1] if self.q_layout == "bhsd" else (*self._shape[:-3], *self._shape[-2:-4:-1])
             )
             self._require("its LSE", lse, rows, (torch.float32, torch.float64))
+        elif isinstance(result, tuple):
+            advice = "If it also returns the LSE, do that only when a parameter return_lse is true"
+            raise Fault("return", f"its output is a tuple, but should be one tensor. {advice}")
         if self._out is None or result is not None:
             self._require("its output", result, self._shape, (self._dtype,))
         if self._out is None:

@@ -53,11 +53,11 @@ def test_the_full_tiers_sizes_catch(name):
     assert_caught(name, function, cases)
 
 
-@pytest.mark.parametrize(("turn", "name"), list(enumerate([*zoo.CORRECT, "with no switch set"])))
+@pytest.mark.parametrize("name", [*zoo.CORRECT, "with no switch set"])
 @pytest.mark.slow
-def test_a_correct_variant_passes(turn, name):
+def test_a_correct_variant_passes(name):
     function = zoo.CORRECT.get(name, zoo.dense)()
-    cases = tier("smoke", Subject(function).claims)[turn::30]
+    cases = tier("smoke", Subject(function).claims)
     assert [(case.id, answer.stdout, answer.stderr) for case, answer in failures(function, cases)] == []
 
 

@@ -139,6 +139,11 @@ def test_8_bit_weights_beside_a_sink_are_judged():
     assert answer(attention, case._replace(layout="separate_q_k_v")).outcome == "passed"
 
 
+def test_a_kernel_that_always_returns_its_lse_is_told_of_return_lse():
+    found = answer(lambda q, k, v, scale: (right(q, k, v, scale), None), square(8))
+    assert (found.outcome, "parameter return_lse" in found.message) == ("mismatch", True)
+
+
 def test_no_hint_names_tf32_for_16_bit_inputs():
     @kernel(precisions="fp16_fp32")
     def attention(q, k, v, scale):

@@ -135,7 +135,7 @@ def _quantized_limits(case: Fields, claims: Claims) -> list[tuple[object, str]]:
         (quantizer not in claims.quantizers, f"it does not declare the quantizer {quantizer}"),
         (
             quantizer not in PER_TENSOR and (kv or stored.name) not in floats,
-            f"{quantizer} is for {floats[0]}",
+            f"the quantizer {quantizer} needs inputs of type {floats[0]}",
         ),
         (
             quantizer not in PER_TENSOR and layouts - scaled_layouts,

@@ -44,10 +44,13 @@ class Run(Feature):
                 device and claims.devices and device not in claims.devices,
                 f"it does not declare the device {device}",
             ),
-            (case.probe == "nan_query" and not claims.propagates_nan, "it does not declare propagates_nan"),
+            (
+                case.probe == "nan_query" and not claims.propagates_nan,
+                "NaN in q is tried only if it declares propagates_nan",
+            ),
             (
                 case.probe == "masked_nan" and not claims.ignores_masked_nan,
-                "it does not declare ignores_masked_nan",
+                "NaN in hidden keys is tried only if it declares ignores_masked_nan",
             ),
             (
                 case.probe == "far" and claims.contiguous and not is_paged(case, claims),

@@ -64,11 +64,11 @@ class Sizes(Feature):
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         if claims.head_dims and (case.head_dim, case.head_dim_v or case.head_dim) not in claims.head_dims:
-            return "it declares other head sizes"
+            return "the head size is not among those that it declares"
         for name, what in LIMITS.items():
             taken = getattr(claims, name)
             if taken and not all(any(size in span for span in taken) for size in _sizes(case)[name]):
-                return f"it declares other numbers of {what}"
+                return f"the number of {what} is not among those that it declares"
         return None
 
 
