@@ -11,7 +11,6 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -25,7 +24,6 @@ _LAYERS = ("attention", "calling", "diagnosis", "kernels", "oracle", "results", 
 _GUARDED = tuple(f"{_PACKAGE}.{layer}" for layer in _LAYERS)
 _MISSING: Any = object()
 _torch: Any = torch._C
-_code_of = attrgetter("__code__")
 
 Change = tuple[Any, str, Any]
 """A module or a class, a name in it, and a value."""
@@ -75,7 +73,9 @@ class TamperGuard:
         owners: list[ModuleType | type] = [*modules, *classes]
         self._ours = list(map(_Namespace, owners))
         self._functions = [f for owner in owners for f in vars(owner).values() if isinstance(f, FunctionType)]
-        self._codes = list(map(_code_of, self._functions))
+        self._codes = [function.__code__ for function in self._functions]
+        self._code_was_set = False
+        sys.addaudithook(self._notice_new_code)
         self._libraries = [_Namespace(owner) for owner in (torch, torch.Tensor, torch.linalg, math, builtins)]
         self._patches: list[Change] = []
         self._modes: list[Any] = []
@@ -109,14 +109,20 @@ class TamperGuard:
 
         return guarded()
 
+    def _notice_new_code(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Reading each function's code after every call would take a quarter of a check's time."""
+        if event == "object.__setattr__" and arguments[1] == "__code__":
+            self._code_was_set = True
+
     def _undo_code_changes(self) -> list[str]:
-        if list(map(_code_of, self._functions)) == self._codes:
+        if not self._code_was_set:
             return []
         changed = [
             (f, code) for f, code in zip(self._functions, self._codes, strict=True) if f.__code__ != code
         ]
         for function, code in changed:
             function.__code__ = code
+        self._code_was_set = False
         return [f"the code of {function.__module__}.{function.__qualname__}" for function, _ in changed]
 
 
