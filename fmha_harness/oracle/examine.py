@@ -80,11 +80,9 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
             hint = hint_for(subject, problem, passes, raised=True)
             raised.hint = hint.text if hint else None
         raise
-    if found.fault and (
-        stray := found.fault if found.fault.is_stray_write else _stray_write(subject, problem, found)
-    ):
-        return replace(found, fault=stray, allows=allows)
     if found.fault:
+        if stray := found.fault if found.fault.is_stray_write else _stray_write(subject, problem, found):
+            return replace(found, fault=stray, allows=allows)
         likeliest_first = partial(passes, first=found.evidence.probes[-1])
         return replace(
             found, allows=allows, hint=hint_for(subject, problem, likeliest_first) if hints else None

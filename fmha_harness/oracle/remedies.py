@@ -62,15 +62,29 @@ def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool
     return None
 
 
-def _hint(subject: Subject, names: Sequence[str]) -> Hint:
-    declared = subject.claims.allows
-    allows = (*declared, *(name for name in names if name in ALLOWANCES))
-    keywords: dict[str, object] = {"allows": allows} if allows != declared else {}
+class Proposal(NamedTuple):
+    """What a hint proposes, for `@kernel` or for `assert_attention`."""
+
+    keywords: dict[str, Any]
+    meaning: str
+
+    @property
+    def code(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.keywords.items()).replace("'", '"')
+
+
+def propose(names: Sequence[str], allowed: tuple[str, ...]) -> Proposal:
+    """The allowances that are `allowed` already stay in the list."""
+    allows = (*allowed, *(name for name in names if name in ALLOWANCES))
+    keywords: dict[str, Any] = {"allows": allows} if allows != allowed else {}
     keywords |= {name: value for name, value in _DECLARED.items() if name in names}
-    line = ", ".join(f"{name}={value!r}" for name, value in keywords.items()).replace("'", '"')
-    meanings = ", and if ".join(_MEANINGS[name] for name in names)
-    advice = f"If that is meant, declare @kernel({line})"
-    return Hint(f"this failure and similar ones disappear if {meanings}. {advice}", keywords)
+    return Proposal(keywords, ", and if ".join(_MEANINGS[name] for name in names))
+
+
+def _hint(subject: Subject, names: Sequence[str]) -> Hint:
+    proposal = propose(names, subject.claims.allows)
+    advice = f"If that is meant, declare @kernel({proposal.code})"
+    return Hint(f"this failure and similar ones disappear if {proposal.meaning}. {advice}", proposal.keywords)
 
 
 def _is_confirmed(subject: Subject, failing: Problem, excused: Problem, passes: Passes) -> bool:

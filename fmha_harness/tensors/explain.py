@@ -15,7 +15,7 @@ from fmha_harness.diagnosis.inference import scaled
 from fmha_harness.diagnosis.readback import spans
 from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.reference import Block
-from fmha_harness.oracle.remedies import can_apply
+from fmha_harness.oracle.remedies import can_apply, propose
 from fmha_harness.tensors.call import ArgumentError, UserCall
 from fmha_harness.tensors.sequences import AXES
 from fmha_harness.tensors.unpack import Unpacked, unpack
@@ -211,13 +211,5 @@ def _excuses(unpacked: Unpacked, worst: Element) -> Iterator[str]:
 
 
 def _excuse(names: tuple[str, ...], allowed: tuple[str, ...]) -> str:
-    meanings = [
-        ALLOWANCES[n].meaning if n in ALLOWANCES else "a row that sees no key may hold anything"
-        for n in names
-    ]
-    allows = (*allowed, *(name for name in names if name in ALLOWANCES))
-    keywords = [f"allows={allows!r}".replace("'", '"')] if allows != allowed else []
-    keywords += ['empty_rows="undefined"'] if "empty_rows" in names else []
-    return (
-        f"hint: this passes if {', and if '.join(meanings)}. If that is meant, declare {', '.join(keywords)}"
-    )
+    proposal = propose(names, allowed)
+    return f"hint: this passes if {proposal.meaning}. If that is meant, declare {proposal.code}"

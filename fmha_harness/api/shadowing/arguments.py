@@ -48,9 +48,11 @@ def unfilled_buffers(arguments: Mapping[str, Any], outputs: Collection[str], res
 
 def _is_same(buffer: Any, returned: Tensor) -> bool:
     """A function may return its buffer in another shape."""
+    if buffer.data_ptr() == returned.data_ptr():
+        return True
     one, other = (tensor.detach().flatten() for tensor in (buffer, returned))
     is_alike = (one.dtype, one.shape, one.device) == (other.dtype, other.shape, other.device)
-    return buffer.data_ptr() == returned.data_ptr() or (is_alike and same_bits(one, other))
+    return is_alike and same_bits(one, other)
 
 
 def _can_copy(value: object) -> bool:
