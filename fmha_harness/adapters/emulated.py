@@ -7,27 +7,26 @@ import torch
 from torch import Tensor
 
 from fmha_harness import kernel
-from fmha_harness.attention.precision import casts
-from fmha_harness.attention.precision.formats import FORMATS, HIF8, INT4, Format
+from fmha_harness.attention.format import Format
+from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.attention.precision.recipes import QUANTIZERS
-from fmha_harness.contract.claims import KV_PRECISIONS
+from fmha_harness.attention.formats import KV_PRECISIONS
 
 Scale = Tensor | float
 _TILE = 128
 
 
 def format_of(tensor: Tensor, *, q: Tensor) -> Format:
-    """Bytes are HiFloat8 codes, or pairs of int4 beside a 16-bit Q."""
-    if tensor.dtype == torch.uint8:
-        return HIF8 if q.dtype == torch.uint8 else INT4
-    return next(format for format in FORMATS.values() if tensor.dtype == getattr(torch, format.storage))
+    format = format_stored_as(tensor.dtype, is_cache=tensor.dtype != q.dtype)
+    assert format
+    return format
 
 
 def round_weights(weights: Tensor, format: Format) -> Tensor:
     """In 8 bits, the largest weight goes to the top of the range, to keep small ones from flushing."""
     gain = format.full_scale if format.bits == 8 else 1
-    return casts.round_to(weights * gain, format) / gain
+    return format.round(weights * gain) / gain
 
 
 def attend(
@@ -86,7 +85,7 @@ def attention(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     decoded_q, decoded_k, decoded_v = (
-        apply_scale(casts.decode(tensor, format_of(tensor, q=q)), factor, scale_block, axis)
+        apply_scale(format_of(tensor, q=q).decode(tensor), factor, scale_block, axis)
         for tensor, factor, axis in ((q, q_scale, -1), (k, k_scale, -1), (v, v_scale, -2))
     )
     format = format_of(q, q=q)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims, Sizes
+from fmha_harness.attention.formats import KV_PRECISIONS, PRECISIONS
 from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
 from fmha_harness.attention.precision.policies import LEVELS
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
@@ -27,8 +28,6 @@ LAYOUT_PARAMETERS = {
     "thd": ("cu_seqlens_q", "cu_seqlens_kv"),
     "paged": ("block_table", "kv_lens"),
 }
-PRECISIONS = ("fp16_fp32", "bf16", "fp32", "fp16", "e4m3", "e5m2", "int8", "hif8")
-KV_PRECISIONS = ("e4m3", "int8", "int4")
 _BY_DEVICE = ("accumulator", "level", "allows", "deterministic", "deterministic_backward", "gradient_tile")
 """These say how a result is judged, and not which cases run, so they may differ between devices."""
 _ATTRIBUTE = "fmha_declaration"

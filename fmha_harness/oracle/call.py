@@ -26,7 +26,7 @@ from fmha_harness.oracle.memory import (
 )
 from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.padding import padding_bits
-from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.quantize import scale_block
 
 
@@ -49,7 +49,7 @@ class Call:
         if batches[0].scales:
             self._give_scales()
         self._shape = (*self.arguments["q"].shape[:-1], problem.dv)
-        self._dtype = dtype_of(problem.arithmetic.output)
+        self._dtype = problem.arithmetic.output.dtype
         self._out = self._allocate("out", self._shape, self._dtype) if with_out else None
         if self._out:
             self.arguments["out"] = self._out.view

@@ -12,7 +12,7 @@ from torch import Tensor
 from fmha_harness.attention.parts import Arguments
 from fmha_harness.attention.tile import Tile
 from fmha_harness.cases.geometry import Group
-from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.rounding import most_exact_significand
 
 
@@ -68,7 +68,7 @@ class Draw:
     def normal(self, shape: tuple[int, ...], deviation: float = 1.0) -> Tensor:
         """Already in the input format, to keep long sequences small."""
         values = self._between_ones(shape).erfinv_().mul_(math.sqrt(2) * deviation)
-        return values.to(dtype_of(self.problem.format))
+        return values.to(self.problem.format.dtype)
 
     def uniform(self, shape: tuple[int, ...], low: float, high: float) -> Tensor:
         return self.zeros(shape).uniform_(low, high, generator=self.generator)
@@ -79,7 +79,7 @@ class Draw:
 
     def rounded(self, values: Tensor) -> Tensor:
         """Exact in the input format, for an fp32 argument that libraries take in that format."""
-        return values.to(dtype_of(self.problem.format)).float()
+        return values.to(self.problem.format.dtype).float()
 
     def coin(self, shape: tuple[int, ...], odds: int) -> Tensor:
         """Booleans, false once in so many."""

@@ -15,11 +15,11 @@ from torch import Tensor
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.attention.lengths import Group
 from fmha_harness.attention.parts import Arguments
-from fmha_harness.attention.precision.formats import is_quantized
+from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.tile import Tile
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.probes import Probe, Values
-from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.quantize import GAINS, quantize
 
 _BY_SEQUENCE = {name for name, parameter in PARAMETERS.items() if "b" in parameter.axes}
@@ -132,7 +132,7 @@ def _with_arguments(problem: Problem, probe: Probe, generator: torch.Generator) 
 
 
 def _rounded(problem: Problem, values: Values) -> Values:
-    q, k, v = (tensor.to(dtype_of(problem.format)).contiguous() for tensor in values[:3])
+    q, k, v = (tensor.to(problem.format.dtype).contiguous() for tensor in values[:3])
     return values._replace(q=q, k=k, v=v)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fmha_harness.attention.precision.casts import encode
-from fmha_harness.attention.precision.formats import FORMATS, Format, input_format
+from fmha_harness.attention.format import Format
+from fmha_harness.attention.formats import FORMATS, input_format, kv_format, format_stored_as
 from fmha_harness.oracle.inputs import Batch
 from fmha_harness.oracle.memory import POISON_BITS, bits
 from fmha_harness.oracle.problem import Problem
@@ -22,7 +22,7 @@ def padding_bits(problem: Problem, batches: Sequence[Batch]) -> dict[str, int]:
     """The bits of each element of an unused slot, for `k` and for `v`."""
     if not problem.claims.declares("finite_padding"):
         return {"k": POISON_BITS, "v": POISON_BITS}
-    stored = FORMATS[problem.case.kv_precision or input_format(problem.precision).name]
+    stored = kv_format(problem.case)
     value = min(_HUGE, problem.arithmetic.accumulator.largest)
     key = min(value, _largest_key(problem, batches)) if stored.bits > 8 else value
     return {"k": _encoded(key, stored), "v": _encoded(value, stored)}
@@ -41,5 +41,5 @@ def _largest_key(problem: Problem, batches: Sequence[Batch]) -> float:
 
 
 def _encoded(value: float, format: Format) -> int:
-    """Encoding saturates. Two values go in, since int4 packs them in pairs."""
-    return int(bits(encode(torch.full((2,), value), format))[0])
+    """Encoding saturates. """
+    return int(bits(format.encode(torch.full((format.packing,), value)))[0])

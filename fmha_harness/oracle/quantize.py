@@ -10,20 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.precision import hifloat8_scaling, quantizers
-from fmha_harness.attention.precision.formats import FORMATS, Format, input_format
+from fmha_harness.attention.precision import quantizers
+from fmha_harness.attention.format import Encoded, Format
+from fmha_harness.attention.formats import FORMATS, input_format, kv_format, format_stored_as
 from fmha_harness.attention.precision.recipes import PER_TENSOR, find_recipe
 from fmha_harness.oracle.problem import Problem
 
 GAINS = (0.3, 1 / 0.3, 0.83)
 """For Q, K and V. They leave the scores alone, and keep the three scales apart."""
 _EARLIER_STEPS = 4
-
-
-class Encoded(NamedTuple):
-    data: Tensor
-    decoded: Tensor
-    scale: float | Tensor
 
 
 def scale_block(problem: Problem) -> int | None:
@@ -34,9 +29,8 @@ def scale_block(problem: Problem) -> int | None:
 def quantize(problem: Problem, qkv: Sequence[Sequence[Tensor]], seed: int) -> list[list[Encoded]]:
     """For each of Q, K and V, the encoding of each batch."""
     case, encoded, taken = problem.case, [], [1.0]
-    q_format = input_format(problem.precision)
-    kv_format = FORMATS[case.kv_precision] if case.kv_precision else q_format
-    for name, format, tensors in zip("qkv", (q_format, kv_format, kv_format), qkv, strict=True):
+    formats = (input_format(case.precision), kv_format(case), kv_format(case))
+    for name, format, tensors in zip("qkv", formats, qkv, strict=True):
         if format.bits > 8:
             encoded.append([Encoded(tensor, tensor, 1.0) for tensor in tensors])
         elif (case.quantizer or "current") in PER_TENSOR:
@@ -49,7 +43,7 @@ def quantize(problem: Problem, qkv: Sequence[Sequence[Tensor]], seed: int) -> li
                 [_by_blocks(problem, tensor, format, -2 if name == "v" else -1) for tensor in tensors]
             )
         else:
-            encoded.append(_hifloat8(problem, tensors, colwise=name == "v"))
+            encoded.append([format.quantize(tensor, case.quantizer or "", problem.layout) for tensor in tensors])
     return encoded
 
 
@@ -85,25 +79,3 @@ def _by_blocks(problem: Problem, tensor: Tensor, format: Format, axis: int) -> E
         rounding = "ocp" if problem.case.quantizer == "mxfp8_ocp" else "nvidia"
         part = quantizers.mxfp8(tensor, format, axis=axis, rounding=rounding)
     return Encoded(part.data, part.decode(), part.scale)
-
-
-def _hifloat8(problem: Problem, tensors: Sequence[Tensor], *, colwise: bool) -> list[Encoded]:
-    """A scale for each head of each sequence. In the packed layout each sequence is one group."""
-    target = 224.0 if problem.case.quantizer == "hif8_224" else 15.0
-    encoded = []
-    for tensor in tensors:
-        batch, heads, length, _ = tensor.shape
-        packed = problem.layout == "thd"
-        groups = torch.tensor(list(accumulate([heads * length] * batch))) if packed else None
-        part = hifloat8_scaling.quantize(
-            tensor.flatten(0, 2 if packed else 1),
-            target=target,
-            rowwise=not colwise,
-            colwise=colwise,
-            group_list=groups,
-        )
-        data = part.colwise if colwise else part.rowwise
-        assert data is not None
-        scale = part.scale if packed else part.scale.view(batch, heads, 1, 1)
-        encoded.append(Encoded(data.view(tensor.shape), part.decoded.view(tensor.shape), scale))
-    return encoded

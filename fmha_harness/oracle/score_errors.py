@@ -24,9 +24,9 @@ from torch import Tensor
 
 from fmha_harness.attention.allowances import LOG2_E, Rounding
 from fmha_harness.attention.parts import Arguments
-from fmha_harness.attention.precision.formats import FP32
+from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.views import ScoreError
-from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, against_keys
 from fmha_harness.oracle.rounding import HEADROOM, relative_error, relative_errors, roundoff_by_row
 
@@ -186,7 +186,7 @@ def _known_rounding_of_q(
     is_large = torch.linalg.vecdot(size, block.weights.float())[..., None] > _LARGE_PRODUCTS
     if not is_large.any():
         return None
-    dtype, factors = dtype_of(arithmetic.query), [scale, scale * LOG2_E]
+    dtype, factors = arithmetic.query.dtype, [scale, scale * LOG2_E]
     if arithmetic.scores or arithmetic.narrow:
         factors += torch.tensor(factors, device="cpu").to(dtype).tolist()
     moved, doubt = torch.zeros_like(size), torch.zeros_like(block.q, dtype=torch.float32)

@@ -102,7 +102,7 @@ def _part(unpacked: Unpacked, run: int, cuts: Cuts, dropped: str) -> UserCall:
     }
     features |= dict(zip(("q_scale", "k_scale", "v_scale"), batch.scales, strict=False))
     queries, keys, is_paged = q.shape[2], k.shape[2], problem.layout == "paged"
-    out = torch.zeros((*q.shape[:3], problem.dv), dtype=getattr(torch, problem.arithmetic.output.storage))
+    out = torch.zeros((*q.shape[:3], problem.dv), dtype=problem.arithmetic.output.dtype)
     lse = torch.zeros(q.shape[:3]) if features.pop("return_lse", False) else None
     if appends := _APPENDED[0] in features:
         features |= {name: t[:, :, keys - queries :] for name, t in zip(_APPENDED, (k, v), strict=True)}

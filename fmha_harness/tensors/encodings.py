@@ -8,26 +8,23 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.parts import Setting
-from fmha_harness.attention.precision import casts
-from fmha_harness.attention.precision.formats import FORMATS, HIF8, INT4, Format
+from fmha_harness.attention.format import Format
+from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.precision.quantizers import apply_scale
-from fmha_harness.oracle.problem import dtype_of
 from fmha_harness.tensors.call import read_number, read_tensor, require
 from fmha_harness.tensors.sequences import SequenceRun, Sequences
 
 SCALING = ("q_scale", "k_scale", "v_scale", "scale_block")
-_BY_TYPE = {dtype_of(format): format for format in FORMATS.values() if format is not INT4}
-_OF_CACHES = ("e4m3", "int8", "int4")
 
 
 def formats_of(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> tuple[Format, Format, Setting]:
     """That of q, that of k and v, and the fields of a case that say so."""
-    require(q.dtype in _BY_TYPE, "q", q, "of type float16, bfloat16 or float32, or of an 8-bit type")
-    own, cache = _BY_TYPE[q.dtype], _BY_TYPE.get(k.dtype)
+    own, cache = format_stored_as(q.dtype), format_stored_as(k.dtype, is_cache=k.dtype != q.dtype)
+    require(own is not None, "q", q, "of type float16, bfloat16 or float32, or of an 8-bit type")
+    assert own
     setting = {"precision": "fp16_fp32" if own.name == "fp16" else own.name}
-    if own.bits == 16 and cache and cache.bits == 8:
-        cache = INT4 if cache is HIF8 else cache
-        setting["kv_precision"] = cache.name if cache.name in _OF_CACHES else "e4m3"  # bounded alike
+    if own.bits == 16 and cache and cache.bits <= 8:
+        setting["kv_precision"] = cache.name if cache.cache_flag else "e4m3"  # bounded alike
     else:
         require(cache is own, "k", k, f"of the type of q, {q.dtype}")
     require(v.dtype == k.dtype, "v", v, f"of the type of k, {k.dtype}")
@@ -35,7 +32,7 @@ def formats_of(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> tuple[Format, Fo
         require(
             out.dtype in (torch.float16, torch.bfloat16), "out", out, "float16 or bfloat16 for 8-bit inputs"
         )
-        setting["output_precision"] = _BY_TYPE[out.dtype].name
+        setting["output_precision"] = "fp16" if out.dtype == torch.float16 else "bf16"
     else:
         require(out.dtype == q.dtype, "out", out, f"of the type of q, {q.dtype}, as the kernel returned it")
     return own, cache or own, setting
@@ -76,7 +73,7 @@ class Decoder:
     def decode(self, stored: Tensor, run: SequenceRun) -> Tensor:
         if self._format.bits > 8:
             return stored
-        values, scale = casts.decode(stored, self._format), self.scale(run)
+        values, scale = self._format.decode(stored), self.scale(run)
         if isinstance(scale, Tensor):
             shape = list(values.shape)
             shape[self._axis] = -(-shape[self._axis] // self._block)

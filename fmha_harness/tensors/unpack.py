@@ -12,7 +12,6 @@ from torch import Tensor
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES, PARAMETERS
 from fmha_harness.attention.parts import Arguments, Parameter
-from fmha_harness.attention.precision.formats import INT4
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.arithmetic import arithmetic_of
 from fmha_harness.oracle.inputs import Batch
@@ -55,7 +54,7 @@ def unpack(call: UserCall) -> Unpacked:
     _require_companions(given)
     sequences = Sequences(call.layout, q, k, given, appends="k_new" in given)
     q_format, kv_format, precision = formats_of(q, k, v, out)
-    d, dv = _head_sizes(q, k, v, out, sequences, packing=2 if kv_format is INT4 else 1)
+    d, dv = _head_sizes(q, k, v, out, sequences, packing=kv_format.packing)
     new = [
         _appended(name, given, like, q, sequences, device)
         for name, like in zip(_APPENDED, (k, v), strict=True)

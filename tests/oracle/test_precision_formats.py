@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from fmha_harness import CaseError, FmhaArgs, HarnessError
-from fmha_harness.attention.precision import casts, hifloat8, hifloat8_scaling, quantizers
-from fmha_harness.attention.precision.formats import E4M3, E5M2, FORMATS, INT4
+from fmha_harness.attention.precision import quantizers
+from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.precision.policies import STEPS, in_16_bits
 from fmha_harness.attention.precision.recipes import RECIPES, with_recipe
+
+E4M3, E5M2, HIF8, INT4 = (FORMATS[name] for name in ("e4m3", "e5m2", "hif8", "int4"))
 
 
 @pytest.fixture
@@ -21,13 +23,13 @@ def en_dtypes():
 def test_hifloat8_decodes_all_256_codes(en_dtypes):
     codes = np.arange(256, dtype=np.uint8)
     np.testing.assert_array_equal(
-        hifloat8.decode(torch.from_numpy(codes)), codes.view(en_dtypes.hifloat8).astype("f4")
+        HIF8.decode(torch.from_numpy(codes)), codes.view(en_dtypes.hifloat8).astype("f4")
     )
 
 
 def test_hifloat8_rounds_bit_for_bit(en_dtypes):
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16)
-    values = hifloat8.decode(torch.arange(128, dtype=torch.uint8)).nan_to_num(posinf=49152).sort().values
+    values = HIF8.decode(torch.arange(128, dtype=torch.uint8)).nan_to_num(posinf=49152).sort().values
     ties = (values[1:] + values[:-1]) / 2
     near = torch.cat([ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1])])
     noise = torch.randint(-(2**31), 2**31, (500_000,), generator=torch.Generator().manual_seed(0)).int()
@@ -35,22 +37,24 @@ def test_hifloat8_rounds_bit_for_bit(en_dtypes):
     inputs = torch.cat([*halves, near, -near, noise.view(torch.float32)])
     with np.errstate(all="ignore"):
         wanted = inputs.numpy().astype(en_dtypes.hifloat8).view(np.uint8)
-    np.testing.assert_array_equal(hifloat8.encode(inputs), wanted)
+    np.testing.assert_array_equal(HIF8.codes_of(inputs), wanted)
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_casts_saturate_and_keep_the_stated_error(format):
     beyond = torch.tensor([math.inf, -math.inf])
-    assert casts.round_to(beyond, format).tolist() == [format.largest, -format.largest]
+    assert format.round(beyond).tolist() == [format.largest, -format.largest]
     values = format.full_scale * torch.logspace(-9, 0, 20000) * torch.tensor([1, -1]).repeat(10000)
     relative = format.roundoff + sum(more * (values.abs() < below) for below, more in format.tapers)
-    error = (casts.round_to(values, format) - values).abs()
+    error = (format.round(values) - values).abs()
     assert (error <= (values.abs() * relative).clamp(min=format.tiny)).all()
-    assert casts.encode(values, format).nbytes * format.saving == values.nbytes
+    assert format.encode(values).nbytes * 8 == format.bits * len(values)
 
 
 def test_int4_puts_the_first_value_in_the_low_bits():
-    assert casts.encode(torch.tensor([1.0, -2.0]), INT4).tolist() == [0xE1]
+    assert INT4.encode(torch.tensor([1.0, -2.0])).tolist() == [0xE1]
+    with pytest.raises(HarnessError, match="must be a multiple of 2; got 3"):
+        INT4.encode(torch.ones(3))
 
 
 def test_current_scaling_fills_the_range():
@@ -94,34 +98,12 @@ def test_blocks_lie_along_the_chosen_axis():
     )
 
 
-def test_hifloat8_scales_by_matrix_index_or_group():
-    rows = torch.tensor([[30.0], [15.0], [0.0], [math.inf]]).half()
-    assert hifloat8_scaling.quantize(rows[:2], target=224).scale.tolist() == pytest.approx([30 / 224])
-    assert hifloat8_scaling.quantize(rows[:, None]).scale.tolist() == [2, 1, 1, 1]
-    for kind, groups in enumerate(([1, 1, 3], [1, 0, 2])):
-        grouped = hifloat8_scaling.quantize(rows[:3], group_list=torch.tensor(groups), group_list_type=kind)
-        assert (grouped.scale.tolist(), grouped.decoded.tolist()) == ([2, 1, 1], [[30], [15], [0]])
-    both = hifloat8_scaling.quantize(rows, colwise=True)
-    assert both.rowwise is both.colwise is not None
-
-
-@pytest.mark.parametrize(
-    ("shape", "options", "message"),
-    [
-        ((2,), {}, "rank 2 or 3"),
-        ((2, 2), {"target": 448}, "15 or 224"),
-        ((2, 2), {"rowwise": False}, "rowwise or colwise"),
-        ((2, 2), {"group_list": torch.tensor([2], dtype=torch.int32)}, "1-D int64"),
-        ((2, 2), {"group_list": torch.tensor([1])}, "cover the 2 rows"),
-        ((2, 2), {"group_list_type": 2}, "types 0 and 1"),
-        ((2, 2, 2), {"group_list": torch.tensor([2])}, "only with a tensor of rank 2"),
-    ],
-)
-def test_the_hifloat8_quantizer_checks_its_input(shape, options, message):
-    with pytest.raises(HarnessError, match=message):
-        hifloat8_scaling.quantize(torch.ones(shape).half(), **options)
-    with pytest.raises(HarnessError, match="fp16 or bf16"):
-        hifloat8_scaling.quantize(torch.ones(2, 2))
+def test_hifloat8_has_a_scale_for_each_head_or_for_each_packed_sequence():
+    values = torch.tensor([30.0, 15.0, 0.0, 7.5]).view(2, 2, 1, 1)
+    by_head = HIF8.quantize(values, "hif8", "bhsd")
+    assert by_head.scale.flatten().tolist() == [2, 1, 1, 0.5]
+    assert torch.equal(by_head.decoded, values)
+    assert HIF8.quantize(values, "hif8_224", "thd").scale.tolist() == pytest.approx([30 / 224, 7.5 / 224])
 
 
 def test_recipes_pick_the_types_and_the_quantizer():

@@ -4,8 +4,7 @@ import torch
 
 from fmha_harness import kernel
 from fmha_harness.adapters import emulated
-from fmha_harness.attention.precision import casts
-from fmha_harness.attention.precision.formats import E4M3, E5M2
+from fmha_harness.attention.formats import FORMATS
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.attention.precision.recipes import QUANTIZERS
 
@@ -15,11 +14,11 @@ def make(*switches):
 
     def rounded(weights, format):
         if on("weights_clip"):  # as after a rescale that was put off
-            return casts.round_to(weights * 4 * format.full_scale, format) / 4 / format.full_scale
+            return format.round(weights * 4 * format.full_scale) / 4 / format.full_scale
         if on("weights_flush") or on("unscaled_weights"):
-            return casts.round_to(weights, format)
+            return format.round(weights)
         if on("weights_in_the_wrong_format"):
-            return casts.round_to(weights * 448, E5M2) / 448
+            return FORMATS["e5m2"].round(weights * 448) / 448
         return emulated.round_weights(weights, format)
 
     @kernel(
@@ -30,11 +29,11 @@ def make(*switches):
     )
     def attention(q, k, v, scale, out, q_scale=1.0, k_scale=1.0, v_scale=1.0, scale_block=None, causal=False):
         format, kv_format = emulated.format_of(q, q=q), emulated.format_of(k, q=q)
-        if on("v_read_as_e5m2") and format is E4M3:
+        if on("v_read_as_e5m2") and format.name == "e4m3":
             v = v.view(torch.float8_e5m2)
         if on("nibbles_swapped") and kv_format.bits == 4:
             k = k << 4 | k >> 4
-        q, k, v = casts.decode(q, format), casts.decode(k, kv_format), casts.decode(v, kv_format)
+        q, k, v = format.decode(q), kv_format.decode(k), kv_format.decode(v)
         if on("k_scale_dropped"):
             k_scale = 1.0
         if on("v_scale_dropped"):

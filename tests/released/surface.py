@@ -29,13 +29,6 @@ MODULES = {
     ".devices.catalogue": "ARCHITECTURES CATALOGUE device_with_cap find_device is_architecture is_model",
     ".devices.device": "CPU Device GIB HOST_MEMORY",
     ".dialects": "Completed Outcome Reading masking sequence_groups",
-    ".attention.precision.casts": "decode encode round_to",
-    ".attention.precision.formats": "BF16 E4M3 E5M2 FORMATS FP16 FP32 Format HIF8 INT4 INT8 input_format",
-    ".attention.precision.hifloat8": "decode encode",
-    ".attention.precision.hifloat8_scaling": "HiFloat8Tensor TARGETS quantize",
-    ".attention.precision.policies": "LEVELS STEPS in_16_bits",
-    ".attention.precision.quantizers": "BLOCKWISE_BLOCK DelayedScaling MX_BLOCK Quantized amax apply_scale "
-    "blockwise current current_scale mxfp8 with_scale",
     ".attention.precision.recipes": "PER_TENSOR QUANTIZERS RECIPES Recipe find_recipe with_recipe",
     ".tools.triage.traits": "Traits traits",
 }

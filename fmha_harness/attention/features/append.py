@@ -19,7 +19,7 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.precision.formats import is_quantized
+from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Switch,
 )

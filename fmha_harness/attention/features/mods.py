@@ -21,7 +21,7 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.precision.formats import FP32
+from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Choice,
 )

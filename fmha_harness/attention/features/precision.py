@@ -13,7 +13,8 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.precision.formats import FORMATS, Format, input_format, is_quantized
+from fmha_harness.attention.format import BLOCK_QUANTIZERS, Format
+from fmha_harness.attention.formats import FORMATS, input_format, is_quantized, kv_format, format_stored_as
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS, find_recipe
 from fmha_harness.attention.spelling import (
     Choice,
@@ -22,18 +23,8 @@ from fmha_harness.attention.spelling import (
 )
 from fmha_harness.errors import suggest
 
-PRECISION = Choice(
-    fp16="-fp16",
-    fp16_fp32="-fp16-fp32",
-    bf16="-bf16",
-    int8="-int8",
-    e4m3="-e4m3",
-    e4m3_fp16="-e4m3-fp16",
-    e4m3_fp32="-e4m3-fp32",
-    fp32="-x-fp32",
-    e5m2="-x-e5m2",
-    hif8="-x-hif8",
-)
+PRECISION = Choice(**{name: flag for format in FORMATS.values() for name, flag in format.precisions.items()})
+_CACHE = Choice("kv_", **{name: format.cache_flag for name, format in FORMATS.items() if format.cache_flag})
 
 
 def precision_run(case: Fields, claims: Claims) -> str:
@@ -47,6 +38,11 @@ def wide_format(case: Fields, claims: Claims) -> Format:
     """The format of the output, and of the values before any quantizing."""
     format = input_format(case.precision)
     return format if format.bits > 8 else FORMATS[case.output_precision or claims.output]
+
+
+def _formats_for(quantizer: str) -> list[str]:
+    """The usual one comes first."""
+    return [name for name, format in FORMATS.items() if quantizer in format.quantizers] or ["e4m3"]
 
 
 def _known_recipe(case: Fields) -> None:
@@ -67,12 +63,7 @@ class Precision(Feature):
         Field(30, "scale_softmax", Real("-scale-softmax", "scale_softmax")),
         Field(68, "recipe", Name("-x-recipe", "recipe_"), one_of=("scaling",), check=_known_recipe),
         Field(69, "quantizer", Name("-x-quantizer", "quant_"), check=_known_quantizer),
-        Field(
-            70,
-            "kv_precision",
-            Choice("kv_", e4m3="-x-kv-e4m3", int8="-x-kv-int8", int4="-x-kv-int4"),
-            one_of=("scaling",),
-        ),
+        Field(70, "kv_precision", _CACHE, one_of=("scaling",)),
     )
     parameters = (
         Parameter("q_scale", "What an 8-bit `q` is multiplied by to decode it", off=1.0),
@@ -90,7 +81,7 @@ class Precision(Feature):
     def needs(self, case: Fields) -> list[str]:
         if not is_quantized(case):
             return []
-        by_blocks = (case.quantizer or "").startswith(("blockwise", "mxfp8"))
+        by_blocks = case.quantizer in BLOCK_QUANTIZERS
         of_q = input_format(case.precision).bits == 8
         return (["q_scale"] if of_q else []) + ["k_scale", "v_scale"] + (["scale_block"] if by_blocks else [])
 
@@ -102,7 +93,7 @@ class Precision(Feature):
             caches = enumerate(claims.kv_precisions)
             settings += [{"precision": half[i % len(half)], "kv_precision": cache} for i, cache in caches]
         for quantizer in claims.quantizers:
-            precision = "hif8" if quantizer.startswith("hif8") else "e4m3"
+            precision = _formats_for(quantizer)[0]
             if quantizer != "current" and precision in claims.precisions:
                 settings.append({"precision": precision, "quantizer": quantizer})
         return settings
@@ -125,20 +116,19 @@ def _quantized_limits(case: Fields, claims: Claims) -> list[tuple[object, str]]:
     stored, kv, quantizer = input_format(case.precision), case.kv_precision, case.quantizer or "current"
     output = wide_format(case, claims).name
     layouts = {"paged"} if is_paged(case, claims) else set(claims.layouts) - {"paged"}
-    scaled_layouts = {"bhsd", "thd"} if quantizer.startswith("hif8") else {"bhsd"}
-    floats = ("hif8",) if quantizer.startswith("hif8") else ("e4m3", "e5m2")
-    odd = case.head_dim % 2 or (case.head_dim_v or 0) % 2
+    cache = kv_format(case)
+    is_unpackable = case.head_dim % cache.packing or (case.head_dim_v or 0) % cache.packing
     return [
         (kv and kv not in claims.kv_precisions, f"it does not declare kv_precisions={kv!r}"),
         (kv and stored.bits != 16, "a quantized KV cache goes with a 16-bit Q"),
-        (kv == "int4" and odd, "int4 packs two values in a byte, so head sizes must be even"),
+        (is_unpackable, f"{kv} packs {cache.packing} values in a byte, so head sizes must be multiples of that"),
         (quantizer not in claims.quantizers, f"it does not declare the quantizer {quantizer}"),
         (
-            quantizer not in PER_TENSOR and (kv or stored.name) not in floats,
-            f"the quantizer {quantizer} needs inputs of type {floats[0]}",
+            quantizer not in PER_TENSOR and quantizer not in cache.quantizers,
+            f"the quantizer {quantizer} needs inputs of type {_formats_for(quantizer)[0]}",
         ),
         (
-            quantizer not in PER_TENSOR and layouts - scaled_layouts,
+            quantizer not in PER_TENSOR and layouts.difference(cache.quantizers.get(quantizer, ())),
             f"{quantizer} has no scales for its layout",
         ),
         (not kv and output != claims.output and "out" not in claims.features, f"it does not return {output}"),

@@ -13,7 +13,7 @@ from fmha_harness.attention.parts import (
     first_reason,
     true_or_false,
 )
-from fmha_harness.attention.precision.formats import is_quantized
+from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.views import Call, Draw, Values
 
 

@@ -1,1 +1,1 @@
-"""Number formats and what is built on them."""
+"""How low-precision inputs are made: quantizers, training recipes and mixed-precision levels."""

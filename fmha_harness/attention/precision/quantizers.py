@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.precision import casts
-from fmha_harness.attention.precision.formats import FP32, Format
+from fmha_harness.attention.format import Format
+from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
 from fmha_harness.errors import HarnessError, suggest
 
 BLOCKWISE_BLOCK = 128
@@ -27,7 +27,7 @@ class Quantized:
     axis: int = -1
 
     def decode(self) -> Tensor:
-        return apply_scale(casts.decode(self.data, self.format), self.scale, self.block, self.axis)
+        return apply_scale(self.format.decode(self.data), self.scale, self.block, self.axis)
 
 
 def apply_scale(values: Tensor, scale: Tensor | float, block: int | None = None, axis: int = -1) -> Tensor:
@@ -42,7 +42,7 @@ def amax(values: Tensor) -> float:
 
 def with_scale(values: Tensor, format: Format, scale: float) -> Quantized:
     stored = torch.tensor(scale, dtype=torch.float32, device=values.device)
-    return Quantized(casts.encode(values.float() / stored, format), stored, format)
+    return Quantized(format.encode(values.float() / stored), stored, format)
 
 
 def current_scale(largest: float, format: Format) -> float:
@@ -116,7 +116,7 @@ def _block_amax(values: Tensor, block: int, axis: int) -> Tensor:
 
 def _by_blocks(values: Tensor, format: Format, scale: Tensor, block: int, axis: int) -> Quantized:
     divisor = apply_scale(torch.ones_like(values, dtype=torch.float32), scale, block, axis)
-    return Quantized(casts.encode(values.float() / divisor, format), scale, format, block, axis)
+    return Quantized(format.encode(values.float() / divisor), scale, format, block, axis)
 
 
 def _ceil_log2(values: Tensor) -> Tensor:

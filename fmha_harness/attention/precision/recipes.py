@@ -9,13 +9,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from fmha_harness.attention.formats import FORMATS
 from fmha_harness.attention.parts import Fields
 from fmha_harness.errors import CaseError, suggest
 
 Case = TypeVar("Case", bound=Fields)
 
 PER_TENSOR = ("current", "delayed")
-QUANTIZERS = (*PER_TENSOR, "blockwise", "mxfp8", "mxfp8_ocp", "hif8", "hif8_224")
+QUANTIZERS = (*PER_TENSOR, *{name: None for format in FORMATS.values() for name in format.quantizers})
 _QUANTIZER_OF = {"tensorwise": "current"}
 
 

@@ -26,7 +26,7 @@ from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.layouts import pack
-from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 from fmha_harness.oracle.verify import rows_to_check, telling_rows
@@ -101,7 +101,7 @@ def _calls(
                 "out": subject.spellings.get("out") if "out" in call.features else None,
                 "returns_lse": bool(call.features.get("return_lse")),
                 "synonyms": _synonyms(subject, call.features, given),
-                "dtype": str(dtype_of(problem.arithmetic.output)),
+                "dtype": str(problem.arithmetic.output.dtype),
                 "deterministic": problem.claims.deterministic,
             }
         )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.inputs import Batch, Inputs
-from fmha_harness.oracle.problem import Problem, dtype_of
+from fmha_harness.oracle.problem import Problem
 
 
 def draw_upstream(problem: Problem, inputs: Inputs, rows: list[Tensor]) -> list[Tensor]:
@@ -29,7 +29,7 @@ def draw_upstream(problem: Problem, inputs: Inputs, rows: list[Tensor]) -> list[
         # Like V, dO keeps its sign along the summed axis where a narrow sum is to be exposed.
         signs = draw.signs((group.sequences, 1, 1, problem.dv) if inputs.probe.tests_bias else shape)
         values = draw.uniform(shape, 0.5, 1).mul_(signs * _gain(problem, batch, len(sent)))
-        whole = values.new_zeros((*draw.q_shape[:3], problem.dv), dtype=dtype_of(problem.format))
+        whole = values.new_zeros((*draw.q_shape[:3], problem.dv), dtype=problem.format.dtype)
         upstream.append(whole.index_copy_(2, sent, values.to(whole.dtype)))
     return upstream
 
