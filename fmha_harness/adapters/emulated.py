@@ -8,10 +8,9 @@ from torch import Tensor
 
 from fmha_harness import kernel
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import KV_PRECISIONS, format_stored_as
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.attention.precision.recipes import QUANTIZERS
-from fmha_harness.attention.formats import KV_PRECISIONS
 
 Scale = Tensor | float
 _TILE = 128

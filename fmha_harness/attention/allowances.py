@@ -20,7 +20,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 
 LOG2_E = math.log2(math.e)
 _TF32_ROUNDOFF = 2.0**-11

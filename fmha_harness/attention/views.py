@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.format import Format
 from fmha_harness.attention.lengths import Group
 from fmha_harness.attention.parts import Arguments, Fields, Tensor
-from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar, overload
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims, Sizes
-from fmha_harness.attention.formats import KV_PRECISIONS, PRECISIONS
 from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
+from fmha_harness.attention.formats import KV_PRECISIONS, PRECISIONS
 from fmha_harness.attention.precision.policies import LEVELS
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
 from fmha_harness.contract.signature import claimed_parameters, form_of, named_parameters

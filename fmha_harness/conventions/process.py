@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing
-import os
-import signal
-import tempfile
+import importlib
+import socket
+import time
 import traceback
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
+
+import msgspec
 
 from fmha_harness.conventions.loading import import_lines
 from fmha_harness.errors import HarnessError
-from fmha_harness.kernels.processes.reaper import Reaper, set_mark
-from fmha_harness.kernels.python.protocol import Loading
-from fmha_harness.kernels.worker.loader import announcing_imports, find_function, limit_spinning, loading
+from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
+from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
+from fmha_harness.kernels.processes.reaper import Reaper
+from fmha_harness.kernels.python.protocol import Loading, Unusable
+from fmha_harness.kernels.worker.loader import announcing_imports, find_function, loading, preload
+from fmha_harness.wording import printable
 
 _MOST_CRASHES, _MOST_HANGS = 24, 2
 _START_SECONDS = 120
 """For importing torch and starting the device."""
+_EXIT_SECONDS = 3
 _LAST_WORDS = 600
 
 
@@ -34,12 +37,21 @@ class AdaptRequest:
     timeout: float = 60
 
 
-@dataclass(frozen=True)
-class Adapted:
+class Adapted(msgspec.Struct, frozen=True, tag=True):
     source: str
     notes: list[str]
     is_wrong: bool
     """Whether the kernel gave an answer that no known convention explains."""
+
+
+class _Calling(msgspec.Struct, frozen=True, tag=True):
+    """The child is about to make this experiment."""
+
+    key: str
+    case: str
+
+
+_Message = Loading | _Calling | Adapted | Unusable
 
 
 class KernelDied(HarnessError):
@@ -59,21 +71,21 @@ class _Death:
 def adapt(request: AdaptRequest) -> Adapted:
     """After a death the inquiry starts anew, and counts that experiment as a wrong answer."""
     deaths: list[_Death] = []
-    reaper = Reaper()
-    try:
+    arguments = [request.kernel, str(request.base), str(request.file), request.device or ""]
+    with closing(Reaper()) as reaper, closing(ForkServer(__name__, arguments, reaper)) as server:
         while True:
-            ending = _attempt(request, {death.key: death.how for death in deaths if death.key}, reaper)
+            ending = _attempt(
+                server, {death.key: death.how for death in deaths if death.key}, request.timeout
+            )
             if isinstance(ending, Adapted):
                 return ending
-            if isinstance(ending, str):
+            if isinstance(ending, Unusable):
                 if not deaths:
-                    raise HarnessError(ending)
+                    raise HarnessError(ending.message)
                 break
             deaths.append(ending)
             if not ending.key or len(deaths) >= _MOST_CRASHES or sum(d.hung for d in deaths) >= _MOST_HANGS:
                 break
-    finally:
-        reaper.close()
     first = deaths[0]
     when = f"on the case {first.case}" if first.key else "while it is loaded"
     others = f", and did so on {len(deaths) - 1} more calls" if len(deaths) > 1 else ""
@@ -82,72 +94,64 @@ def adapt(request: AdaptRequest) -> Adapted:
     raise KernelDied(f"the kernel {request.kernel} {first.how} {when}{others}. {fix}.{words}")
 
 
-def _attempt(request: AdaptRequest, fatal: dict[str, str], reaper: Reaper) -> Adapted | _Death | str:
-    limit_spinning()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.study"])  # so that a new start costs no import of torch
-    ours, theirs = context.Pipe(duplex=False)
-    with tempfile.NamedTemporaryFile() as log, ours:
-        child = context.Process(target=_work, args=(request, fatal, theirs, log.name, reaper.new_mark()))
-        child.start()
-        theirs.close()
-        assert child.pid
-        reaper.watch(child.pid)
-        ample = max(request.timeout, _START_SECONDS)
-        key, case, seconds, hung = None, "", ample, False
-        try:
-            with suppress(EOFError):
-                while not (hung := not ours.poll(seconds)):
-                    message: Adapted | str | Loading | tuple[str, str] = ours.recv()
-                    if isinstance(message, Loading):
-                        seconds = ample if message.imported else request.timeout
-                    elif isinstance(message, tuple):
-                        (key, case), seconds = message, request.timeout
-                    else:
-                        child.join(3)  # its exit handlers remove temporary files
-                        return message
-            child.join(0 if hung else 5)
-        finally:
-            child.kill()
-            reaper.kill(child.pid)
-            child.join(10)
-        log.seek(max(os.path.getsize(log.name) - _LAST_WORDS, 0))
-        words = log.read().decode(errors="replace").strip()
-    return _Death(
-        key, case, f"hangs for over {seconds:g} s" if hung else _ending(child.exitcode or 0), hung, words
-    )
-
-
-def _ending(code: int) -> str:
-    return (
-        f"crashes its process ({signal.strsignal(-code)})"
-        if code < 0
-        else f"ends its process (exit code {code})"
-    )
-
-
-def _work(request: AdaptRequest, fatal: dict[str, str], pipe: Connection, log: str, mark: int) -> None:
-    os.setpgid(0, 0)
-    set_mark(mark)
-    with open(log, "ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+def _attempt(server: ForkServer, fatal: dict[str, str], timeout: float) -> Adapted | Unusable | _Death:
+    """`fatal` says, for each experiment that must not be made again, how it ended the process."""
+    seconds = ample = max(timeout, _START_SECONDS)
+    key, case = None, ""
+    line: bytes | None = msgspec.json.encode(fatal)
     try:
-        with loading(request.kernel):
+        channel = server.fork(time.monotonic() + ample)
+        try:
+            while True:
+                message = msgspec.json.decode(
+                    channel.exchange(line, time.monotonic() + seconds), type=_Message
+                )
+                line = None
+                if isinstance(message, Adapted | Unusable):
+                    channel.end(grace=_EXIT_SECONDS)
+                    return message
+                if isinstance(message, _Calling):
+                    key, case = message.key, message.case
+                seconds = ample if isinstance(message, Loading) and message.imported else timeout
+        finally:
+            channel.end()
+    except ProcessLost as lost:
+        code = lost.completed.returncode
+        how = f"hangs for over {seconds:g} s"
+        if code is not None:
+            how = f"{'crashes' if code < 0 else 'ends'} its process ({describe_exit(code)})"
+        printed = f"{lost.completed.stdout}\n{lost.completed.stderr}".strip()
+        return _Death(key, case, how, code is None, printed[-_LAST_WORDS:])
+
+
+def before_forks(*arguments: str) -> None:
+    preload(oracle=True)
+    importlib.import_module(f"{__package__}.study")
+
+
+def serve(connection: socket.socket, kernel: str, folder: str, file: str, device: str) -> None:
+    """The child's side of an attempt."""
+
+    def send(message: _Message) -> None:
+        connection.sendall(msgspec.json.encode(message) + b"\n")
+
+    fatal = msgspec.json.decode(connection.makefile("rb").readline(), type=dict[str, str])
+    try:
+        with loading(kernel):
             from fmha_harness.conventions import bench, signature, source, study
             from fmha_harness.conventions.draft import WRONG
 
-            with announcing_imports(pipe.send):
-                function, suffix = signature.entry_of(find_function(request.kernel, request.base))
-            lines = import_lines(request.kernel, request.base, request.file, suffix)
-        draft = study.study(
-            function, bench.Bench(function, fatal, lambda *news: pipe.send(news)), request.device
-        )
+            with announcing_imports(send):
+                function, suffix = signature.entry_of(find_function(kernel, Path(folder)))
+            lines = import_lines(kernel, Path(folder), Path(file), suffix)
+        experiments = bench.Bench(function, fatal, lambda key, case: send(_Calling(key, case)))
+        draft = study.study(function, experiments, device or None)
         notes = list(map(source.one_line, study.notes(draft)))
         is_wrong = any(finding.flag == WRONG for finding in draft.findings.values())
-        pipe.send(Adapted(source.wrapper(draft, notes, lines), notes, is_wrong))
+        send(Adapted(source.wrapper(draft, notes, lines), notes, is_wrong))
     except HarnessError as error:
-        pipe.send(str(error))
+        send(Unusable(printable(str(error))))
     except Exception:
-        pipe.send(f"adapt failed, which is no verdict on the kernel:\n{traceback.format_exc()}")
-    atexit._run_exitfuncs()
+        send(
+            Unusable(printable(f"adapt failed, which is no verdict on the kernel:\n{traceback.format_exc()}"))
+        )

@@ -38,7 +38,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import FP32
 from fmha_harness.oracle.arithmetic import Arithmetic
 from fmha_harness.oracle.correlation import TRIALS, measure_correlation
 from fmha_harness.oracle.output import Output, excess, lse_excess

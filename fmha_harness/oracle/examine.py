@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.geometry import flops
 from fmha_harness.errors import CaseError, suggest

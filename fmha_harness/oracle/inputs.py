@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.lengths import Group
 from fmha_harness.attention.parts import Arguments
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.tile import Tile
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.probes import Probe, Values

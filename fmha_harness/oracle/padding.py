@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, input_format, kv_format, format_stored_as
+from fmha_harness.attention.formats import kv_format
 from fmha_harness.oracle.inputs import Batch
 from fmha_harness.oracle.memory import POISON_BITS, bits
 from fmha_harness.oracle.problem import Problem
@@ -41,5 +41,5 @@ def _largest_key(problem: Problem, batches: Sequence[Batch]) -> float:
 
 
 def _encoded(value: float, format: Format) -> int:
-    """Encoding saturates. """
+    """Encoding saturates."""
     return int(bits(format.encode(torch.full((format.packing,), value)))[0])

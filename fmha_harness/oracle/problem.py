@@ -14,8 +14,6 @@ from fmha_harness.attention.features.paging import is_paged, page_size
 from fmha_harness.attention.features.precision import precision_run, wide_format
 from fmha_harness.attention.lengths import Group, sequence_groups
 from fmha_harness.attention.parts import Arguments
-from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.tile import Tile
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.arithmetic import Arithmetic, arithmetic_of

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from fmha_harness.attention.precision import quantizers
 from fmha_harness.attention.format import Encoded, Format
-from fmha_harness.attention.formats import FORMATS, input_format, kv_format, format_stored_as
+from fmha_harness.attention.formats import input_format, kv_format
+from fmha_harness.attention.precision import quantizers
 from fmha_harness.attention.precision.recipes import PER_TENSOR, find_recipe
 from fmha_harness.oracle.problem import Problem
 
@@ -43,7 +40,9 @@ def quantize(problem: Problem, qkv: Sequence[Sequence[Tensor]], seed: int) -> li
                 [_by_blocks(problem, tensor, format, -2 if name == "v" else -1) for tensor in tensors]
             )
         else:
-            encoded.append([format.quantize(tensor, case.quantizer or "", problem.layout) for tensor in tensors])
+            encoded.append(
+                [format.quantize(tensor, case.quantizer or "", problem.layout) for tensor in tensors]
+            )
     return encoded
 
 

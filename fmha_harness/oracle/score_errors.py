@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.allowances import LOG2_E, Rounding
+from fmha_harness.attention.formats import FP32
 from fmha_harness.attention.parts import Arguments
-from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.views import ScoreError
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, against_keys

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import FP32
 from fmha_harness.oracle.inputs import Batch
 from fmha_harness.oracle.output import Output, excess, lse_excess
 from fmha_harness.oracle.problem import Problem

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.parts import Setting
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import format_stored_as
+from fmha_harness.attention.parts import Setting
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.tensors.call import read_number, read_tensor, require
 from fmha_harness.tensors.sequences import SequenceRun, Sequences

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fmha_harness import CaseError, FmhaArgs, HarnessError
+from fmha_harness.attention.formats import FORMATS
 from fmha_harness.attention.precision import quantizers
-from fmha_harness.attention.formats import FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.precision.policies import STEPS, in_16_bits
 from fmha_harness.attention.precision.recipes import RECIPES, with_recipe
 

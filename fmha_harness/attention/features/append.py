@@ -8,6 +8,7 @@ from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
 from fmha_harness.attention.features.padded_cache import cache_refusal, padded_cache
 from fmha_harness.attention.features.paging import is_paged
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.lengths import has_more_queries
 from fmha_harness.attention.parts import (
     Arguments,
@@ -19,7 +20,6 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Switch,
 )

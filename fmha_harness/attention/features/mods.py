@@ -9,6 +9,7 @@ from typing import Any
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.formats import FP32
 from fmha_harness.attention.parts import (
     Arguments,
     Field,
@@ -21,7 +22,6 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Choice,
 )

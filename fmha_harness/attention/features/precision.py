@@ -5,6 +5,8 @@ from __future__ import annotations
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
 from fmha_harness.attention.features.paging import is_paged
+from fmha_harness.attention.format import BLOCK_QUANTIZERS, Format
+from fmha_harness.attention.formats import FORMATS, input_format, is_quantized, kv_format
 from fmha_harness.attention.parts import (
     Field,
     Fields,
@@ -13,8 +15,6 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.format import BLOCK_QUANTIZERS, Format
-from fmha_harness.attention.formats import FORMATS, input_format, is_quantized, kv_format, format_stored_as
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS, find_recipe
 from fmha_harness.attention.spelling import (
     Choice,
@@ -121,7 +121,10 @@ def _quantized_limits(case: Fields, claims: Claims) -> list[tuple[object, str]]:
     return [
         (kv and kv not in claims.kv_precisions, f"it does not declare kv_precisions={kv!r}"),
         (kv and stored.bits != 16, "a quantized KV cache goes with a 16-bit Q"),
-        (is_unpackable, f"{kv} packs {cache.packing} values in a byte, so head sizes must be multiples of that"),
+        (
+            is_unpackable,
+            f"{kv} packs {cache.packing} values in a byte, so head sizes must be multiples of that",
+        ),
         (quantizer not in claims.quantizers, f"it does not declare the quantizer {quantizer}"),
         (
             quantizer not in PER_TENSOR and quantizer not in cache.quantizers,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.parts import (
     Keyword,
     true_or_false,
 )
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.views import Trial
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.lengths import has_more_queries
 from fmha_harness.attention.parts import (
     Arguments,
@@ -18,7 +19,6 @@ from fmha_harness.attention.parts import (
     Tensor,
     first_reason,
 )
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Choice,
     Switch,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.parts import (
     Arguments,
     Fields,
@@ -13,7 +14,6 @@ from fmha_harness.attention.parts import (
     first_reason,
     true_or_false,
 )
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.views import Call, Draw, Values
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.parts import (
     Arguments,
     Field,
@@ -18,7 +19,6 @@ from fmha_harness.attention.parts import (
     Tensor,
     each,
 )
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Switch,
 )

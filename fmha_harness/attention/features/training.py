@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.parts import (
     Arguments,
     Field,
@@ -13,7 +14,6 @@ from fmha_harness.attention.parts import (
     each,
     first_reason,
 )
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
 from fmha_harness.attention.spelling import (
     Real,
     Switch,

@@ -6,7 +6,9 @@ import pkgutil
 from fmha_harness.attention.format import Format
 from fmha_harness.attention.parts import Fields
 
-_FOUND = [importlib.import_module(f"{__name__}.{info.name}").FORMAT for info in pkgutil.iter_modules(__path__)]
+_FOUND = [
+    importlib.import_module(f"{__name__}.{info.name}").FORMAT for info in pkgutil.iter_modules(__path__)
+]
 FORMATS: dict[str, Format] = {
     format.name: format for format in sorted(_FOUND, key=lambda format: (-format.bits, format.name))
 }
@@ -31,4 +33,6 @@ def is_quantized(case: Fields) -> bool:
 def format_stored_as(dtype: object, *, is_cache: bool = False) -> Format | None:
     """That of a tensor of this torch type. A cache beside a 16-bit Q has formats of its own."""
     alike = [format for format in FORMATS.values() if format.dtype == dtype]
-    return max(alike, key=lambda format: bool(format.cache_flag if is_cache else format.precisions), default=None)
+    return max(
+        alike, key=lambda format: bool(format.cache_flag if is_cache else format.precisions), default=None
+    )

@@ -58,4 +58,16 @@ class HiFloat8(Format):
         return Encoded(codes.view(values.shape), decoded.view(values.shape), shown)
 
 
-FORMAT = HiFloat8("hif8", bits=8, largest=32768.0, roundoff=2.0**-4, tiny=2.0**-23, storage="uint8", precisions={"hif8": "-x-hif8"}, declared_as=("hif8",), quantizers=dict.fromkeys(_TARGETS, ("bhsd", "thd")), target=15.0, tapers=((2.0**-3, 2.0**-4), (2.0**-7, 2.0**-3), (2.0**-15, 0.25)))
+FORMAT = HiFloat8(
+    "hif8",
+    bits=8,
+    largest=32768.0,
+    roundoff=2.0**-4,
+    tiny=2.0**-23,
+    storage="uint8",
+    precisions={"hif8": "-x-hif8"},
+    declared_as=("hif8",),
+    quantizers=dict.fromkeys(_TARGETS, ("bhsd", "thd")),
+    target=15.0,
+    tapers=((2.0**-3, 2.0**-4), (2.0**-7, 2.0**-3), (2.0**-15, 0.25)),
+)

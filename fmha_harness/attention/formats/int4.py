@@ -13,4 +13,14 @@ class Int4(Format):
         return torch().stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2).float()
 
 
-FORMAT = Int4("int4", bits=4, largest=7.0, roundoff=0.5 / 7, tiny=0.5, storage="uint8", cache_flag="-x-kv-int4", is_integer=True, packing=2)
+FORMAT = Int4(
+    "int4",
+    bits=4,
+    largest=7.0,
+    roundoff=0.5 / 7,
+    tiny=0.5,
+    storage="uint8",
+    cache_flag="-x-kv-int4",
+    is_integer=True,
+    packing=2,
+)

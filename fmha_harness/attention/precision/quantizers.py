@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FP32, FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import FP32
 from fmha_harness.errors import HarnessError, suggest
 
 BLOCKWISE_BLOCK = 128

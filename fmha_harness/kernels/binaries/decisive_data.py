@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fmha_harness.attention.features import OWNERS
-from fmha_harness.attention.formats import input_format, FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import input_format
 from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.kernels.binaries import sensitivity
 from fmha_harness.kernels.binaries.dialect import ZEROS_MAY_PASS, BlindSpot

@@ -11,7 +11,7 @@ from statistics import NormalDist, fmean, pvariance
 from typing import NamedTuple
 
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import FORMATS, input_format, kv_format, format_stored_as
+from fmha_harness.attention.formats import FORMATS, input_format
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cases.geometry import masking, query_length
 

@@ -1,4 +1,8 @@
-"""A process that imports torch once, and forks workers. So a second worker costs only the kernel's import."""
+"""A process that imports torch once, and forks workers. So a second worker costs only the kernel's import.
+
+`multiprocessing` has a fork server too, but only one for each process, whose environment is fixed at its
+first start, and whose children import the user's main script again.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,15 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
 import msgspec
 
 from fmha_harness.kernels.environment import environment
-from fmha_harness.kernels.kernel import Host
 from fmha_harness.kernels.processes.process import Child, Completed
+from fmha_harness.kernels.processes.reaper import Reaper
 
 
 class ProcessLost(Exception):
@@ -72,13 +76,20 @@ class Channel:
 
 
 class ForkServer:
-    def __init__(self, arguments: Sequence[str], host: Host) -> None:
-        self._host, self.environment = host, environment()
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        reaper: Reaper,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """It calls `before_forks(*arguments)` of that module, and each child `serve(socket, *arguments)`."""
+        self._reaper, self.environment = reaper, environment()
         ours, theirs = socket.socketpair()
         with theirs:
-            argv = [sys.executable, "-u", "-m", "fmha_harness.kernels.worker", str(theirs.fileno())]
-            env = {**os.environ, **host.variables}
-            child = Child([*argv, *arguments], env, host.reaper, pass_fds=[theirs.fileno()])
+            argv = [sys.executable, "-u", "-m", f"{__name__}_process", str(theirs.fileno()), module]
+            env = {**os.environ, **(variables or {})}
+            child = Child([*argv, *arguments], env, reaper, pass_fds=[theirs.fileno()])
         self._channel = Channel(ours, child)
 
     @property
@@ -89,16 +100,16 @@ class ForkServer:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                child = Child(lambda mark: _Forked(self, mark, theirs, deadline), None, self._host.reaper)
+                child = Child(lambda mark: _Forked(self, mark, theirs, deadline), None, self._reaper)
             except BaseException:
                 ours.close()
                 raise
         return Channel(ours, child)
 
-    def order(self, order: ForkRequest, deadline: float, descriptors: Sequence[int] = ()) -> int | None:
+    def ask(self, request: ForkRequest, deadline: float, descriptors: Sequence[int] = ()) -> int | None:
         try:
-            line = self._channel.exchange(msgspec.json.encode(order), deadline, descriptors)
-        except BaseException:  # on Ctrl-C, an answer that came late would be taken for the next order's
+            line = self._channel.exchange(msgspec.json.encode(request), deadline, descriptors)
+        except BaseException:  # on Ctrl-C, an answer that came late would be taken for the next request's
             self.close()
             raise
         answer: int | None = msgspec.json.decode(line)
@@ -118,7 +129,7 @@ class _Forked:
         self.stdout: IO[bytes] | None = os.fdopen(out, "rb", 0)
         self.stderr: IO[bytes] | None = os.fdopen(err, "rb", 0)
         try:
-            pid = fork_server.order(ForkRequest(mark), deadline, [channel.fileno(), their_out, their_err])
+            pid = fork_server.ask(ForkRequest(mark), deadline, [channel.fileno(), their_out, their_err])
         finally:
             os.close(their_out)
             os.close(their_err)
@@ -129,7 +140,7 @@ class _Forked:
         if self._code is None:
             self._code = -signal.SIGKILL
             with suppress(ProcessLost):
-                self._code = self._fork_server.order(ForkRequest(poll=self.pid), time.monotonic() + 60)
+                self._code = self._fork_server.ask(ForkRequest(poll=self.pid), time.monotonic() + 60)
         return self._code
 
     def wait(self, timeout: float) -> None:

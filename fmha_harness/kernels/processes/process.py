@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import multiprocessing
 import os
 import select
 import subprocess
@@ -10,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import IO, Any, Protocol, cast
 
 from fmha_harness.kernels.processes.capture import Capture
@@ -59,6 +62,19 @@ def spawn(
             pass_fds=pass_fds,
             **_OWN_GROUP,
         )
+
+
+def fork(work: Callable[[], None]) -> BaseProcess:
+    """Runs `work` in a copy of this process, which stays in our group and has our mark."""
+
+    def work_and_exit() -> None:
+        work()
+        atexit._run_exitfuncs()  # libraries remove their temporary files there
+        os._exit(0)  # without waiting for a thread or a process that a kernel has left running
+
+    process = multiprocessing.get_context("fork").Process(target=work_and_exit)
+    process.start()
+    return process
 
 
 class Child:

@@ -29,15 +29,15 @@ from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
 from fmha_harness.kernels.processes.process import Completed
+from fmha_harness.kernels.python.limits import isolation_refusal, size_refusal
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.python.session import Session
-from fmha_harness.kernels.python.size_limit import size_refusal
-from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
 CLAIMS_RULE = "kernel_claims"
+_WORKER = "fmha_harness.kernels.worker.serve"
 _DIAGNOSED = 10
 """The first so many mismatches get a diagnosis, and then one in so many: it costs several launches."""
 _MOST_DIAGNOSIS_SECONDS = 60.0
@@ -286,7 +286,8 @@ class WarmKernel(Kernel):
 
     def _start(self) -> Session:
         if self._fork_server is None or not self._fork_server.is_alive:
-            self._fork_server = ForkServer([self.name, str(self._base), *self._options], self.host)
+            arguments = [self.name, str(self._base), *self._options]
+            self._fork_server = ForkServer(_WORKER, arguments, self.host.reaper, self.host.variables)
         return Session(self.name, self._fork_server, self.host.timeout)
 
 

@@ -15,8 +15,8 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.device import HOST_MEMORY
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.case_flags import read_case
+from fmha_harness.kernels.python.limits import size_refusal
 from fmha_harness.kernels.python.protocol import Answer
-from fmha_harness.kernels.python.size_limit import size_refusal
 from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
 from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.kernels.worker.verdict import verdict

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.formats import is_quantized, FORMATS, kv_format, format_stored_as
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import masking
 from fmha_harness.contract.claims import kernel

@@ -51,10 +51,13 @@ def load_traced(
     return IsolatedSubject(link), link
 
 
-def serve(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:
+def before_forks(name: str, folder: str, *options: str) -> None:
+    preload(oracle="--isolate" not in options)
+
+
+def serve(connection: socket.socket, name: str, folder: str, *options: str) -> None:
     faulthandler.enable()  # a segfault then shows the kernel's Python line
-    os.set_inheritable(descriptor, False)
-    connection = socket.socket(fileno=descriptor)
+    base, isolate = Path(folder), "--isolate" in options
     pid, number = os.getpid(), 0
 
     def send(body: Body, loaded: list[bytes]) -> None:
@@ -67,7 +70,7 @@ def serve(descriptor: int, name: str, base: Path, *, isolate: bool) -> None:
 
     try:
         with announcing_imports(lambda news: send(news, [])):
-            subject, provenance = load_traced(name, base, isolate=isolate, private=[descriptor])
+            subject, provenance = load_traced(name, base, isolate=isolate, private=[connection.fileno()])
         send(_describe(subject, provenance.versions()), provenance.new_files())
         for line in connection.makefile("rb"):
             request = msgspec.json.decode(line, type=Request)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import atexit
 import inspect
 import io
 import os
@@ -13,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import torch
@@ -50,15 +49,14 @@ class KernelSide:
         self._graph: tuple[list[Tensor], list[Tensor]] = ([], [])
         """The outputs and the leaves of the last call."""
 
-    def serve(self) -> NoReturn:
+    def serve(self) -> None:
         self._respond(self._load)
         while True:
             try:
-                order: KernelRequest = pickle.loads(self._connection.recv_bytes())
+                request: KernelRequest = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
-                atexit._run_exitfuncs()  # they remove temporary files
-                os._exit(0)
-            self._respond(lambda: self._obey(order))  # noqa: B023 - it is called at once
+                return
+            self._respond(lambda: self._answer(request))  # noqa: B023 - it is called at once
 
     def _respond(self, work: Callable[[], Loaded | Returned | Refused]) -> None:
         self._marks = set()
@@ -78,11 +76,11 @@ class KernelSide:
         response = Response(body, self._provenance.new_files(), versions, self._memory.take_freed())
         self._connection.send_bytes(msgspec.msgpack.encode(response))
 
-    def _obey(self, order: KernelRequest) -> Returned | Refused:
-        self._memory.update(order.new_slots, order.released)
-        unpickler = _Unpickler(io.BytesIO(order.arguments))
+    def _answer(self, request: KernelRequest) -> Returned | Refused:
+        self._memory.update(request.new_slots, request.released)
+        unpickler = _Unpickler(io.BytesIO(request.arguments))
         unpickler.memory = self._memory
-        body: Returned | Refused = getattr(self, order.ask)(*unpickler.load())
+        body: Returned | Refused = getattr(self, request.ask)(*unpickler.load())
         return body
 
     def _load(self) -> Loaded:

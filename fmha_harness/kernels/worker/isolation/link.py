@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.errors import SetupError
+from fmha_harness.kernels.processes.process import fork
 from fmha_harness.kernels.worker.isolation.kernel_side import KernelSide
 from fmha_harness.kernels.worker.isolation.memory import Lender
 from fmha_harness.kernels.worker.isolation.messages import KernelRequest, Raised, Response, Returned
@@ -32,17 +33,17 @@ class Link:
     def __init__(self, name: str, base: Path, private: Sequence[int]) -> None:
         """Forks, so it comes before the oracle's import. The kernel gets no `private` descriptor."""
         self._connection, theirs = Pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                self._connection.close()
-                for descriptor in private:
-                    os.close(descriptor)
-                KernelSide(theirs, name, base).serve()
-            finally:
-                os._exit(1)
+
+        def serve() -> None:
+            self._connection.close()
+            for descriptor in private:
+                os.close(descriptor)
+            KernelSide(theirs, name, base).serve()
+
+        self._process = fork(serve)
         theirs.close()
-        self._exit = os.pidfd_open(self._pid)
+        assert self._process.pid
+        self._exit = os.pidfd_open(self._process.pid)
         self._memory = Lender()
         self._files: list[bytes] = []
         self._versions: dict[str, str] = {}
@@ -52,7 +53,7 @@ class Link:
     def close(self) -> None:
         """Lets the kernel's process run its exit handlers."""
         self._connection.close()
-        wait([self._exit], timeout=2)
+        self._end(grace=2)
 
     def new_files(self) -> list[bytes]:
         files, self._files = self._files, []
@@ -89,7 +90,7 @@ class Link:
                 raise EOFError
             response = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Response)
         except (EOFError, OSError, ValueError):
-            self._die_alike()
+            self._exit_as_the_kernel_did()
         self._memory.settle(response.freed)
         self._files += response.files
         self._versions |= response.versions
@@ -98,15 +99,19 @@ class Link:
         if isinstance(response.body, Raised):
             raise _exception(response.body)
         if not isinstance(response.body, wanted):
-            self._die_alike()
+            self._exit_as_the_kernel_did()
         return response.body
 
-    def _die_alike(self) -> NoReturn:
+    def _end(self, *, grace: float) -> int:
+        """The exit code of the kernel's process, which has `grace` seconds to end by itself."""
+        if not wait([self._exit], timeout=grace):
+            self._process.kill()
+        self._process.join()
+        return self._process.exitcode or 0
+
+    def _exit_as_the_kernel_did(self) -> NoReturn:
         """Whoever started us then sees the kernel's end just as they would without isolation."""
-        if not wait([self._exit], timeout=1):
-            os.kill(self._pid, signal.SIGKILL)
-        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        if code < 0:
+        if (code := self._end(grace=1)) < 0:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             with suppress(OSError):  # SIGKILL has no handler to take away

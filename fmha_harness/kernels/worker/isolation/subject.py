@@ -16,7 +16,7 @@ from torch import Tensor
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import Claims, Declaration
 from fmha_harness.errors import SetupError
-from fmha_harness.kernels.worker.isolation.limits import isolation_refusal
+from fmha_harness.kernels.python.limits import isolation_refusal
 from fmha_harness.kernels.worker.isolation.link import Link
 from fmha_harness.kernels.worker.isolation.messages import Loaded, Other, Refused, Returned, TensorBytes
 from fmha_harness.oracle.problem import Problem

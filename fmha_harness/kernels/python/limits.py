@@ -1,4 +1,4 @@
-"""The largest case that the oracle attempts. Unlike the rules on memory and work, no option lifts it."""
+"""Cases that a worker does not attempt. Unlike the rules on memory and work, no option lifts these."""
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops, query_length
@@ -43,3 +43,11 @@ def _total(case: FmhaArgs, longest: int) -> int:
     if case.fix_s or case.min_seq_len >= case.seq_len:
         return case.batch * (longest if longest > case.seq_len else min(longest, case.min_seq_len))
     return (case.batch + 1) * longest // 2
+
+
+def isolation_refusal(case: FmhaArgs) -> str | None:
+    if case.probe == "far":
+        return "--isolate would have to copy the gigabytes between far slices"
+    if case.skip_checks:
+        return "--isolate times nothing, since the copies between processes would count"
+    return None
