@@ -15,7 +15,7 @@ from pathlib import Path
 FOREIGN = Path(__file__).resolve().parents[1] / "tests/adapt"
 OWN = [
     *("flash", "varlen", "kvcache", "paged_decode", "csr_prefill", "tutorial"),
-    *("megatron", "flat_top_left", "mistral", "nameless", "qkv_packed"),
+    *("megatron", "flat_top_left", "mistral", "into_a_buffer", "qkv_packed"),
 ]
 LIBRARIES = {
     "torch-sdpa": ("torch.nn.functional:scaled_dot_product_attention", 1),

@@ -11,7 +11,7 @@ from collections import Counter
 from _measure import ROOT, judge
 
 sys.path.insert(0, str(ROOT / "tests/triage"))
-from unseen_faults import FAULTS
+from _unseen_faults import FAULTS
 from zoo_scoring import failure, shrunk
 
 sys.path.insert(0, str(ROOT / "tests/oracle"))

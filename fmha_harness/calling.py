@@ -1,4 +1,7 @@
-"""The one way in which a kernel's code is run, in the oracle's process or in a process of its own."""
+"""The one way in which a kernel's code is run, in the oracle's process or in a process of its own.
+
+An exported reproducer gets a copy of this file, so it imports only torch.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The conventions that flash-attn 2 and 3 share, and torch's copy of them."""
+"""The conventions that the releases of flash-attn share, and torch's copy of them."""
 
 import math
 from typing import Any
@@ -42,6 +42,21 @@ def rotary_refusal(case: FmhaArgs) -> str | None:
     if right != 0 and any(group.queries > 1 for group in sequence_groups(case)):
         return "without a causal mask, flash-attn may rotate all queries by the first one's position"
     return None
+
+
+def folds_heads(case: FmhaArgs, most_queries: int, most_keys: int) -> bool:
+    """With one query and no mask, flash-attn 2 turns each group of heads into the queries of one head."""
+    left, right = band(masking(case).causal, masking(case).window)
+    is_open = (left is None or left >= most_keys) and not right
+    is_grouped = case.num_kv_heads not in (None, case.num_head)
+    has_alibi = case.alibi or case.alibi_non_causal
+    return most_queries == 1 and is_grouped and is_open and not has_alibi and not case.dropout_p
+
+
+def folds_an_empty_sequence(case: FmhaArgs) -> bool:
+    """Its packed function folds as if every sequence had a query, and raises an error if one has none."""
+    _, queries, keys = zip(*sequence_groups(case), strict=True)
+    return min(queries) == 0 and folds_heads(case, max(queries), max(keys))
 
 
 def longest(cu_seqlens: Tensor) -> int:

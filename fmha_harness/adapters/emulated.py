@@ -25,7 +25,8 @@ def format_of(tensor: Tensor, *, q: Tensor) -> Format:
 def round_weights(weights: Tensor, format: Format) -> Tensor:
     """In 8 bits, the largest weight goes to the top of the range, to keep small ones from flushing."""
     gain = format.full_scale if format.bits == 8 else 1
-    return format.round(weights * gain) / gain
+    rounded: Tensor = format.round(weights * gain)
+    return rounded / gain
 
 
 def attend(

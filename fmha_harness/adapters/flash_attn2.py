@@ -9,8 +9,17 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
-from fmha_harness.adapters._flash import ALLOWS, SPLITS, answer, longest, options, rotary_refusal, rotation
-from fmha_harness.adapters._flash2 import folds_an_empty_sequence, folds_heads
+from fmha_harness.adapters._flash import (
+    ALLOWS,
+    SPLITS,
+    answer,
+    folds_an_empty_sequence,
+    folds_heads,
+    longest,
+    options,
+    rotary_refusal,
+    rotation,
+)
 from fmha_harness.attention.features.padded_cache import padded_capacity
 from fmha_harness.cases.geometry import sequence_groups
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
+from fmha_harness.adapters._flash import ALLOWS, options
 
 try:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
@@ -20,8 +21,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(name="flash_attn.cute") from None
 
 _HOPPER, _BLACKWELL = (9,), (10, 11)
-_ALLOWS = ("approximate_tanh",)
-"""Its softcap uses the hardware's tanh."""
 
 
 def _refusal(case: FmhaArgs) -> str | None:
@@ -48,7 +47,7 @@ def _paged_refusal(case: FmhaArgs) -> str | None:
     return _refusal(case)
 
 
-@kernel(devices="cuda", compiles=True, allows=_ALLOWS, layout="bshd", refuses=_refusal)
+@kernel(devices="cuda", compiles=True, allows=ALLOWS, layout="bshd", refuses=_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -64,7 +63,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@kernel(devices="cuda", compiles=True, allows=_ALLOWS, refuses=_refusal)
+@kernel(devices="cuda", compiles=True, allows=ALLOWS, refuses=_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -94,7 +93,7 @@ def varlen(
 @kernel(
     devices="cuda",
     compiles=True,
-    allows=_ALLOWS,
+    allows=ALLOWS,
     differentiable=False,
     finite_padding=True,  # it loads whole tiles of V
     vary={"num_splits": (1, 0, 2, 7)},
@@ -138,11 +137,8 @@ def _options(
     sinks: Tensor | None,
     return_lse: bool,
 ) -> dict[str, Any]:
-    return {
-        "softmax_scale": scale,
-        "softcap": softcap or 0.0,
-        "causal": causal,
-        "window_size": band(causal, window),
+    return options(scale, softcap, causal, window) | {
+        "window_size": band(causal, window),  # an open side is None here, and not -1
         "learnable_sink": sinks,
         "deterministic": True,  # of the backward pass
         "return_lse": return_lse,

@@ -13,8 +13,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters._band import Window, band
-from fmha_harness.adapters._flash import answer, sides
-from fmha_harness.adapters._flash2 import folds_an_empty_sequence
+from fmha_harness.adapters._flash import answer, folds_an_empty_sequence, sides
 from fmha_harness.cases.geometry import masking
 
 _PARAMETERS = inspect.signature(varlen_attn).parameters

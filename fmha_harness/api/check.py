@@ -32,6 +32,7 @@ from fmha_harness.running.signals import signals_as_interrupts
 from fmha_harness.search.start import Search
 from fmha_harness.shrink.launches import Shrinker
 from fmha_harness.shrink.search import DEFAULT_BUDGET
+from fmha_harness.wording import shortened
 
 _MOST_JOBS = 256
 _SHRINK_SECONDS = 60.0
@@ -205,7 +206,7 @@ class _Check:
         if self._shown <= _FAILURES_IN_FULL:
             self._progress.say(f"\n{text.failure(failure, self._settings.cwd)}\n")
         elif self._shown <= _FAILURES_IN_BRIEF:
-            self._progress.say(f"{failure.outcome}: {failure.id}: {failure.message[:160]}")
+            self._progress.say(f"{failure.outcome}: {failure.id}: {shortened(failure.message)}")
 
     def _shrink(self, shrinker: Shrinker, case: FmhaArgs, failure: Result) -> None:
         """Its launches are not cases of the run, so the counts don't have them."""
@@ -233,7 +234,7 @@ class _Check:
         lines += text.notes(tally)
         if smallest:
             lines += [
-                f"Smallest failure: {smallest.id}: {smallest.outcome}: {smallest.message[:160]}",
+                f"Smallest failure: {smallest.id}: {smallest.outcome}: {shortened(smallest.message)}",
                 *(f"  {line}" for line in _reason(smallest)),
                 f"  {text.reproducer(smallest, self._settings.cwd)}",
             ]

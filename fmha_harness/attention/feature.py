@@ -21,7 +21,7 @@ from fmha_harness.attention.parts import (
     Tensor,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Cache, Call, Draw, Problem, ScoreError, Trial, Values
+from fmha_harness.attention.views import Cache, CallView, DrawView, ProblemView, ScoreError, TrialView, Values
 
 
 class Role(Enum):
@@ -103,15 +103,15 @@ class Feature:
 
     # Inputs
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """Its tensors, for one group of sequences. Those without the axis `b` serve all groups."""
         return {}
 
-    def draw_values(self, draw: Draw, build: Callable[[Draw], Values]) -> Values:
+    def draw_values(self, draw: DrawView, build: Callable[[DrawView], Values]) -> Values:
         """Q, K and V, given the probe's way to build them."""
         return build(draw)
 
-    def share_across_sequences(self, draws: Sequence[Draw], values: Sequence[Values]) -> None:
+    def share_across_sequences(self, draws: Sequence[DrawView], values: Sequence[Values]) -> None:
         """Makes, in place, what several sequences must have in common."""
 
     # Arithmetic. The methods are called where `key` is among the arguments.
@@ -163,27 +163,27 @@ class Feature:
 
     # Calls
 
-    def cache(self, call: Call) -> Cache | None:
+    def cache(self, call: CallView) -> Cache | None:
         """Where each key is kept, if K and V are not simply laid out as Q is."""
         return None
 
-    def arrange(self, call: Call) -> None:
+    def arrange(self, call: CallView) -> None:
         """Last changes to the arguments of a call."""
 
-    def review(self, outputs: list[Any], trial: Trial) -> list[Any]:
+    def review(self, outputs: list[Any], trial: TrialView) -> list[Any]:
         """What is compared, given what was read from the kernel."""
         return outputs
 
     expects_error = False
     """Whether the kernel must raise an exception, and not answer."""
 
-    def verify(self, trial: Trial) -> str | None:
+    def verify(self, trial: TrialView) -> str | None:
         """Holds a kernel that has just been right to a further promise, and says how that was broken."""
         return None
 
     # Diagnosis
 
-    def mistakes(self, problem: Problem) -> Iterable[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterable[Mistake]:
         return ()
 
     def but(self, **replaced: Any) -> Feature:

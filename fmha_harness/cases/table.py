@@ -17,7 +17,7 @@ VERBOSITY = "-v"
 _REMEMBERED = 2048
 
 
-class _Part:
+class _FieldRun:
     """A run of fields. A sweep has few combinations of their values, so each is spelt only once."""
 
     def __init__(self, fields: Sequence[Field], always: Sequence[str] = ()) -> None:
@@ -48,7 +48,7 @@ class Table:
         self._passed_through = [field.name for field in fields if isinstance(field.spelling, PassThrough)]
         self._index = {name: index for index, name in enumerate(self.spellings)}
         self._cut = max(self._index[name] for name in always) + 1
-        self._head, self._tail = _Part(fields[: self._cut], always), _Part(fields[self._cut :])
+        self._head, self._tail = _FieldRun(fields[: self._cut], always), _FieldRun(fields[self._cut :])
         self._read = lru_cache(_REMEMBERED)(self._read_flags)  # rules add the same few to every case
         self._bare = {
             flag: (name, value)

@@ -86,7 +86,7 @@ def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
     if answer.borrowed and args.isolate and not args.reply:
         print(f"warning: it calls torch's own attention, {answer.borrowed}", file=sys.stderr)
     if answer.reading.outcome in ORACLE_FAULTS:
-        from fmha_harness.kernels.worker.explain import explain
+        from fmha_harness.kernels.worker.execute import explain
 
         found = explain(subject, flags)
         if found.diagnosis and not found.spent:  # beside the report, which stays the binary's

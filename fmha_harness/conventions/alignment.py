@@ -17,16 +17,20 @@ def find_alignment(inquiry: Inquiry) -> None:
     if inquiry.queries < inquiry.keys:
         return  # it may take nothing else: see limits.py
     _find_refusals(inquiry, None)
-    examples = {name: setting for name, setting in inquiry.examples.items() if inquiry.judge(setting).right}
+    examples = {
+        name: setting for name, setting in inquiry.examples.items() if inquiry.try_call(setting).right
+    }
     for name in examples:
         _find_refusals(inquiry, name)
     unequal = [*_unequal(inquiry.keys)["1 < queries < keys"], *_unequal(inquiry.keys)["queries > keys"]]
-    fair = [size for size in unequal if inquiry.plain.causal or inquiry.judge(size).right]
-    failed = {name: size for name in examples for size in fair if inquiry.judge(examples[name] | size).wrong}
+    fair = [size for size in unequal if inquiry.plain.causal or inquiry.try_call(size).right]
+    failed = {
+        name: size for name in examples for size in fair if inquiry.try_call(examples[name] | size).wrong
+    }
     if not failed:
-        if "causal" in examples and any(inquiry.judge(examples["causal"] | size).right for size in fair):
+        if "causal" in examples and any(inquiry.try_call(examples["causal"] | size).right for size in fair):
             inquiry.learn("alignment", Finding("The last query lines up with the last key (bottom right)."))
-    elif any(inquiry.judge(s | size, top_left=True).wrong for s in examples.values() for size in fair):
+    elif any(inquiry.try_call(s | size, top_left=True).wrong for s in examples.values() for size in fair):
         name, size = next(iter(failed.items()))
         case = inquiry.case(examples[name] | size)
         inquiry.learn(
@@ -49,8 +53,8 @@ def _find_refusals(inquiry: Inquiry, name: str | None) -> None:
     example, refused, complaint = inquiry.examples[name] if name else {}, list[str](), ""
     for relation, sizes in _unequal(inquiry.keys).items():
         if name:
-            sizes = [size for size in sizes if inquiry.judge(size, compare=False).answered]
-        verdicts = [inquiry.judge(example | size, compare=False) for size in sizes]
+            sizes = [size for size in sizes if inquiry.try_call(size, compare=False).answered]
+        verdicts = [inquiry.try_call(example | size, compare=False) for size in sizes]
         is_meant = relation != "1 == queries < keys" or refused  # else it is a limit on lengths, or a fault
         if verdicts and is_meant and all(verdict.raised for verdict in verdicts):
             refused.append(relation)
@@ -89,9 +93,7 @@ def _top_left(inquiry: Inquiry, names: list[str]) -> Finding:
     refuses = {
         f"{asked} and any(queries < keys > {longest} for queries, keys in lengths)": "too long to pad Q"
     }
-    for name in (
-        topic.name for topic in other_topics() if not topic.kinds and topic.name in inquiry.examples
-    ):
+    for name in (t.name for t in other_topics() if t.follows_rows and t.name in inquiry.examples):
         when = f"{name!r} in asked and {asked} and any(queries != keys for queries, keys in lengths)"
         refuses[when] = f"padding Q would move the rows of {name}"
     if names != ["causal"]:

@@ -1,4 +1,4 @@
-"""Runs a draft on a case, and says roughly how right it is. The oracle's bound is left to `check`."""
+"""Runs a draft wrapper on a case. It says whether the result is right, and if not, how near it came."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.tile import Tile
 from fmha_harness.calling import synchronize
@@ -23,15 +24,16 @@ from fmha_harness.conventions.draft import Draft
 from fmha_harness.conventions.glossary import IMPORTS
 from fmha_harness.conventions.source import decorator, functions
 from fmha_harness.oracle.call import Call
+from fmha_harness.oracle.comparison import Output, comparisons
+from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.inputs import Batch, draw_inputs
 from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem, resolve_case
-from fmha_harness.oracle.reference import blocks
 
 PRECISIONS = ("fp16_fp32", "bf16", "fp32")
-_CLOSE = {"bf16": 0.06}
-"""Of a row's norm, and otherwise 0.02. Conventions differ by far more, and rounding by far less."""
+_ANY_ROUNDING = tuple(ALLOWANCES)
+"""A convention is right if any declared rounding would excuse the result. The ones needed are found last."""
 _ACCIDENTS = (IndexError, ArithmeticError, NameError, AttributeError, MemoryError)
 _ACCIDENT = re.compile(
     r"must match the (size|existing)|is invalid for input|cannot reshape|cannot be multiplied|Expected size"
@@ -42,7 +44,7 @@ _NOTHING = object()
 
 
 @dataclass(frozen=True)
-class RoughVerdict:
+class CallResult:
     refused: bool = False
     """By the draft itself."""
     raised: BaseException | None = None
@@ -88,24 +90,8 @@ class _TopLeft(Problem):
         return super().tile(*args, **keywords).top_left()
 
 
-class RoughReference(NamedTuple):
-    """[batch, heads, queries, dv or 1]."""
-
-    out: Tensor
-    lse: Tensor
-    is_seeing: Tensor
-
-
-def _expect(problem: Problem, batch: Batch) -> RoughReference:
-    """Without the oracle's bound, which costs more than the answer."""
-    wholes = [
-        batch.q.new_zeros(*batch.q.shape[:3], width, dtype=torch.float64) for width in (problem.dv, 1, 1)
-    ]
-    for block in blocks(problem, batch, torch.arange(batch.group.queries, device=batch.q.device)):
-        is_seeing = block.visible.any(-1, keepdim=True).expand(block.lse.shape)
-        for whole, part in zip(wholes, (block.out, block.lse, is_seeing), strict=True):
-            whole[block.index] = part.flatten(1, 2)
-    return RoughReference(*wholes)
+def _expect(problem: Problem, batch: Batch) -> Expected:
+    return expect(problem, batch, torch.arange(batch.group.queries, device=batch.q.device), None)
 
 
 class _Experiment:
@@ -127,41 +113,40 @@ class _Experiment:
         return given
 
     @cached_property
-    def expected(self) -> list[RoughReference]:
+    def expected(self) -> list[Expected]:
         return [_expect(self.problem, batch) for batch in self._inputs.batches]
 
     @cached_property
-    def expected_top_left(self) -> list[RoughReference]:
+    def expected_top_left(self) -> list[Expected]:
         return [_expect(_TopLeft(**vars(self.problem)), batch) for batch in self._inputs.batches]
 
-    def judge(self, result: Any, expected: list[RoughReference]) -> RoughVerdict:
+    def compare(self, result: Any, expected: list[Expected]) -> CallResult:
         problem, q = self.problem, self._call.arguments["q"]
         output, lse = result if problem.case.save_softmax and isinstance(result, tuple) else (result, None)
         if not isinstance(output, Tensor) or output.shape != (*q.shape[:-1], problem.dv):
-            return RoughVerdict(malformed=True)
+            return CallResult(malformed=True)
         like, packed = [batch.q for batch in self._inputs.batches], problem.q_layout == "thd"
         outputs = unpack(output.detach().to(problem.oracle_device), like, problem.q_layout)
         sums: list[Any] = [None] * len(like)
         if problem.case.save_softmax:
             shape = (problem.heads, len(q)) if packed else (len(q), *like[0].shape[1:3])
             if not isinstance(lse, Tensor) or lse.shape != shape:
-                return RoughVerdict(malformed=True)
+                return CallResult(malformed=True)
             lse = lse.detach().to(problem.oracle_device)
             sums = unpack((lse.T if packed else lse)[..., None], like, "thd" if packed else "bhsd")
-        errors, cosines, clean = [], [], True
-        for got, got_lse, wanted in zip(outputs, sums, expected, strict=True):
-            got, empty = got.double(), wanted.is_seeing[..., 0] == 0
-            error = (got - wanted.out).norm(dim=-1) / wanted.out.norm(dim=-1)
-            clean &= not got[empty].any()
-            if got_lse is not None:
-                got_lse, wanted_lse = got_lse[..., 0].double(), wanted.lse[..., 0]
-                error = error.maximum((got_lse - wanted_lse).abs() / 2)
-                clean &= bool(got_lse[empty].isclose(wanted_lse[empty], 0.02, 0.02).all())
-            errors.append(error[~empty].nan_to_num(1).clamp(max=1))
-            cosines.append(torch.cosine_similarity(got, wanted.out, -1)[~empty].nan_to_num(0))
+        errors, cosines, right, clean = [], [], 0, True
+        for out, sums_of_out, wanted in zip(outputs, sums, expected, strict=True):
+            found = Output(out.double(), None if sums_of_out is None else sums_of_out[..., 0].double())
+            is_empty = wanted.keys_seen[..., 0] == 0
+            is_right = torch.stack([c.ratio.amax(-1) <= 1 for c in comparisons(found, wanted)]).all(0)
+            right, clean = right + int(is_right[~is_empty].sum()), clean and bool(is_right[is_empty].all())
+            error = (found.out - wanted.out).norm(dim=-1) / wanted.out.norm(dim=-1)
+            if found.lse is not None:
+                error = error.maximum((found.lse - wanted.lse[..., 0]).abs() / 2)
+            errors.append(error[~is_empty].nan_to_num(1).clamp(max=1))
+            cosines.append(torch.cosine_similarity(found.out, wanted.out, -1)[~is_empty].nan_to_num(0))
         rows = torch.cat(errors)
-        right = int((rows < _CLOSE.get(problem.case.precision, 0.02)).sum())
-        return RoughVerdict(
+        return CallResult(
             error=float(rows.sum()) / max(len(rows), 1),
             share=right / len(rows) if len(rows) else 1,
             likeness=float(torch.cat(cosines).sum()) / max(len(rows), 1),
@@ -212,7 +197,7 @@ class Bench:
             self.announce(key, case.id)
         return self._fatal.get(key)
 
-    def judge(
+    def try_call(
         self,
         draft: Draft,
         case: FmhaArgs,
@@ -220,7 +205,7 @@ class Bench:
         top_left: bool = False,
         again: bool = False,
         compare: bool = True,
-    ) -> RoughVerdict:
+    ) -> CallResult:
         """`again` reads the last result anew, without a call. Without `compare`, any answer is right."""
         returned = [self.result if again else _NOTHING]
 
@@ -233,10 +218,10 @@ class Bench:
             return self.result
 
         if self.refuses(draft, case):
-            return RoughVerdict(refused=True)
+            return CallResult(refused=True)
         scope = self._define(draft, theirs)
         if not again and (died := self.previous_crash(draft, case)):
-            return RoughVerdict(died=died)
+            return CallResult(died=died)
         experiment = self._experiment(draft, case)
         given, taken = experiment.arguments(), inspect.signature(scope["attention"]).parameters
         if "out" in taken:
@@ -247,21 +232,24 @@ class Bench:
         except (Exception, SystemExit) as error:
             self._leave_if_broken()
             if returned[0] is not _NOTHING:
-                return RoughVerdict(malformed=True)
+                return CallResult(malformed=True)
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            return RoughVerdict(
-                raised=error.with_traceback(None), depth=tuple(f.f_lasti for f in frames[3:6])
-            )
+            return CallResult(raised=error.with_traceback(None), depth=tuple(f.f_lasti for f in frames[3:6]))
         if not compare:
-            return RoughVerdict(error=0, share=1)
-        return experiment.judge(
+            return CallResult(error=0, share=1)
+        return experiment.compare(
             self.output, experiment.expected_top_left if top_left else experiment.expected
         )
 
     def _experiment(self, draft: Draft, case: FmhaArgs) -> _Experiment:
         names, layouts, declared = draft.form.parameters, (draft.form.layout,), tuple(draft.in_memory.items())
         claims = Claims(
-            features=names, required=names, layouts=layouts, precisions=PRECISIONS, declared=declared
+            features=names,
+            required=names,
+            layouts=layouts,
+            precisions=PRECISIONS,
+            declared=declared,
+            allows=_ANY_ROUNDING,
         )
         return self._experiments(case, claims, self.device)
 

@@ -21,15 +21,17 @@ _POSITIVE_INFINITY = "lse = lse.masked_fill(lse == torch.inf, -torch.inf)"
 
 
 def try_pairs(inquiry: Inquiry) -> None:
-    examples = {name: s for name, s in inquiry.examples.items() if name != "scale" and inquiry.judge(s).right}
+    examples = {
+        name: s for name, s in inquiry.examples.items() if name != "scale" and inquiry.try_call(s).right
+    }
     # torch chooses its code by the head sizes, and only some of that takes both a mask and the causal flag.
     paths = [
         {},
-        *(path for path in [{"head_dim_v": inquiry.plain.head_dim // 2}] if inquiry.judge(path).right),
+        *(path for path in [{"head_dim_v": inquiry.plain.head_dim // 2}] if inquiry.try_call(path).right),
     ]
     for pair in combinations(examples, 2):
         settings = [examples[pair[1]] | examples[pair[0]] | path for path in paths]
-        verdicts = [inquiry.judge(setting) for setting in settings]
+        verdicts = [inquiry.try_call(setting) for setting in settings]
         if all(verdict.right or verdict.refused for verdict in verdicts):
             continue
         raised = next((verdict for verdict in verdicts if verdict.raised), None)
@@ -38,7 +40,7 @@ def try_pairs(inquiry: Inquiry) -> None:
         if (
             set(pair) == {"causal", "mask"}
             and may_fold
-            and all(inquiry.judge(s, _FOLDED).right for s in settings)
+            and all(inquiry.try_call(s, _FOLDED).right for s in settings)
         ):
             found = _FOLDED
         elif raised and raised.deliberate and not any(verdict.wrong for verdict in verdicts):
@@ -66,7 +68,7 @@ def try_empty_rows(inquiry: Inquiry) -> None:
     emptying = [setting | examples.get("return_lse", {}) for setting in emptying]
 
     def is_clean(supposing: Finding | None = None) -> bool:
-        return all(inquiry.judge(setting, supposing).clean_empty_rows for setting in emptying)
+        return all(inquiry.try_call(setting, supposing).clean_empty_rows for setting in emptying)
 
     if is_clean():
         return

@@ -36,7 +36,7 @@ def find_scale_and_causal(inquiry: Inquiry) -> None:
         found = _find(inquiry, topic) or _find_nearly(inquiry, topic)
         if not found and (fixed := fixed_conventions(inquiry, topic)):
             _accept(inquiry, topic, fixed)
-        if inquiry.judge(off).answered:
+        if inquiry.try_call(off).answered:
             inquiry.plain = inquiry.case(off)
     _find_default_scale(inquiry)
 
@@ -46,7 +46,7 @@ def drop_unread_guesses(inquiry: Inquiry) -> None:
 
     def is_read(slot: Slot) -> bool:
         absurd = Finding(passes={slot.name: "torch.ones(7, 7, 7, device=q.device)"})
-        verdict = inquiry.judge(inquiry.examples.get("causal", {}), absurd)
+        verdict = inquiry.try_call(inquiry.examples.get("causal", {}), absurd)
         return not verdict.right and "keyword argument" not in str(verdict.raised)
 
     passes = inquiry.draft.passes
@@ -67,7 +67,7 @@ def _find(inquiry: Inquiry, topic: Topic) -> bool:
     for slot in named:
         if exact := next((r for r in topic.readings(inquiry, slot) if _holds(inquiry, topic, r)), None):
             return _accept(inquiry, topic, exact)
-    for slot in _unnamed(inquiry, topic) if not named else ():
+    for slot in _guessed(inquiry, topic) if not named else ():
         for reading in topic.readings(inquiry, slot):
             if _holds(inquiry, topic, reading) and _gain(inquiry, topic, reading) > 0.5:
                 return _accept(inquiry, topic, reading)
@@ -77,25 +77,22 @@ def _find(inquiry: Inquiry, topic: Topic) -> bool:
 
 
 def _find_nearly(inquiry: Inquiry, topic: Topic) -> bool:
-    slots = [*_unnamed(inquiry, topic), *inquiry.unexplained(topic.name)]
+    slots = inquiry.unexplained(topic.name)
     if topic.name in inquiry.draft.findings:
         return False
     near = [r for slot in slots for r in topic.readings(inquiry, slot) if _gain(inquiry, topic, r) > 0.4]
     return bool(near) and _accept_wrong(inquiry, topic, near)
 
 
-def _unnamed(inquiry: Inquiry, topic: Topic) -> Iterator[Slot]:
-    """Those whose names say nothing, and the keywords that `**kwargs` may take."""
-    yield from (
-        slot for slot in inquiry.unexplained(None) if topic.kinds and slot.kind in (None, *topic.kinds)
-    )
-    yield from (slot for slot in inquiry.unexplained(topic.name) if slot.guessed)
+def _guessed(inquiry: Inquiry, topic: Topic) -> list[Slot]:
+    """The keywords that `**kwargs` may take."""
+    return [slot for slot in inquiry.unexplained(topic.name) if slot.guessed]
 
 
 def _holds(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
     admitted = 0
     for setting in (*topic.settings, {}):
-        verdict = inquiry.judge(setting, reading)
+        verdict = inquiry.try_call(setting, reading)
         if not (verdict.right or verdict.refused):
             return False
         admitted += verdict.right
@@ -105,9 +102,9 @@ def _holds(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
 def _gain(inquiry: Inquiry, topic: Topic, reading: Finding) -> float:
     """The share of the error that the reading removes, on the first experiment that has any."""
     for setting in topic.settings:
-        without = inquiry.judge(setting)
-        if without.answered and without.error > inquiry.judge({}).error + 0.02:
-            verdict = inquiry.judge(setting, reading)
+        without = inquiry.try_call(setting)
+        if without.answered and without.error > inquiry.try_call({}).error + 0.02:
+            verdict = inquiry.try_call(setting, reading)
             if not verdict.refused:
                 return 1 - verdict.error / without.error
     return 0
@@ -116,7 +113,8 @@ def _gain(inquiry: Inquiry, topic: Topic, reading: Finding) -> float:
 def _insist(inquiry: Inquiry, topic: Topic, slot: Slot) -> bool:
     readings = list(topic.readings(inquiry, slot))
     on = [
-        [inquiry.judge(s, r) for s in topic.settings if topic is not CAUSAL or s["causal"]] for r in readings
+        [inquiry.try_call(s, r) for s in topic.settings if topic is not CAUSAL or s["causal"]]
+        for r in readings
     ]
     if answering := [
         r for r, verdicts in zip(readings, on, strict=True) if any(v.answered for v in verdicts)
@@ -131,11 +129,11 @@ def _insist(inquiry: Inquiry, topic: Topic, slot: Slot) -> bool:
 
 def _accept_wrong(inquiry: Inquiry, topic: Topic, readings: list[Finding]) -> bool:
     def error(reading: Finding) -> float:
-        verdicts = [inquiry.judge(setting, reading) for setting in topic.settings]
+        verdicts = [inquiry.try_call(setting, reading) for setting in topic.settings]
         return round(fmean([verdict.error for verdict in verdicts if not verdict.refused] or [1]), 2)
 
     nearest = min(readings, key=error)
-    verdicts = [(setting, inquiry.judge(setting, nearest)) for setting in (*topic.settings, {})]
+    verdicts = [(setting, inquiry.try_call(setting, nearest)) for setting in (*topic.settings, {})]
     setting = next((setting for setting, verdict in verdicts if not (verdict.right or verdict.refused)), None)
     if setting is not None:
         case = inquiry.case(setting)
@@ -146,7 +144,9 @@ def _accept_wrong(inquiry: Inquiry, topic: Topic, readings: list[Finding]) -> bo
 
 def _accept(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
     inquiry.learn(topic.name, reading)
-    admitted: Iterator[Setting] = (s for s in topic.settings if not inquiry.judge(s, compare=False).refused)
+    admitted: Iterator[Setting] = (
+        s for s in topic.settings if not inquiry.try_call(s, compare=False).refused
+    )
     inquiry.examples[topic.name] = next(admitted, topic.settings[0])
     return True
 
@@ -162,10 +162,10 @@ def _find_default_scale(inquiry: Inquiry) -> None:
     if slot is None or slot.default != "None" or found.flag or slot.guessed:
         return
     left_out = Finding(passes={slot.name: "None"})
-    if inquiry.judge({}, left_out).right:
+    if inquiry.try_call({}, left_out).right:
         passes = {slot.name: f"None if scale == dim**-0.5 else {found.passes[slot.name]}"}
         found = Finding(f"{found.text} None means dim ** -0.5, and is tested too.", passes=passes)
-    elif inquiry.judge({"scale_bmm1": 1.0}, left_out).right:
+    elif inquiry.try_call({"scale_bmm1": 1.0}, left_out).right:
         found = replace(found, text=f"{found.text} None means 1, not dim ** -0.5.", flag=REVIEW)
     else:
         found = replace(found, text=f"{found.text} None means neither dim ** -0.5 nor 1.", flag=UNSURE)

@@ -1,4 +1,4 @@
-"""Searches for one call that gives plain attention: which parameter is which, the layout, a type and a size.
+"""Searches for one call that gives plain attention: the layout, a type, a size and the other arguments.
 
 Each choice is an axis, with its likeliest value first. The search takes turns between the cheapest point not
 yet tried and a neighbour of the one that came furthest: far into the function before an error, or near the
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from fmha_harness.attention.parts import shape
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.conventions.bench import Bench, RoughVerdict
+from fmha_harness.conventions.bench import Bench, CallResult
 from fmha_harness.conventions.draft import Draft, Finding, OutputConvention
 from fmha_harness.conventions.forms import DENSE, PACKED, PAGED, InputLayout
 from fmha_harness.conventions.outputs import outputs_in
@@ -48,7 +48,6 @@ _SHAPES = [
 ]
 _SHAPES += [_SHAPES[1] | {"batch": 1}, _SHAPES[1] | {"head_dim": 192, "head_dim_v": 128}]
 _WEIGHTS = {" form": 0.5, " type": 0.5, " shape": 1, " tensors": 2, " scale": 2}
-_ORDERS = "both the form and the tensors"
 _PAGING = {"block_table", "page_indices", "last_page"}
 _PACKING = {"cu_seqlens_q", "cu_seqlens_kv", "starts"}
 Point = tuple[int, ...]
@@ -57,7 +56,7 @@ Point = tuple[int, ...]
 class Attempt(NamedTuple):
     draft: Draft
     case: FmhaArgs
-    verdict: RoughVerdict
+    verdict: CallResult
 
     @property
     def near(self) -> bool:
@@ -71,8 +70,6 @@ class Attempt(NamedTuple):
 
     def may_gain_from(self, axis: str) -> bool:
         """No type or size mends an answer that is nothing like attention, and no scale mends an error."""
-        if axis == _ORDERS:
-            return self.verdict.answered and self.verdict.likeness < 0.25
         if self.verdict.raised:
             return axis != " scale"
         return self.verdict.likeness > 0.25 or axis not in (" type", " shape")
@@ -99,10 +96,6 @@ class _Family:
             for at in range(len(values)):
                 step = _WEIGHTS.get(name, 1) * math.log((1 + at) / (1 + point[axis]))
                 yield name, (*point[:axis], at, *point[axis + 1 :]), cost + step
-        # Neither the right layout nor the right order of Q, K and V shows any progress without the other.
-        tensors = self.axes[" tensors"]
-        for at in (at for at, (names, _) in enumerate(tensors) if {*names} == {*tensors[point[1]][0]}):
-            yield from ((_ORDERS, (form, at, *point[2:]), cost + 0.1) for form in range(3))
 
     def at(self, point: Point) -> tuple[Draft, FmhaArgs]:
         chosen = {name: values[at] for (name, values), at in zip(self.axes.items(), point, strict=True)}
@@ -161,7 +154,7 @@ def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
         reached.add((family, merit))
         for axis, other, its_cost in families[family].neighbours(point, cost):
             if found.may_gain_from(axis):
-                is_likely = axis in ((" mask", " scale") if found.is_alike else (_ORDERS,))
+                is_likely = found.is_alike and axis in (" mask", " scale")
                 heapq.heappush(cheapest, ((), its_cost, family, other))
                 heapq.heappush(
                     ahead[family], ((merit, False) if is_likely else rank, its_cost, family, other)
@@ -192,11 +185,11 @@ def _rank(form: InputLayout) -> int:
 
 
 def _attempt(bench: Bench, draft: Draft, case: FmhaArgs) -> Attempt:
-    found = Attempt(draft, case, bench.judge(draft, case))
+    found = Attempt(draft, case, bench.try_call(draft, case))
     if found.verdict.wrong and not found.verdict.died:
         for output in outputs_in(bench.result, draft.form, bench.sizes(draft, case)):
             other = replace(draft, output=output)
-            verdict = bench.judge(other, case, again=True)
+            verdict = bench.try_call(other, case, again=True)
             if verdict.answered and (
                 not found.verdict.answered or verdict.error < found.verdict.error - 0.05
             ):
@@ -207,12 +200,11 @@ def _attempt(bench: Bench, draft: Draft, case: FmhaArgs) -> Attempt:
 def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
     roles = {role_of(slot) for slot in slots}
     required = {role_of(slot) for slot in slots if slot.required}
-    unknown = sum(slot.required and role_of(slot) in (None, *"qkv") for slot in slots) - 3
     is_paged, is_packed = bool(roles & _PAGING), bool(required & _PACKING)
     handicaps = [
         (DENSE, 0 if not (is_paged or is_packed) else None if required & _PAGING else 4),
-        (PACKED, 4 * is_paged if is_packed else 2 if unknown > 0 or roles & _PACKING else None),
-        (PAGED, 0 if is_paged else 2 if unknown > 0 else None),
+        (PACKED, 4 * is_paged if is_packed else 2 if roles & _PACKING else None),
+        (PAGED, 0 if is_paged else None),
     ]
     precisions = ("fp32", "fp16_fp32", "bf16") if device == "cpu" else ("fp16_fp32", "bf16", "fp32")
     for forms, handicap in handicaps:
@@ -232,29 +224,22 @@ def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
             else [{}],
         }
         axes |= {slot.name: plain_values(slot, forms[0]) for slot in slots if must_be_given(slot, forms[0])}
-        usual = [
-            *forms[0].parameters,
-            *(("queries", "keys") if forms[0].packed else ()),
-        ]  # as flash-attn orders them
-        nameless = [slot.name for slot in slots if slot.required and role_of(slot) in (None, *"qkv")][3:]
-        for name, code in zip(nameless, usual, strict=False):
-            axes[name] = sorted(axes[name], key=lambda value: value != code)
         if axes[" tensors"]:
             yield _Family(slots, axes, handicap)
 
 
 def _tensors(slots: tuple[Slot, ...]) -> list[tuple[tuple[str, ...], int | None]]:
-    """Which parameters take Q, K and V, and the axis along which fewer than three are stacked."""
+    """Which parameters take Q, K and V, and the axis along which fewer than three are stacked.
+
+    Where their names don't say, they are the first three.
+    """
     in_order = sorted(slots, key=lambda slot: not slot.required)
     named = {role_of(slot): slot.name for slot in reversed(in_order)}
     options = [tuple(map(named.get, roles)) for roles in (("q", "k", "v"), ("q", "kv"), ("qkv",))]
     chosen: list[Any] = [names for names in options if None not in names]
     if not chosen:
-        possible = (None, "q", "k", "v", "kv", "qkv")
-        names = [s.name for s in in_order if role_of(s) in possible and s.kind in (None, "tensor")][:6]
-        chosen = [*itertools.permutations(names, 3), *itertools.combinations(names[:2], 2), tuple(names[:1])]
-        chosen.sort(key=lambda some: (-len(some), list(some) != sorted(some, key=names.index)))
-        chosen = [some for some in chosen if some and all(named.get(r, "") in ("", *some) for r in "qkv")]
+        names = [s.name for s in in_order if role_of(s) in (None, *"qkv") and s.kind in (None, "tensor")]
+        chosen = [tuple(names[:3])] if names else []
     return [(some, joint) for some in chosen for joint in ([None] if len(some) == 3 else (2, 1, 0, None, 3))]
 
 

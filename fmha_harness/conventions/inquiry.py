@@ -8,7 +8,7 @@ from typing import Any
 from fmha_harness.attention.parts import Setting
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
-from fmha_harness.conventions.bench import Bench, RoughVerdict
+from fmha_harness.conventions.bench import Bench, CallResult
 from fmha_harness.conventions.draft import Draft, Finding
 from fmha_harness.conventions.first_call import PLAIN
 from fmha_harness.conventions.roles import role_of
@@ -44,9 +44,9 @@ class Inquiry:
     def case(self, setting: Setting) -> FmhaArgs:
         return self.plain._replace(**setting)
 
-    def judge(self, setting: Setting, supposing: Finding | None = None, **how: Any) -> RoughVerdict:
+    def try_call(self, setting: Setting, supposing: Finding | None = None, **how: Any) -> CallResult:
         draft = self.draft if supposing is None else self.draft.knowing("supposed", supposing)
-        return self.bench.judge(draft, self.case(setting), **how)
+        return self.bench.try_call(draft, self.case(setting), **how)
 
     def learn(self, topic: str, finding: Finding) -> None:
         self.draft = self.draft.knowing(topic, finding)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -9,10 +10,9 @@ from typing import Any
 
 from fmha_harness.attention.claims import LIMITS
 from fmha_harness.attention.parts import Setting
-from fmha_harness.conventions.bench import PRECISIONS, RoughVerdict
+from fmha_harness.conventions.bench import PRECISIONS, CallResult
 from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
 from fmha_harness.conventions.inquiry import Inquiry, lengths, ragged
-from fmha_harness.conventions.spans import NO_END, in_words, spans_taken
 
 _LENGTHS = (1, 2, 7, 8, 16, 32, 48, 64, 65, 96, 128, 192, 256, 257, 384, 512, 768)
 _HEAD_DIMS = (8, 16, 20, 24, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512)
@@ -28,13 +28,13 @@ class _Series:
 
     def __init__(self, inquiry: Inquiry, setting: Callable[[Any], Setting]) -> None:
         self._inquiry, self._setting = inquiry, setting
-        self.verdicts: dict[Any, RoughVerdict] = {}
+        self.verdicts: dict[Any, CallResult] = {}
 
     def takes(self, size: Any) -> bool:
         if size not in self.verdicts:
             case = self._inquiry.case(self._setting(size))
             small = (case.seq_len_q or case.seq_len) * case.seq_len <= _LARGEST_COMPARED
-            self.verdicts[size] = self._inquiry.judge(self._setting(size), compare=small)
+            self.verdicts[size] = self._inquiry.try_call(self._setting(size), compare=small)
         return not self.verdicts[size].raised
 
     def settle(self, what: str, found: Finding, *, may_stumble: bool) -> None:
@@ -89,7 +89,7 @@ def find_sizes(inquiry: Inquiry) -> None:
                 may_stumble=name == "group_sizes" and spans == [1],
             )
     cheaper = [{"batch": 1, "num_head": group, "num_kv_heads": 1}, {"batch": 1}, {}]
-    inquiry.plain = inquiry.case(next((s for s in cheaper if inquiry.judge(s).right), {}))
+    inquiry.plain = inquiry.case(next((s for s in cheaper if inquiry.try_call(s).right), {}))
     _find_lengths(inquiry)
     _find_head_dims(inquiry)
     if inquiry.draft.form.paged and "page_sizes" not in fixed:
@@ -133,7 +133,7 @@ def _find_lengths(inquiry: Inquiry) -> None:
         if form.takes_lengths and (form.packed or name == "key_lens"):
             empty.append(ragged((queries, keys), nearest(name, 0)))
         verdicts = (
-            inquiry.judge(s | e, compare=False) for s in ({}, *inquiry.examples.values()) for e in empty
+            inquiry.try_call(s | e, compare=False) for s in ({}, *inquiry.examples.values()) for e in empty
         )
         without = next((verdict for verdict in verdicts if verdict.raised), None)
         if without:
@@ -181,3 +181,40 @@ def _find_head_dims(inquiry: Inquiry) -> None:
         Finding(text, refuses={when: "it refuses this head size of V"}),
         may_stumble=not pairs,
     )
+
+
+NO_END = 2**31
+
+
+def spans_taken(takes: Callable[[int], bool], sizes: Sequence[int], largest: int) -> list[int | range]:
+    """Single sizes, then at most one range. `sizes` rise from 1; none above `largest` is tried."""
+    taken = [size for size in sizes if takes(size)]
+    if not taken:
+        return []
+    for at in range(len(taken) - 1):
+        run = taken[at:]
+        start, step = run[0], math.gcd(*run)
+        if all(size in run for size in sizes if size in range(start, run[-1], step)):
+            break
+    else:
+        return list(taken)
+    low, high = run[-1] // step, next((s for s in sizes if s > run[-1] and not s % step), largest) // step
+    if high <= low or takes(high * step):
+        stop = NO_END
+    else:
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if takes(middle * step) else (low, middle)
+        stop = low * step + 1
+    span = range(start, stop, step)
+    return [*(size for size in taken if size not in span), span]
+
+
+def in_words(spans: Sequence[int | range]) -> str:
+    def words(span: int | range) -> str:
+        if isinstance(span, int):
+            return str(span)
+        end = "or more" if span.stop == NO_END else f"to {span[-1]}"
+        return f"{span.start} {end}" + (f" in steps of {span.step}" if span.step > 1 else "")
+
+    return ", ".join(map(words, spans))

@@ -1,4 +1,7 @@
-"""Tells apart the sizes that are equal in the plain case: heads and KV heads, queries and keys."""
+"""Finds which size each of a kernel's parameters expects.
+
+The first call has as many heads as KV heads, and as many queries as keys, so this calls with unequal ones.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +43,8 @@ def tell_sizes_apart(inquiry: Inquiry) -> None:
 
 
 def _is_right(inquiry: Inquiry, setting: Setting, supposing: Finding) -> bool:
-    verdict = inquiry.judge(setting, supposing)
-    return verdict.right or (verdict.answered and inquiry.judge(setting, supposing, top_left=True).right)
+    verdict = inquiry.try_call(setting, supposing)
+    return verdict.right or (verdict.answered and inquiry.try_call(setting, supposing, top_left=True).right)
 
 
 def _equivalents(inquiry: Inquiry) -> dict[str, list[str | None]]:
@@ -52,16 +55,12 @@ def _equivalents(inquiry: Inquiry) -> dict[str, list[str | None]]:
         role, code, others = role_of(slot), passes.get(slot.name), list[str]()
         if slot not in inquiry.unexplained(role):
             continue
-        if role is None and slot.kind == "bool":
-            others = list(ROLES["grouping"].values)
         for sizes in SIZES.values():
             if code in sizes:
                 others = [size for size in sizes if role not in ROLES or size in ROLES[role].values]
-        if role is None and slot.required and code in ("None", "False"):  # it may matter only with groups
-            others = ["heads != kv_heads", "heads // kv_heads", "kv_heads"]
         others = [other for other in others if other != code and is_defined(other, inquiry.draft.form)]
         if right := [
-            other for other in others if inquiry.judge({}, Finding(passes={slot.name: other})).right
+            other for other in others if inquiry.try_call({}, Finding(passes={slot.name: other})).right
         ]:
             choices[slot.name] = [None, *right]
     return choices

@@ -22,18 +22,16 @@ _BASES = {"": "a natural log", " * math.log(2)": "in base 2"}
 
 def find_lse(inquiry: Inquiry) -> None:
     named = [*inquiry.unexplained("return_lse"), *inquiry.unexplained("lse")]
-    flags = [slot for slot in inquiry.unexplained(None) if slot.kind in (None, "bool")]
     odd = lengths(37, 37) if inquiry.queries > 1 else lengths(1, 37)
-    settings = [_ON, *([_ON | odd] if inquiry.judge(odd).right else [])]
+    settings = [_ON, *([_ON | odd] if inquiry.try_call(odd).right else [])]
     nearest: list[tuple[float, Draft]] = []
     for slot in [
         *(slot for slot in named if not slot.guessed),
         None,
-        *flags,
         *(s for s in named if s.guessed),
     ]:
         for draft in list(_drafts(inquiry, slot)):
-            verdicts = [inquiry.bench.judge(draft, inquiry.case(setting)) for setting in (*settings, {})]
+            verdicts = [inquiry.bench.try_call(draft, inquiry.case(setting)) for setting in (*settings, {})]
             if all(verdict.right for verdict in verdicts):
                 inquiry.draft, inquiry.examples["return_lse"] = draft, _ON
                 return
@@ -59,7 +57,7 @@ def _drafts(inquiry: Inquiry, slot: Slot | None) -> Iterator[Draft]:
                 "return_lse", Finding(text, "", {slot.name: LSE_BUFFER}, lse=(f"lse = {LSE_BUFFER}{base}",))
             )
     passes = {slot.name: "return_lse"} if slot else {}
-    verdict = bench.judge(draft.knowing("return_lse", Finding(passes=passes, lse=("lse = None",))), case)
+    verdict = bench.try_call(draft.knowing("return_lse", Finding(passes=passes, lse=("lse = None",))), case)
     if verdict.raised or verdict.died:
         return
     sizes, result, before = bench.sizes(draft, case), bench.result, draft.output

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fmha_harness.conventions.bench import RoughVerdict
+from fmha_harness.conventions.bench import CallResult
 from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
 from fmha_harness.conventions.inquiry import Inquiry
 from fmha_harness.conventions.roles import BUFFER
@@ -18,19 +18,20 @@ def try_padded_cache(inquiry: Inquiry) -> None:
     if inquiry.draft.form.takes_lengths:
         return
     padded = replace(inquiry.draft, form=replace(inquiry.draft.form, padded=True))
-    named = inquiry.unexplained("kv_lens")
-    for slot in (slot for slot in (*named, *inquiry.unexplained(None)) if slot.kind in (None, "tensor")):
+    for slot in (slot for slot in inquiry.unexplained("kv_lens") if slot.kind in (None, "tensor")):
         text = f"K and V are padded, and `{slot.name}` has the lengths in use."
         draft = padded.knowing("kv_lens", Finding(text, passes={slot.name: "kv_lens"}))
-        verdict = inquiry.bench.judge(draft, inquiry.plain)
-        if verdict.right or (verdict.answered and slot in named):
+        if inquiry.bench.try_call(draft, inquiry.plain).answered:
             inquiry.draft = draft
             return
 
 
 def try_views(inquiry: Inquiry) -> None:
     views = replace(inquiry.draft, copies=False)
-    if views.passes != inquiry.draft.passes and (verdict := inquiry.bench.judge(views, inquiry.plain)).raised:
+    if (
+        views.passes != inquiry.draft.passes
+        and (verdict := inquiry.bench.try_call(views, inquiry.plain)).raised
+    ):
         inquiry.learn(
             "copies", Finding(f"It takes no transposed view ({verdict.complaint}), so it gets copies.")
         )
@@ -42,13 +43,13 @@ def try_views(inquiry: Inquiry) -> None:
         )
     settings = [{}, *inquiry.examples.values()]
     verdicts = [
-        (s, inquiry.judge(s | _STRIDED | {"seed": seed})) for seed, s in enumerate([{}, {}, *settings])
+        (s, inquiry.try_call(s | _STRIDED | {"seed": seed})) for seed, s in enumerate([{}, {}, *settings])
     ]
     if raised := next((verdict for _, verdict in verdicts if verdict.raised), None):
         text = f"It takes only contiguous tensors ({raised.complaint})."
         inquiry.learn("strides", Finding(text, declares={"contiguous": True}))
     elif any(verdict.wrong for setting, verdict in verdicts if not setting):
-        on_copies = inquiry.bench.judge(replace(inquiry.draft, copies=True), inquiry.plain)
+        on_copies = inquiry.bench.try_call(replace(inquiry.draft, copies=True), inquiry.plain)
         if on_copies.right and not (
             inquiry.draft.form.paged or inquiry.draft.form.padded
         ):  # those hold poison
@@ -76,12 +77,12 @@ def hand_over_buffer(inquiry: Inquiry) -> None:
     )
     pick = "out" if filled else f"({draft.output.pick} if out is None else out)"
     handed = replace(draft, output=replace(draft.output, pick=pick)).knowing("out", found)
-    if inquiry.bench.judge(handed, inquiry.plain).answered:
+    if inquiry.bench.try_call(handed, inquiry.plain).answered:
         inquiry.draft = handed
 
 
 def try_gradients(inquiry: Inquiry) -> None:
-    verdict = inquiry.judge({"backward": True}, compare=False)
+    verdict = inquiry.try_call({"backward": True}, compare=False)
     output = inquiry.bench.output
     try:
         if verdict.answered and isinstance(output, Tensor):
@@ -89,7 +90,7 @@ def try_gradients(inquiry: Inquiry) -> None:
             return
         reason = verdict.complaint if verdict.raised else "it fails when its inputs need gradients"
     except Exception as error:
-        reason = RoughVerdict(raised=error).complaint
+        reason = CallResult(raised=error).complaint
     inquiry.learn(
         "gradients", Finding(f"autograd can't go through it ({reason}).", declares={"differentiable": False})
     )

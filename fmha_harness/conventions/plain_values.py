@@ -5,7 +5,7 @@ from __future__ import annotations
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.conventions.forms import InputLayout
 from fmha_harness.conventions.glossary import IMPORTS, glossary_of, names_in
-from fmha_harness.conventions.roles import BUFFER, LSE_BUFFER, ROLES, role_of
+from fmha_harness.conventions.roles import ROLES, role_of
 from fmha_harness.conventions.signature import Slot
 
 SIZES = {
@@ -15,20 +15,8 @@ SIZES = {
     ),
     "int": ("queries", "keys", "heads", "kv_heads", "heads // kv_heads", "batch", "dim", "page_size"),
 }
-_ANY = (
-    (None, "None"),
-    ("float", "dim**-0.5"),
-    ("bool", "False"),
-    *(("tensor", code) for code in (BUFFER, *SIZES["tensor"])),
-    ("pair", "(-1, -1)"),
-    ("int", "-1"),
-    ("int", "0"),
-    ("float", "0.0"),
-    *(("int", code) for code in (*SIZES["int"], "64")),
-    ("bool", "True"),
-    ("float", "dim**0.5"),
-    ("tensor", LSE_BUFFER),
-)
+_OFF_VALUES = ((None, "None"), ("bool", "False"), ("int", "0"), ("int", "-1"), ("float", "0.0"))
+"""For a required parameter whose usual values fail, or whose name says nothing. Each has its kind."""
 OFF_BY_HEAD = (
     "None",
     "torch.full((heads,), -torch.inf, device=q.device)",
@@ -69,7 +57,7 @@ def plain_values(slot: Slot, form: InputLayout) -> list[str | None]:
         of_layout = _OF_LAYOUT if form.paged else _OF_LAYOUT - {"kv_lens", "block_table", "page_size"}
         named = [*named, None] if role in {*_ALWAYS, *of_layout, "dropout_p"} else [None, *named]
     elif role not in ("scale", "causal"):  # a constant in their place would hide what they do wrong
-        named += [code for kind, code in _ANY if slot.kind in (None, kind) or kind is None]
+        named += [code for kind, code in _OFF_VALUES if slot.kind in (None, kind) or kind is None]
     return [code for code in dict.fromkeys(named) if code is None or is_defined(code, form)]
 
 

@@ -15,28 +15,28 @@ from fmha_harness.conventions.axes import described, to_theirs
 from fmha_harness.conventions.draft import REVIEW, Finding
 from fmha_harness.conventions.inquiry import Inquiry
 from fmha_harness.conventions.plain_values import OFF_BY_HEAD, OFF_NUMBERS, is_off
-from fmha_harness.conventions.roles import ROLES, role_of
+from fmha_harness.conventions.roles import ROLES
 from fmha_harness.conventions.signature import Slot
 
 
 class Topic(NamedTuple):
     name: str
     """The contract's parameter."""
-    kinds: tuple[str, ...]
-    """Of the parameters that could take it. Empty if only its name can show it."""
     settings: list[Setting]
     """The experiments on which a reading must hold. The first that it admits turns the feature on."""
     readings: Callable[[Inquiry, Slot], Iterable[Finding]]
     """The widest first."""
+    follows_rows: bool = False
+    """Whether its value depends on which row is which, in a way that padding Q would spoil."""
 
 
 def off_value(inquiry: Inquiry, slot: Slot, values: Iterable[str]) -> str | None:
     """The first with which the function computes plain attention."""
     if slot.default and is_off(slot) and not slot.guessed and slot.name not in inquiry.draft.passes:
         return slot.default
-    plain = inquiry.judge({})
+    plain = inquiry.try_call({})
     for code in values:
-        verdict = inquiry.judge({}, Finding(passes={slot.name: code}))
+        verdict = inquiry.try_call({}, Finding(passes={slot.name: code}))
         if verdict.right or (verdict.answered and verdict.error <= plain.error):
             return code
     return None
@@ -48,8 +48,6 @@ def unless_off(name: str, code: str, off: str) -> str:
 
 def _scale(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
     yield Finding(f"`{slot.name}` is the scale.", passes={slot.name: "scale"})
-    if role_of(slot) is None:
-        yield Finding(f"The scores are divided by `{slot.name}`.", passes={slot.name: "1 / scale"})
 
 
 def _causal(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
@@ -59,9 +57,7 @@ def _causal(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
         return
     found = Finding(f"`{slot.name}` turns the causal mask on.", passes={slot.name: "causal"})
     yield found
-    if role_of(slot) is None:
-        yield Finding(f"`{slot.name}` turns the causal mask off.", passes={slot.name: "not causal"})
-    elif (without := inquiry.judge({"causal": False}, found)).raised:
+    if (without := inquiry.try_call({"causal": False}, found)).raised:
         text = f"`{slot.name}` must be true ({without.complaint})."
         yield replace(found, text=text, refuses={"not causal": "it is always causal"})
 
@@ -97,7 +93,7 @@ def _mask(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
                 refuses=_SHARED_MASKS.get(pattern, {}),
             )
             yield found
-            answered = answered or inquiry.judge({"mask_pattern": "random"}, found).answered
+            answered = answered or inquiry.try_call({"mask_pattern": "random"}, found).answered
         if answered:  # a narrower mask would hide what it does wrong with this one
             return
 
@@ -114,14 +110,14 @@ def _by_name(feature: Feature, inquiry: Inquiry, slot: Slot) -> Iterator[Finding
             yield Finding(text, passes={slot.name: unless_off(name, code, off)})
 
 
-SCALE = Topic("scale", ("float",), each("scale_bmm1", 0.2, 0.04), _scale)
-CAUSAL = Topic("causal", ("bool", "int", "str"), each("causal", True, False), _causal)
+SCALE = Topic("scale", each("scale_bmm1", 0.2, 0.04), _scale)
+CAUSAL = Topic("causal", each("causal", True, False), _causal)
 _SMALL: list[Setting] = [
     {},
     {"num_head": 1, "num_kv_heads": None},
     {"num_head": 1, "num_kv_heads": None, "batch": 1},
 ]
-MASK = Topic("mask", ("tensor",), [{"mask_pattern": "random"} | small for small in _SMALL], _mask)
+MASK = Topic("mask", [{"mask_pattern": "random"} | small for small in _SMALL], _mask)
 
 
 def other_topics() -> Iterator[Topic]:
@@ -131,13 +127,10 @@ def other_topics() -> Iterator[Topic]:
             feature.role is Role.ATTENTION and len(feature.parameters) == 1 and feature.key not in ROLES
         )
         if is_simple and (settings := feature.values(Claims(features=(str(feature.key),)), False)):
-            is_number = not feature.parameters[0].axes and all(
-                type(v) in (int, float) for v in settings[0].values()
-            )
-            kinds = (("int", "float") if is_number else ()) + (
-                ("tensor",) if feature.parameters[0].axes in ("h", "bhqk") else ()
-            )
-            yield Topic(str(feature.key), kinds, settings[:2], partial(_by_name, feature))
+            axes = feature.parameters[0].axes
+            is_number = not axes and all(type(v) in (int, float) for v in settings[0].values())
+            follows_rows = not (is_number or axes in ("h", "bhqk"))
+            yield Topic(str(feature.key), settings[:2], partial(_by_name, feature), follows_rows)
 
 
 def fixed_conventions(inquiry: Inquiry, topic: Topic) -> Finding | None:

@@ -30,7 +30,8 @@ ROLES = {
     "qkv": ParameterRole(rf"(packed_|fused_)?qkv{_TENSOR}"),
     "out": ParameterRole(r"(attn_)?(o|out|output|dst|result)(_(buf|buffer|tensor))?", (BUFFER, "None")),
     "return_lse": ParameterRole(
-        r"(return|need|with|compute|output|save|store|want|get)s?_\w*(lse|log_?sum_?exp|stats|residuals)\w*",
+        r"(return|need|with|compute|output|save|store|want|get)s?_\w*(lse|log_?sum_?exp|stats|residuals)\w*"
+        r"|return_attn_probs",
         ("False",),
     ),
     "lse": ParameterRole(r"\w*(lse|log_?sum_?exp)\w*", (LSE_BUFFER, "None", "False")),
@@ -48,7 +49,7 @@ ROLES = {
         r"\w*(window\w*right|right\w*window)\w*|right(_context)?", ("-1", "None", "queries")
     ),
     "window": ParameterRole(
-        r"\w*window\w*|left(_context)?|swa|look_?back",
+        r"\w*window\w*|left(_context)?|swa|look_?back|band_?width",
         ("None", "(-1, -1)", "-1", "0", "(None, None)", "queries + keys"),
     ),
     "mask": ParameterRole(
@@ -83,7 +84,7 @@ ROLES = {
     "q_lens": ParameterRole(rf"{_Q}_{_LEN}s?|{_LEN}s?_?{_Q}", ("q_lens", "queries")),
     "kv_lens": ParameterRole(rf"(b_)?({_K}_)?{_LEN}s?(_?{_K})?", ("kv_lens", "keys")),
     "offset": ParameterRole(
-        rf"{_Q}_(offset|start|pos)|start_pos|past_{_LEN}|causal_offset", ("keys - queries", "0")
+        rf"{_Q}_(offset|start|pos)|start_(pos|q)|past_{_LEN}|causal_offset", ("keys - queries", "0")
     ),
     "layout": ParameterRole(r"\w*(layout|format)", ("'bhsd'", "'bshd'", "'thd'", "'NHD'", "'HND'")),
     "cache type": ParameterRole(r"\w*cache_dtype", ("'auto'",)),

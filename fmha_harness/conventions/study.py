@@ -108,11 +108,17 @@ def _first_on_any_device(bench: Bench, slots: tuple[Slot, ...], device: str | No
         failed.append(first)
     verdict, passes = failed[0].verdict, failed[0].draft.passes
     how = f"raised {verdict.complaint}" if verdict.raised else verdict.died or "returned something else"
+    names = [
+        f"`{s.name}`"
+        for s in slots
+        if s.required and not role_of(s) and s.name not in failed[0].draft.tensors
+    ]
+    unknown = f"These names are not known: {', '.join(names)}. " if names else ""
     raise HarnessError(
         f"no call of the kernel, of {bench.calls} tried, gave attention. "
         f"The one that came furthest {how}. It had "
         f"{', '.join(f'{name}={code}' for name, code in passes.items())}. "
-        "Give defaults to the parameters that are special to it, "
+        f"{unknown}Give defaults to the parameters that are special to it, "
         "or write the wrapper by hand: see docs/contract.md"
     )
 
@@ -150,7 +156,7 @@ def _describe_rest(inquiry: Inquiry) -> None:
     if owner := next((slot.name for slot in slots if role_of(slot) == "owner"), None):
         inquiry.learn("owner", Finding(f"`{owner}` gets a stand-in with the attributes that it reads."))
     if guessed := [f"`{s.name}` = {passes[s.name]}" for s in inquiry.unexplained(None) if s.name in passes]:
-        text = f"Names that say nothing got the first values that worked: {'; '.join(guessed)}."
+        text = f"Parameters with unknown names were turned off: {'; '.join(guessed)}."
         inquiry.learn("guessed", Finding(text, UNSURE))
     left = [f"`{s.name}`" for s in slots if s.name not in passes and not s.guessed and role_of(s) != "owner"]
     if left:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 
 from fmha_harness.attention.parts import Setting, each
 from fmha_harness.conventions.draft import REVIEW, Finding
@@ -31,14 +30,14 @@ def window_topic(inquiry: Inquiry) -> Topic:
     alone = each("window", (5, 0), (5, None), (5, 5), (20, 20), (0, 0), (3, 9), (None, 4))
     causal = each("window", (5, 0), (20, None), (0, 0), (3, 9)) if "causal" in inquiry.examples else []
     settings = [s | {"causal": True} for s in causal] + [s | {"causal": False} for s in alone]
-    return Topic("window", ("pair", "int"), settings, lambda _, slot: _readings(inquiry, slot, settings))
+    return Topic("window", settings, lambda _, slot: _readings(inquiry, slot, settings))
 
 
 def _readings(inquiry: Inquiry, slot: Slot, settings: list[Setting]) -> Iterator[Finding]:
     for found in _both_sides(inquiry, slot):
         yield found
-        verdicts = (inquiry.judge(setting, found) for setting in settings)
-        if inquiry.judge(settings[0], found).right and not any(verdict.wrong for verdict in verdicts):
+        verdicts = (inquiry.try_call(setting, found) for setting in settings)
+        if inquiry.try_call(settings[0], found).right and not any(verdict.wrong for verdict in verdicts):
             for reach in (*_REACHES, *_ONLY_CAUSAL):  # it raised on the others
                 refuses = {f"window and (left is None or ({reach}))": "it raises on such a window"}
                 yield replace(found, text=f"{found.text} It raises on some windows.", refuses=refuses)
@@ -56,8 +55,7 @@ def _both_sides(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
             code = pair if off == f"({open_side}, {open_side})" else unless_off("window", pair, off)
             text = f"`{slot.name}` is a window, (left, right), without the query's own key."
             yield Finding(text, passes={slot.name: code})
-    following = dict(pairwise(inquiry.unexplained(None))).get(slot)
-    other = next(iter(inquiry.unexplained("window right")), following)
+    other = next(iter(inquiry.unexplained("window right")), None)
     if slot.kind != "pair" and other and other.kind in (None, "int"):
         offs = [off_value(inquiry, one, ("-1", "None", _WIDE)) for one in (slot, other)]
         if offs[0] and offs[1]:
@@ -68,7 +66,7 @@ def _both_sides(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
 def _one_number(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
     if not (off := off_value(inquiry, slot, ("None", "-1", "0", _WIDE))):
         return
-    alone = inquiry.judge({"causal": False}, Finding(passes={slot.name: "5"}))
+    alone = inquiry.try_call({"causal": False}, Finding(passes={slot.name: "5"}))
     reaches = _REACHES | (_ONLY_CAUSAL if "causal" in inquiry.examples and not alone.wrong else {})
     for at, (reach, behaviour) in enumerate(reaches.items()):
         counts = _COUNTS | (_BOTH_SIDES if at == 1 else {})

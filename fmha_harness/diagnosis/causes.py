@@ -1,7 +1,8 @@
-"""Names a cause only if it explains every probe, every failure among the cases beside it, and has no rival.
+"""Finds the mistake behind a wrong output.
 
-A case beside it that passes refutes nothing, since a fault may keep to one path of a dispatcher. It counts
-for the rivals that foresaw it, and the user is told of it.
+A candidate must explain the output on every probe, and on every variation of the case that fails too. A
+variation that passes does not rule a candidate out, since a fault may be on one dispatch path only. But
+candidates that predicted the pass rank higher, and the user is told of it.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from fmha_harness.attention.parts import Setting
 from fmha_harness.diagnosis.experiments import Experiment, Experiments, PagesInOrder, Unpoisoned
 from fmha_harness.diagnosis.formula import Formula, WorstRow, matches
 from fmha_harness.diagnosis.formulas import known_formulas
-from fmha_harness.diagnosis.inference import INFERENCES, Inference
+from fmha_harness.diagnosis.inference import INFERENCES, Inference, dropped_key
 from fmha_harness.diagnosis.observation import Observation, observe
 from fmha_harness.diagnosis.readback import MaskDifference, mask_difference
 from fmha_harness.diagnosis.symptoms import Symptom, symptoms
@@ -24,76 +26,92 @@ from fmha_harness.diagnosis.variations import Varied, VariedAspect, variations
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 
-_TELLING_KEYS = 16
+_KEYS_TO_TRUST_ONE_LENGTH = 16
 """With fewer, a mistake must show at other lengths too."""
 _MASK_CHECKS = 3
+_MOST_RIVALS = 3
 
 
 class Cause(NamedTuple):
     name: str
     text: str
     of_mask: bool = False
-    spared: tuple[str, ...] = ()
+    unexpected_passes: tuple[str, ...] = ()
     """The changes under which the kernel passes, though this mistake would show there."""
 
 
 @dataclass
-class _Suspect:
+class _Candidate:
     causes: Iterable[Cause]
     """Its wordings that fit every probe of the failing case. They are costly, and so asked for last."""
     explains: Callable[[Experiment], list[str] | None]
-    """The wordings that fit an experiment. None if it has nothing to say of that case."""
+    """Its wordings that match an experiment's output: [] if none does, and None if it does not apply."""
     rare: bool = False
     varied: tuple[Varied, ...] = ()
     confirmed: list[VariedAspect] = field(default_factory=list)
-    spared: list[str] = field(default_factory=list)
+    unexpected_passes: list[str] = field(default_factory=list)
     fitting: Counter[str] = field(default_factory=Counter)
 
     def survives(self, experiment: Experiment) -> bool:
         texts, variation = self.explains(experiment), experiment.variation
         self.fitting.update(texts or ())
         if not experiment.fails:
-            self.spared += [variation.words] if texts == [] else []
+            self.unexpected_passes += [variation.words] if texts == [] else []
             return True
         self.confirmed += [variation.change] if texts else []
         return bool(texts) or (texts is None and variation.change is not VariedAspect.FEATURE_OFF)
 
     def cause(self) -> Cause | None:
         best = max(self.causes, key=lambda cause: self.fitting[cause.text], default=None)
-        return best and best._replace(spared=tuple(self.spared))
+        return best and best._replace(unexpected_passes=tuple(self.unexpected_passes))
 
     def rank(self) -> tuple[int, bool]:
-        return len(self.spared), self.rare
+        return len(self.unexpected_passes), self.rare
 
 
 class CauseSearch:
-    def __init__(self, subject: Subject, observations: list[Observation], trial: type[Trial] = Trial) -> None:
-        self._subject, self._observations = subject, observations
+    def __init__(
+        self,
+        subject: Subject | None,
+        observations: list[Observation],
+        trial: type[Trial] = Trial,
+        *,
+        confirm: Callable[[Formula], bool] = lambda formula: True,
+    ) -> None:
+        """Without a `subject` to call again, the cause must follow from the `observations` alone.
+
+        `confirm` is a last and costly test of a formula, such as on the rows that were not observed.
+        """
+        self._subject, self._observations, self._confirm = subject, observations, confirm
         self._failed = [seen for seen in observations if seen.fails]
         self._problem, self._noise = observations[0].problem, observations[0]
         probes = list(dict.fromkeys(seen.inputs.probe for seen in (self._noise, self._failed[0])))
-        self._experiments = Experiments(subject, self._problem.case, probes, trial)
+        self._experiments = Experiments(subject, self._problem.case, probes, trial) if subject else None
 
     def causes(self) -> list[Cause]:
         """One, or several that no experiment tells apart, or none."""
         blank = not any(found.out.any() for seen in self._observations for found in seen.found)
-        if blank and (causes := self._standing(list(self._symptoms()))):
+        if blank and (causes := self._best_surviving(list(self._symptoms()))):
             return causes  # any mask that hides every key would fit too
-        common = self._standing(list(self._known(rare=False)))
-        if common and not common[0].spared:  # no rare mistake can do better
+        common = self._best_surviving(list(self._known(rare=False)))
+        if self._subject is None:  # only experiments can confirm a rare mistake, or a symptom
+            return common or self._best_surviving(list(self._inferred()))
+        if common and not common[0].unexpected_passes:  # no rare mistake can do better
             return common
-        for suspects in (self._known, self._in_memory, self._inferred, self._symptoms):
-            if causes := self._standing(list(suspects())):
+        for candidates in (self._known, self._in_memory, self._inferred, self._symptoms):
+            if causes := self._best_surviving(list(candidates())):
                 return causes
         # NaN from beyond the keys may hide a mistake that has a formula.
         cleared = self._again(self._observations, Unpoisoned) if self._has_nan() else []
         if any(seen.fails for seen in cleared) and not any(seen.has_nan for seen in cleared):
             inquiry = CauseSearch(self._subject, cleared, Unpoisoned)
-            return inquiry._standing(list(inquiry._known()))
+            return inquiry._best_surviving(list(inquiry._known()))
         return []
 
     def mask(self) -> MaskDifference | None:
         """The mask that the kernel applies, if that is all that is wrong, here and at other lengths."""
+        if self._subject is None or self._experiments is None:
+            return None
         difference = mask_difference(self._subject, self._observations)
         lengths = [v for v in variations(self._problem) if v.change is VariedAspect.LENGTH][:_MASK_CHECKS]
         others = [
@@ -102,23 +120,25 @@ class CauseSearch:
             if experiment.fails
         ]
         # Rows of zeros are as likely never computed.
-        is_telling = any(found and not found.is_blank for found in (difference, *others))
-        return difference if is_telling and all(others) else None
+        is_conclusive = any(found and not found.is_blank for found in (difference, *others))
+        return difference if is_conclusive and all(others) else None
 
-    def _standing(self, suspects: list[_Suspect]) -> list[Cause]:
-        varied, tried = (v for suspect in suspects for v in suspect.varied), False
-        for experiment in self._experiments.over(variations(self._problem, varied)) if suspects else ():
+    def _best_surviving(self, candidates: list[_Candidate]) -> list[Cause]:
+        varied, tried = (v for candidate in candidates for v in candidate.varied), False
+        experiments = self._experiments if candidates else None
+        for experiment in experiments.over(variations(self._problem, varied)) if experiments else ():
             tried = True
-            if not (suspects := [suspect for suspect in suspects if suspect.survives(experiment)]):
+            if not (candidates := [candidate for candidate in candidates if candidate.survives(experiment)]):
                 break
-        is_telling = self._problem.case.seq_len >= _TELLING_KEYS
-        suspects = [
-            suspect
-            for suspect in suspects
-            if VariedAspect.LENGTH in suspect.confirmed or (is_telling and (suspect.confirmed or not tried))
+        is_conclusive = self._problem.case.seq_len >= _KEYS_TO_TRUST_ONE_LENGTH or self._subject is None
+        candidates = [
+            candidate
+            for candidate in candidates
+            if VariedAspect.LENGTH in candidate.confirmed
+            or (is_conclusive and (candidate.confirmed or not tried))
         ]
-        for _, equals in groupby(sorted(suspects, key=_Suspect.rank), _Suspect.rank):
-            if causes := [cause for suspect in equals if (cause := suspect.cause())]:
+        for _, equals in groupby(sorted(candidates, key=_Candidate.rank), _Candidate.rank):
+            if causes := [cause for candidate in equals if (cause := candidate.cause())]:
                 return list({cause.name: cause for cause in reversed(causes)}.values())[::-1]
         return []
 
@@ -127,24 +147,28 @@ class CauseSearch:
         return (f for f in formulas if row.is_explained_by(f) and matches(f, self._failed[0]))
 
     def _holds(self, formula: Formula) -> bool:
-        probes = [seen.inputs.probe for seen in self._failed]
-        return all(matches(formula, seen) for seen in self._observations) and (
-            formula.control is None or self._experiments.passes(formula.control, probes)
-        )
+        fits = all(matches(formula, seen) for seen in self._observations)
+        return fits and self._passes(formula.control) and self._confirm(formula)
+
+    def _passes(self, control: Setting | None) -> bool:
+        """Whether the kernel is right where this setting makes the mistake harmless, if that can be tried."""
+        if control is None or self._experiments is None:
+            return True
+        return self._experiments.passes(control, [seen.inputs.probe for seen in self._failed])
 
     def _causes(self, forms: list[Formula]) -> Iterator[Cause]:
         return (Cause(form.name, form.text, form.of_mask) for form in forms if self._holds(form))
 
-    def _known(self, *, rare: bool = True) -> Iterator[_Suspect]:
+    def _known(self, *, rare: bool = True) -> Iterator[_Candidate]:
         offered: dict[int, list[Formula]] = {}
 
         def explains(own: list[Formula], experiment: Experiment) -> list[str] | None:
-            """A formula holds its case's numbers, so on another case its namesakes stand for it."""
+            """A formula is built for one case. On another, those with the same key stand for it."""
             problem = experiment.observations[0].problem
             if id(problem) not in offered:
                 offered[id(problem)] = list(known_formulas(problem, rare=rare))
             forms = [formula for formula in offered[id(problem)] if formula.key == own[0].key]
-            if not experiment.fails:  # that it lacks the other forms is no news
+            if not experiment.fails:  # only the forms that matched the first failure matter then
                 forms = [formula for formula in forms if any(formula.text == form.text for form in own)]
             if forms or not experiment.fails:
                 return _matching(forms, experiment) if forms else None
@@ -157,17 +181,19 @@ class CauseSearch:
         for formula in self._fitting(known_formulas(self._problem, rare=rare)):
             by_key.setdefault(formula.key, []).append(formula)
         for forms in by_key.values():
-            yield _Suspect(self._causes(forms), partial(explains, forms), forms[0].rare, forms[0].varied)
+            yield _Candidate(self._causes(forms), partial(explains, forms), forms[0].rare, forms[0].varied)
 
-    def _inferred(self) -> Iterator[_Suspect]:
+    def _inferred(self) -> Iterator[_Candidate]:
         def explains(infer: Inference, experiment: Experiment) -> list[str] | None:
             return _matching(infer(experiment.observations[0]), experiment) if experiment.fails else None
 
-        for infer in INFERENCES if self._noise.fails else ():
+        # With a kernel at hand, the keys that it leaves out are read back exactly, by `mask`.
+        inferences = INFERENCES if self._subject else (dropped_key, *INFERENCES)
+        for infer in inferences if self._noise.fails else ():
             for formula in self._fitting(infer(self._noise)):
-                yield _Suspect(self._causes([formula]), partial(explains, infer))
+                yield _Candidate(self._causes([formula]), partial(explains, infer))
 
-    def _symptoms(self) -> Iterator[_Suspect]:
+    def _symptoms(self) -> Iterator[_Candidate]:
         def explains(shown: list[Symptom], experiment: Experiment) -> list[str] | None:
             if not experiment.fails:
                 return None
@@ -176,16 +202,15 @@ class CauseSearch:
             return [symptom.text for symptom in again]
 
         def causes(shown: list[Symptom]) -> Iterator[Cause]:
-            if any(symptom.is_telling for symptom in shown):
+            if any(symptom.is_conclusive for symptom in shown):
                 yield Cause(shown[0].name, shown[0].text)
 
-        probes = [seen.inputs.probe for seen in self._failed]
         for found in symptoms(self._observations, whole=True):
-            if found.control is None or self._experiments.passes(found.control, probes):
+            if self._passes(found.control):
                 shown = [found]
-                yield _Suspect(causes(shown), partial(explains, shown), found.rare)
+                yield _Candidate(causes(shown), partial(explains, shown), found.rare)
 
-    def _in_memory(self) -> Iterator[_Suspect]:
+    def _in_memory(self) -> Iterator[_Candidate]:
         """Mistakes that are known by a change to the memory under which they vanish."""
 
         def vanishes(trial: type[Trial], observations: list[Observation]) -> bool:
@@ -206,14 +231,24 @@ class CauseSearch:
             remedies[Unpoisoned] = Cause("reads_past_the_keys", text)
         for trial, cause in remedies.items():
             if vanishes(trial, self._failed):
-                yield _Suspect([cause], partial(explains, trial, cause.text))
+                yield _Candidate([cause], partial(explains, trial, cause.text))
 
     def _has_nan(self) -> bool:
         return any(seen.has_nan for seen in self._failed)
 
     def _again(self, observations: list[Observation], trial: type[Trial]) -> list[Observation]:
+        assert self._subject
         again = [observe(self._subject, seen.problem, seen.inputs.probe, trial) for seen in observations]
         return [seen for seen in again if seen] if all(again) else []
+
+
+def cause_lines(causes: list[Cause]) -> Iterator[str]:
+    if len(causes) == 1:
+        yield f"cause: {causes[0].text}"
+        if passes := causes[0].unexpected_passes:
+            yield f"path: not every case has this mistake; it passes with {'; with '.join(passes)}"
+    elif 1 < len(causes) <= _MOST_RIVALS:
+        yield f"these results can't tell whether {'; or '.join(cause.text for cause in causes)}"
 
 
 def _matching(formulas: Iterable[Formula], experiment: Experiment) -> list[str]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops
-from fmha_harness.diagnosis.causes import Cause, CauseSearch
+from fmha_harness.diagnosis.causes import CauseSearch, cause_lines
 from fmha_harness.diagnosis.experiments import work
 from fmha_harness.diagnosis.heatmaps import error_maps, mask_map
 from fmha_harness.diagnosis.location import by_place, by_probe, by_value
@@ -22,7 +20,6 @@ MOST_FLOPS = 2e9
 """A larger case is better shrunk first."""
 _MOST_QUICK_WORK = 3e7
 """A search has many larger cases, and the experiments for each would take longer than its whole tier."""
-_MOST_RIVALS = 3
 _MODELLED = ("fp16", "fp16_fp32", "bf16", "fp32")
 
 
@@ -60,7 +57,7 @@ def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
     inquiry = CauseSearch(subject, observations) if inquires else None
     causes = inquiry.causes() if inquiry else []
     name = causes[0].name if len(causes) == 1 else None
-    lines, maps = list(_verdict(causes)), error_maps(failed[0])
+    lines, maps = list(cause_lines(causes)), error_maps(failed[0])
     may_be_mask = any(seen.fails and seen.inputs.probe.coded for seen in observations)
     if inquiry and may_be_mask and all(c.of_mask for c in causes) and (difference := inquiry.mask()):
         lines.append(f"mask: {difference}")
@@ -68,12 +65,3 @@ def diagnose(subject: Subject, case: FmhaArgs) -> Diagnosis | None:
         name = name or "mask"
     pattern = [*by_place(failed[0]), *(() if name else by_value(failed[0])), *by_probe(observations)]
     return {"cause": name, "lines": [*lines, *pattern], "maps": maps}
-
-
-def _verdict(causes: list[Cause]) -> Iterator[str]:
-    if len(causes) == 1:
-        yield f"cause: {causes[0].text}"
-        if causes[0].spared:
-            yield f"path: not every case has this mistake; it passes with {'; with '.join(causes[0].spared)}"
-    elif 1 < len(causes) <= _MOST_RIVALS:
-        yield f"no experiment could tell whether {'; or '.join(cause.text for cause in causes)}"

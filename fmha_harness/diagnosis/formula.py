@@ -15,9 +15,9 @@ from torch import Tensor
 from fmha_harness.attention.parts import Setting
 from fmha_harness.diagnosis.observation import Observation, lse_errors
 from fmha_harness.diagnosis.variations import Varied
+from fmha_harness.oracle.comparison import excess
 from fmha_harness.oracle.expected import expect_block
 from fmha_harness.oracle.inputs import Batch, Inputs
-from fmha_harness.oracle.output import excess
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, blocks, over_values, softmax
 

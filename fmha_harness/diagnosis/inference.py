@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from fmha_harness.diagnosis.formula import Formula, WorstRow, with_weights
+from fmha_harness.diagnosis.formula import Formula, WorstRow, weighed, with_weights, worst_row
 from fmha_harness.diagnosis.formulas.features import with_arguments
 from fmha_harness.diagnosis.formulas.heads import head_map
 from fmha_harness.diagnosis.observation import Observation
-from fmha_harness.oracle.reference import Block
+from fmha_harness.oracle.reference import Block, blocks
 
 Inference = Callable[[Observation], Iterator[Formula]]
 """From what the kernel made of noise."""
@@ -83,6 +84,32 @@ def _lse_offset(noise: Observation) -> Iterator[Formula]:
     if errors and abs(offset := float(torch.cat(errors).nanmedian())) > _LEAST_GAIN:
         text = f"the LSE of every row is too {'large' if offset > 0 else 'small'} by {abs(offset):.3g}"
         yield Formula("lse_offset", text, amend=lambda block: replace(block, lse=block.lse + offset))
+
+
+def dropped_key(noise: Observation) -> Iterator[Formula]:
+    """Without key j, a row's output moves by p / (1 - p) * (out - v_j). All heads of the worst row vote."""
+    group, row = worst_row(noise)
+    batch, found = noise.inputs.batches[group], noise.found[group].out[:, :, row : row + 1]
+    keys = batch.group.keys
+    misfits = found.new_zeros(keys)
+    for block in blocks(noise.problem, batch, noise.expected[group].rows[row : row + 1]):
+        error = found[block.index].view_as(block.out) - block.out
+        odds, v = block.weights / (1 - block.weights), block.v.double()[:, :, None]
+        along = (error * block.out).sum(-1, keepdim=True) - error @ v.mT
+        distance = torch.cdist(block.out, v.expand(-1, -1, block.out.shape[2], -1, -1))
+        misfits += ((odds * distance).square() - 2 * odds * along).nan_to_num(0).sum((0, 1, 2, 3))
+    if not keys:
+        return
+    if (key := int(misfits.argmin())) < keys - 1 or len(noise.found) == 1:
+        words = "the last key" if key == keys - 1 else f"key {key} of {keys}"
+        yield Formula("key_dropped", f"{words} is left out", amend=partial(_without_key, key))
+    else:
+        yield Formula("key_dropped", "each sequence's last key is left out", amend=partial(_without_key, -1))
+
+
+def _without_key(key: int, block: Block) -> Block:
+    dropped = key if key >= 0 else len(block.tile.key) - 1
+    return weighed(block, block.scores, block.visible & (block.tile.key != dropped))
 
 
 INFERENCES: tuple[Inference, ...] = (_heads, _scale, _gain, _lse_offset)

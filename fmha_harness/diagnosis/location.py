@@ -69,17 +69,17 @@ def by_value(seen: Observation) -> Iterator[str]:
     if not len(found):
         return
     gain = (found * wanted).sum(-1, keepdim=True) / wanted.square().sum(-1, keepdim=True)
-    is_telling = seen.inputs.probe.name == "noise" and seen.problem.dv >= _TELLING_CHANNELS
+    is_conclusive = seen.inputs.probe.name == "noise" and seen.problem.dv >= _TELLING_CHANNELS
     if not found.isfinite().all(-1).any():
         yield "what: each wrong row holds NaN or infinity"
     elif not found.any():
         yield "what: each wrong row is all zeros"
     elif (worst := float(errors.max())) < _NEAR:
         yield f"what: no error is above {worst:.2g} times its bound, as from coarse arithmetic"
-    elif is_telling and ((found - gain * wanted).abs() <= 2 * gain.abs() * limit).all():
+    elif is_conclusive and ((found - gain * wanted).abs() <= 2 * gain.abs() * limit).all():
         span = " to ".join(dict.fromkeys(f"{float(end):.3g}" for end in gain.aminmax()))
         yield f"what: each wrong row is the right one times a factor ({span}), as from a wrong denominator"
-    elif is_telling and found.isfinite().all():
+    elif is_conclusive and found.isfinite().all():
         source = torch.cdist(found[:_MOST_TRACED], right).argmin(-1)
         if ((found[:_MOST_TRACED] - right[source]).abs() <= limits[source]).all():
             coordinates = torch.stack(_coordinates(seen)[:3], 1)

@@ -8,10 +8,10 @@ from functools import cached_property
 from torch import Tensor
 
 from fmha_harness.calling import KernelRaised
+from fmha_harness.oracle.comparison import Output, excess, lse_excess
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
-from fmha_harness.oracle.output import Output, excess, lse_excess
 from fmha_harness.oracle.probes import Probe
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import Subject
@@ -69,9 +69,16 @@ def observe(
     outputs = run(subject, problem, inputs, trial)
     if outputs is None:
         return None
+    samples = zip(inputs.batches, outputs, rows_to_check(problem, inputs), strict=True)
+    return observation_of(problem, inputs, outputs, [telling_rows(problem, *sample) for sample in samples])
+
+
+def observation_of(
+    problem: Problem, inputs: Inputs, outputs: list[Output], checked_rows: list[Tensor]
+) -> Observation:
     expected, found = [], []
-    for batch, output, sample in zip(inputs.batches, outputs, rows_to_check(problem, inputs), strict=True):
-        out, lse = output.of_rows(rows := telling_rows(problem, batch, output, sample))
+    for batch, output, rows in zip(inputs.batches, outputs, checked_rows, strict=True):
+        out, lse = output.of_rows(rows)
         found.append(Output(out.double(), None if lse is None else lse.double()))
         expected.append(expect(problem, batch, rows, found[-1:]))
     return Observation(problem, inputs, expected, found)

@@ -30,7 +30,7 @@ class Symptom(NamedTuple):
     control: Setting | None = None
     """Takes the suspect away. The kernel must then pass."""
     rare: bool = False
-    is_telling: bool = True
+    is_conclusive: bool = True
     """False where any fault that spoils every row would look the same."""
 
 
@@ -83,7 +83,7 @@ def _of_lost_rows(problem: Problem, lost: Tensor, rows: Rows) -> Iterator[Sympto
         tail = rows(_in_last_tile(size))
         if _between(tail & live, lost, tail):
             text = "the last, partial tile of query rows is not computed"
-            yield Symptom("last_query_tile_lost", text, rare=True, is_telling=bool((live & ~lost).any()))
+            yield Symptom("last_query_tile_lost", text, rare=True, is_conclusive=bool((live & ~lost).any()))
             return
 
 

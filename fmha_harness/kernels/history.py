@@ -1,4 +1,4 @@
-"""Launches a failure again: it is steady, or it needs certain earlier calls, or it is intermittent."""
+"""Reruns a failing case, to learn if it always fails, needs certain earlier calls, or is intermittent."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from fmha_harness.wording import counted
 
 _RERUN_OUTCOMES = (*ORACLE_FAULTS, Outcome.CRASH, Outcome.ERROR)
 _RERUNS, _RERUNS_WHEN_LATE = 6, 3
-"""A history must fail so often, and the case alone must pass so often. Chance does both once in 4,096."""
+"""To blame earlier calls, the case must fail after them, and pass alone, this many times each. A failure
+that comes half of the time does both once in 4,096."""
 _MOST_STUDIED, _MOST_ON_ONE_PATH = 12, 3
-"""Many failures of one kind, which may be expected ones, leave some fresh workers for the next kind."""
+"""How many failures get fresh workers: in a run, and of one kind, so that one kind can't use them all up."""
 _SECONDS = 60.0
 """For all the fresh workers of a run. A launch that has begun may take its own timeout."""
 _LONGEST_HISTORY = 2000
@@ -57,9 +58,9 @@ class Rerunner:
             return Rerun(failure, is_steady=False)
         self._seen[failure.outcome, failure.path] += 1
         is_new = self._seen[failure.outcome, failure.path] <= _MOST_ON_ONE_PATH and self._seconds > 0
-        started, endings = time.monotonic(), [_ending(failure)]
+        started, endings = time.monotonic(), [_failure_signature(failure)]
         while len(endings) <= _RERUNS and (again := launch_again()):
-            endings.append(_ending(again))
+            endings.append(_failure_signature(again))
             if len(set(endings)) == 1 and not (is_new or self.saw_intermittent):
                 break
         changes = len(list(groupby(endings))) - 1
@@ -85,9 +86,11 @@ class Rerunner:
     def _in_fresh_workers(
         self, failure: Reading, history: Sequence[list[str]], flags: list[str], *, is_steady: bool
     ) -> Reading:
-        """The reproducer will run in one."""
+        """Reruns it in new workers, as the reproducer will: first alone, then after earlier calls."""
         if (alone := self._launch_fresh(flags)).outcome.fails:
-            repeats = is_steady or self._always(lambda: _ending(self._launch_fresh(flags)) == _ending(alone))
+            repeats = is_steady or self._always(
+                lambda: _failure_signature(self._launch_fresh(flags)) == _failure_signature(alone)
+            )
             return failure if repeats else self._intermittent(failure)
         *own, last = _calls(flags)
 
@@ -132,8 +135,8 @@ def as_intermittent(message: str) -> str:
     return f"intermittent: {message}"
 
 
-def _ending(reading: Reading) -> tuple[bool, str | None, bool]:
-    """Probes and their calls come in a fixed order, so a launch that fails later has passed this call."""
+def _failure_signature(reading: Reading) -> tuple[bool, str | None, bool]:
+    """Whether and where it failed. Probes come in a fixed order, so a later failure passed this one."""
     return reading.outcome.fails, reading.probe, reading.fault == "repeat"
 
 

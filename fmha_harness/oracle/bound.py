@@ -40,8 +40,8 @@ from torch import Tensor
 
 from fmha_harness.attention.formats import FP32
 from fmha_harness.oracle.arithmetic import Arithmetic
+from fmha_harness.oracle.comparison import Output, excess, lse_excess
 from fmha_harness.oracle.correlation import TRIALS, measure_correlation
-from fmha_harness.oracle.output import Output, excess, lse_excess
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, over_values
 from fmha_harness.oracle.rounding import HEADROOM

@@ -13,6 +13,7 @@ from torch import Tensor
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.attention.parts import Parameter
 from fmha_harness.attention.views import Cache
+from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.layouts import pack, padded, stored, unpack
@@ -24,7 +25,6 @@ from fmha_harness.oracle.memory import (
     same_bits,
     scattered_strides,
 )
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.padding import padding_bits
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.quantize import scale_block

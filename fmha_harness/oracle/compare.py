@@ -1,9 +1,9 @@
-"""Holds a kernel's output against the expected values."""
+"""Turns a comparison into a fault with a message, and makes the checks that are not element by element."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -11,62 +11,16 @@ import numpy as np
 from torch import Tensor
 
 from fmha_harness.oracle.bound import spread
+from fmha_harness.oracle.comparison import Comparison, Output, comparisons
 from fmha_harness.oracle.draw import spreads_weights
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.output import Output, comparable_lse, excess
 from fmha_harness.oracle.problem import Problem
 
 _SHOWN = 4
 _NO_WEIGHT = 2.0**-20
 
 Locate = Callable[[list[int]], str]
-
-
-class Comparison(NamedTuple):
-    """Of the output, the LSE or a gradient, as [sequence, head, row, channel]."""
-
-    what: str
-    found: Tensor
-    wanted: Tensor
-    limit: Tensor
-    ratio: Tensor
-    """Each error over its limit."""
-    margin: float
-    note: str = ""
-
-    @classmethod
-    def of(cls, what: str, found: Tensor, wanted: Tensor, limit: Tensor, note: str = "") -> Comparison:
-        ratio = excess(found, wanted, limit)
-        return cls(what, found, wanted, limit, ratio, float(ratio.max()), note)
-
-
-def comparisons(found: Output, wanted: Expected) -> Iterator[Comparison]:
-    """The one test of a forward result, in the rows that `wanted` has. It passes if no margin is above 1."""
-    out = found.out.double()
-    yield (plain := Comparison.of("output", out, wanted.out, wanted.bound))
-    if plain.margin <= 1 and (fitted := _with_one_denominator(out, wanted)):
-        yield fitted
-    if found.lse is not None:
-        sums = comparable_lse(found.lse, wanted.lse, wanted.keys_seen)
-        yield Comparison.of("LSE", sums, wanted.lse, wanted.lse_bound)
-
-
-def _with_one_denominator(found: Tensor, wanted: Expected) -> Comparison | None:
-    """Half of the worst case is for the denominator. One value of it must fit the whole row."""
-    shared, size = wanted.denominator.where(wanted.denominator < 0.25, 0), wanted.out.abs()
-    error, own = found - wanted.out, (wanted.worst_bound - shared * size) * (1 + 2 * shared)
-    if not (error.abs() > own).any():
-        return None
-    gain, slack = error / wanted.out, own / size
-    least = (gain - slack).nan_to_num(-math.inf, -math.inf).amax(-1, keepdim=True)
-    most = (gain + slack).nan_to_num(math.inf, None, math.inf).amin(-1, keepdim=True)
-    reach = shared / (1 - shared)
-    middle = ((least.maximum(-reach) + most.minimum(reach)) / 2).clamp(-reach, reach)
-    fitted = Comparison.of(
-        "output", found, wanted.out * (1 + middle), own, "no one denominator fits a whole row"
-    )
-    return fitted if fitted.margin > 1 else None  # a fitted value that passes has no margin to speak of
 
 
 class ZerosTest(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,12 +16,13 @@ from fmha_harness.cases.geometry import flops
 from fmha_harness.errors import CaseError, suggest
 from fmha_harness.oracle.backward.trial import GradientTrial
 from fmha_harness.oracle.dropout.recovery import MASK_PROBE, recover_mask
+from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
-from fmha_harness.oracle.inputs import draw_inputs
+from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.probes import Probe, all_probes
 from fmha_harness.oracle.probes.peaks import PEAKS
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.recipe_error import recipe_error
+from fmha_harness.oracle.reference import blocks
 from fmha_harness.oracle.remedies import Hint, hint_for, needed_allowances
 from fmha_harness.oracle.sampling import QUICK
 from fmha_harness.oracle.subject import Subject
@@ -184,3 +186,15 @@ def _try(
 def _repeats(problem: Problem, probe: Probe) -> bool:
     luck = random.Random(f"{problem.case.seed} {probe.name}")
     return problem.case.probe != QUICK or luck.random() < _QUICK_REPEATS
+
+
+def recipe_error(problem: Problem, inputs: Inputs, expected: list[Expected]) -> float:
+    """Exact attention on the decoded inputs against that on the originals, as a relative RMS error."""
+    distance = size = 0.0
+    for batch, wanted in zip(inputs.batches, expected, strict=True):
+        q, k, v = batch.originals or (batch.q, batch.k, batch.v)
+        for block in blocks(problem, replace(batch, q=q, k=k, v=v), wanted.rows):
+            exact = block.out.flatten(1, 2)
+            distance += float((wanted.out[block.index] - exact).square().sum())
+            size += float(exact.square().sum())
+    return math.sqrt(distance / size) if size else 0.0

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fmha_harness.oracle.bound import bound
+from fmha_harness.oracle.comparison import Allowed, Output
 from fmha_harness.oracle.inputs import Batch
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, blocks
 
@@ -22,21 +22,13 @@ _ENOUGH_ROWS = 4
 
 
 @dataclass(frozen=True)
-class Expected:
+class Expected(Allowed):
     """For one group, or one block of it. All but `rows` are [batch, heads, checked row, dv or 1]."""
 
-    rows: Tensor
-    out: Tensor
-    bound: Tensor
-    worst_bound: Tensor
-    """The bound if no error cancels another."""
-    lse: Tensor
-    lse_bound: Tensor
     drift: Tensor
     concentration: Tensor
     """The sum of the squared weights: 1 where one key has them all."""
-    keys_seen: Tensor
-    denominator: Tensor
+    rows: Tensor
 
     def counts_each_key(self) -> bool:
         """For a V of noise: whether one key more or less would break the bound, in rows enough to rely on."""
@@ -47,14 +39,15 @@ class Expected:
         return bool(keys.count_nonzero() >= _ENOUGH_ROWS and 3 * keys.sum() >= self.keys_seen.sum())
 
 
-_PARTS = [field.name for field in fields(Expected)][1:]
+_PARTS = [field.name for field in fields(Expected)][:-1]
 
 
 def expect(problem: Problem, batch: Batch, rows: Tensor, found: Sequence[Output] | None) -> Expected:
     """`found` has the kernel's results in these rows. With None, the bound holds for any result."""
     shape = (len(batch.q), problem.heads, len(rows))
     widths = [problem.dv if name in ("out", "bound", "worst_bound") else 1 for name in _PARTS]
-    expected = Expected(rows, *(rows.new_empty(*shape, width, dtype=torch.float64) for width in widths))
+    parts = [rows.new_empty(*shape, width, dtype=torch.float64) for width in widths]
+    expected = Expected(**dict(zip(_PARTS, parts, strict=True)), rows=rows)
     for block in blocks(problem, batch, rows):
         part = expect_block(problem, block, found and [output.at(block.index) for output in found])
         for name in _PARTS:
@@ -71,10 +64,19 @@ def expect_block(problem: Problem, block: Block, found: Sequence[Output] | None)
     # `-epsilon 0` asks for no error at all. No other epsilon means anything: the bound is derived.
     out_bound = torch.zeros_like(limits.out) if problem.case.epsilon == 0 else limits.out
     concentration = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).square()
-    parts = (
-        *(block.out, out_bound, limits.worst_out, block.lse, limits.lse, limits.drift),
-        *(concentration, block.keys_seen, limits.denominator),
-    )
+
+    def by_head(part: Tensor) -> Tensor:
+        return part.expand(*block.lse.shape[:-1], -1).flatten(1, 2)
+
     return Expected(
-        block.tile.rows, *(part.expand(*block.lse.shape[:-1], -1).flatten(1, 2) for part in parts)
+        out=by_head(block.out),
+        bound=by_head(out_bound),
+        worst_bound=by_head(limits.worst_out),
+        denominator=by_head(limits.denominator),
+        lse=by_head(block.lse),
+        lse_bound=by_head(limits.lse),
+        keys_seen=by_head(block.keys_seen),
+        drift=by_head(limits.drift),
+        concentration=by_head(concentration),
+        rows=block.tile.rows,
     )

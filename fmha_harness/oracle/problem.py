@@ -20,7 +20,7 @@ from fmha_harness.oracle.arithmetic import Arithmetic, arithmetic_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem(views.Problem):
+class Problem(views.ProblemView):
     case: FmhaArgs
     precision: str
     arithmetic: Arithmetic

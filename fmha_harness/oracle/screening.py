@@ -1,4 +1,4 @@
-"""Finds the rows that look wrong, among those that are too many for the float64 bound.
+"""Where a case has too many rows for the float64 bound, checks the rest in fp32 and picks those that need it.
 
 Every row is computed in fp32, and held to a rough limit that is meant to lie below its true bound. That gives
 no verdict: a row past the limit then gets the float64 reference and its own bound, as a sampled row does.
@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.formats import FP32
+from fmha_harness.oracle.comparison import Output, excess, lse_excess
 from fmha_harness.oracle.inputs import Batch
-from fmha_harness.oracle.output import Output, excess, lse_excess
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import blocks
 from fmha_harness.oracle.sampling import work
 
 SCREEN_BUDGET = {"cpu": 1 << 35, "cuda": 1 << 43}
 """For one probe, in the units of `sampling.work`. Either takes a second or two."""
-_SPREAD = 3.0
-"""The true bound has about 4."""
+_DEVIATIONS = 3.0
+"""Standard deviations of rounding error. The float64 bound allows about 4, so this is stricter."""
 
 
 def can_screen(problem: Problem, batch: Batch) -> bool:
@@ -44,10 +44,12 @@ def suspect_rows(problem: Problem, batch: Batch, found: Sequence[Output], checke
     for block in blocks(problem, batch, rows, dtype=torch.float32):
         sequences, heads, span = block.index
         u = (block.lse_size + 2).mul_(4 * FP32.roundoff).add_(u_weights).float()
-        scatter = torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).mul_(u * _SPREAD).float()
+        rounding_noise = (
+            torch.linalg.vector_norm(block.weights, dim=-1, keepdim=True).mul_(u * _DEVIATIONS).float()
+        )
         wanted, lse = block.out.float(), block.lse
         limit = wanted.abs().mul_(u + arithmetic.output.roundoff).add_(arithmetic.output.tiny)
-        limit.addcmul_(scatter, typical_v[sequences, block.tile.kv_heads]).mul_(scatter > 0)
+        limit.addcmul_(rounding_noise, typical_v[sequences, block.tile.kv_heads]).mul_(rounding_noise > 0)
         if batch.nan_rows is not None:
             spoilt = batch.nan_rows[block.tile.rows] & (block.keys_seen > 0)
             wanted, lse = wanted.masked_fill(spoilt, math.nan), lse.masked_fill(spoilt, math.nan)

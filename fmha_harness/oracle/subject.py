@@ -120,3 +120,13 @@ class Subject:
             if name in self.spellings
         }
         return {**self._off, **named, **features.get(OWN_PARAMETERS, {})}
+
+
+@contextmanager
+def intercepted(subject: Subject, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Calls `stand_in` in the kernel's place, with exactly the arguments that the kernel would get."""
+    original, subject.function = subject.function, stand_in
+    try:
+        yield
+    finally:
+        subject.function = original

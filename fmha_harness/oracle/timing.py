@@ -12,11 +12,10 @@ import torch
 
 from fmha_harness.calling import stop_poisoning, synchronize
 from fmha_harness.oracle.inputs import draw_inputs
-from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
-from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.subject import Subject, intercepted
 from fmha_harness.oracle.trial import Trial
 
 

@@ -12,11 +12,11 @@ import torch
 from fmha_harness.attention.lengths import Group
 from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.call import Call
+from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.memory import bits, same_bits
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fmha_harness.oracle.compare import ZerosTest, check_bias, check_range, compare
+from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.sampling import affordable_rows, sample_rows
 from fmha_harness.oracle.screening import can_screen, suspect_rows

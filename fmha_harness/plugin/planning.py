@@ -18,7 +18,7 @@ import pytest
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.filters.decision import Decision, Question, RuleStep
-from fmha_harness.filters.panel import Panel
+from fmha_harness.filters.many_devices import MultiDeviceFilter
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.names import absolute
 from fmha_harness.planning.scope import Scope
@@ -185,13 +185,13 @@ class Planning(_Inspection):
         runner, gpus, sweep = self.runner, self._scope.gpus, item.nodeid
         starting, devices = self._starting.get(item.sweep.exe_path), list(gpus.values())
         kernel = starting.result() if starting else runner.kernel(item.sweep.exe_path)
-        panels: dict[int, Panel] = {}  # one for each variant, whose entries share a list of rules
+        panels: dict[int, MultiDeviceFilter] = {}  # one for each variant, whose entries share a list of rules
         for name, given, rules in item.sweep.entries(
             disable_rules=runner.settings.disable_rules, runner=runner
         ):
             if (panel := panels.get(id(rules))) is None:
                 questions = runner.questions(given, [] if stop else rules, kernel, devices)
-                panel = panels[id(rules)] = Panel(dict(zip(gpus, questions, strict=True)))
+                panel = panels[id(rules)] = MultiDeviceFilter(dict(zip(gpus, questions, strict=True)))
             case = runner.prepared(given)
             decisions = (
                 [(tuple(gpus), Decision(case, devices[0], [stop], stop))] if stop else panel.decide(case)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from fmha_harness.kernels.environment import environment, names_a_session
-from fmha_harness.kernels.installed import Installed
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.running.dependencies import linked_libraries, named_files
 
@@ -114,3 +114,28 @@ def _stamp(file: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+_OF_THIS_MACHINE = (".pyc", ".pth", "direct_url.json", ".dist-info/RECORD")
+
+
+class Installed:
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self.edited: set[Path] = set()
+        """Those that are newer than their record, which then no longer describes them."""
+        rows = []
+        for folder in {os.path.realpath(entry) for entry in sys.path}:
+            for record in Path(folder).glob("*.dist-info/RECORD"):
+                written = record.stat().st_mtime
+                for row in os.fsdecode(record.read_bytes()).splitlines():
+                    if (name := row.rsplit(",", 2)[0]).endswith(_OF_THIS_MACHINE) or name.startswith(
+                        ("..", "/")
+                    ):
+                        continue
+                    rows.append(row)
+                    self.files.add(file := f"{folder}/{name}")
+                    with suppress(OSError):
+                        if int(os.stat(file).st_mtime) > written:
+                            self.edited.add(Path(file))
+        self.digest = hashlib.sha256(os.fsencode("\n".join(sorted(rows)))).hexdigest()

@@ -20,10 +20,10 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import CaseError
 from fmha_harness.search.axes import SIZES, Sketch
 from fmha_harness.search.cost import CALL, cost, dropout_cost, page_cost
+from fmha_harness.search.imagined_faults import Suspects
 from fmha_harness.search.regimes import Regime, regimes_of
 from fmha_harness.search.space import Space
-from fmha_harness.search.spreads import Spread, carries, lacks
-from fmha_harness.search.suspects import Suspects
+from fmha_harness.search.spreads import BatchKind, carries, lacks
 
 _RIVALS = 10
 _ATTEMPTS = 3
@@ -33,7 +33,7 @@ _GREEDY_TURNS = (1, 1, 2, 2, 3, None)
 """The size that has this turn takes all that is left."""
 _FEW_KEYS_SHARE = 0.12
 _SEEDS = 10_000
-_SPREADS = (*[Spread.EVEN] * 15, *[Spread.RAGGED] * 7, Spread.EMPTY)
+_SPREADS = (*[BatchKind.EVEN] * 15, *[BatchKind.RAGGED] * 7, BatchKind.EMPTY)
 _DENSITIES = (0.3, 0.7, 0.9, 1.0, 1.0, 1.0)
 
 
@@ -176,9 +176,9 @@ class Drawer:
         draw, ladders = self._draw, self._ladders[regime]
         spread = draw.choice(_SPREADS) if regime.spread is None else regime.spread
         if regime.tiles and draw.random() < 0.5:  # a scheduler has least to do with an even batch
-            spread = Spread.RAGGED
+            spread = BatchKind.RAGGED
         if lacks(spread, self.space.claims):
-            spread = Spread.EVEN
+            spread = BatchKind.EVEN
         sketch = self.space.anchors[regime] | {axis: ladders[axis][0] for axis in SIZES} | pinned
         sketch |= {"spread": spread, "seed": self.seed(), "page": self._least_page}
         # With a handful of keys the other sizes cost nothing, and would leave no room for more.

@@ -178,19 +178,21 @@ class Gaps:
                 if _TIERS.index(tier) > _TIERS.index(self._tier):
                     yield name, f"left to --tier {tier}"
                 else:
-                    why = "no such case was taken" if whole else "not in the part that ran"
+                    why = "no such case was taken" if whole else "not reached before the run stopped"
                     yield name, self._ended(name) or why
 
     def _why(self, name: str, whole: bool) -> str:
         reasons = (space.reasons[name] for space in self._spaces if name in space.reasons)
-        return self._ended(name) or next(reasons, "no case has it" if whole else "not in the part that ran")
+        return self._ended(name) or next(
+            reasons, "no case has it" if whole else "not reached before the run stopped"
+        )
 
     def _has_pass(self, key: object) -> bool:
         return key in self._outcomes and self._outcomes[key][Outcome.PASSED] > 0
 
     def _ended(self, key: object) -> str | None:
         outcomes = self._outcomes.get(key)
-        return f"no case passed (mostly {outcomes.most_common(1)[0][0]})" if outcomes else None
+        return f"tested, but no case passed (mostly {outcomes.most_common(1)[0][0]})" if outcomes else None
 
 
 def _alone(space: Space, name: str) -> Iterator[Sketch]:

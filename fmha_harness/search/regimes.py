@@ -8,7 +8,7 @@ from fmha_harness.attention.claims import Claims
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
 from fmha_harness.search.axes import Sketch
-from fmha_harness.search.spreads import Spread, lacks, spread_of
+from fmha_harness.search.spreads import BatchKind, lacks, spread_of
 
 _END = 1 << 62
 _ANY, _ONE, _FEW, _MANY = range(_END), range(1, 2), range(2, 17), range(17, _END)
@@ -29,7 +29,7 @@ class Regime:
     batch: range = _ANY
     cached: bool | None = None
     """True: there are more keys than queries. False: as many."""
-    spread: Spread | None = None
+    spread: BatchKind | None = None
     tiles: int = 0
     """The least number of tiles of query rows, over all heads and sequences."""
 
@@ -45,13 +45,15 @@ class Regime:
 
 
 REGIMES = (
-    Regime("shared prefix pages", 2, keys=range(64, _END), batch=_SEVERAL, cached=True, spread=Spread.SHARED),
     Regime(
-        "mixed prefill and decode", 3, queries=_SEVERAL, keys=_SEVERAL, batch=_SEVERAL, spread=Spread.MIXED
+        "shared prefix pages", 2, keys=range(64, _END), batch=_SEVERAL, cached=True, spread=BatchKind.SHARED
+    ),
+    Regime(
+        "mixed prefill and decode", 3, queries=_SEVERAL, keys=_SEVERAL, batch=_SEVERAL, spread=BatchKind.MIXED
     ),
     Regime("long decode", 4, queries=_ONE, keys=range(2048, _END)),
     Regime("large-batch decode", 3, queries=_ONE, keys=_SEVERAL, batch=range(32, _END)),
-    Regime("ragged decode", 2, queries=_ONE, keys=_SEVERAL, batch=_SEVERAL, spread=Spread.RAGGED),
+    Regime("ragged decode", 2, queries=_ONE, keys=_SEVERAL, batch=_SEVERAL, spread=BatchKind.RAGGED),
     Regime("decode", 5, queries=_ONE),
     Regime("speculative decode", 9, queries=_FEW, cached=True),
     Regime("many short sequences", 2, keys=range(1, 65), batch=range(24, _END)),
@@ -75,7 +77,7 @@ def regimes_of(case: FmhaArgs, claims: Claims | None = None) -> list[Regime]:
     }
     spread = spread_of(case)
     if claims and lacks(spread, claims):  # the kernel saw each sequence alone
-        spread = Spread.EVEN
+        spread = BatchKind.EVEN
     found = [regime for regime in REGIMES if regime.spread in (None, spread) and regime.has_sizes(sizes)]
     return found[:-1] or found
 

@@ -26,7 +26,7 @@ from fmha_harness.errors import CaseError
 from fmha_harness.search.axes import SIZES, Reach, Setting, Sketch, dims, heads, ladders, lengths, ragged
 from fmha_harness.search.cost import USUAL_TILE, cost
 from fmha_harness.search.regimes import ANY_SIZES, REGIMES, Regime, regimes_of
-from fmha_harness.search.spreads import Spread, carries, lacks, members
+from fmha_harness.search.spreads import BatchKind, carries, lacks, members
 
 Refusal = Callable[[FmhaArgs], str | None]
 """Why the kernel, or a rule, does not take a case."""
@@ -94,7 +94,7 @@ class Space:
         fields = self._sizes(sketch)
         for name, settings in self.settings.items():
             fields |= settings[sketch[name]]
-        if sketch["spread"] is Spread.SHARED and fields.get("layout") == "paged_kv":
+        if sketch["spread"] is BatchKind.SHARED and fields.get("layout") == "paged_kv":
             fields["shared_prefix"] = max(sketch["keys"] // 2, 1)
         return with_recipe(FmhaArgs(**fields | more | self._fixed))
 
@@ -170,7 +170,7 @@ class Space:
     def _find_plain(self, interpreted: bool) -> Sketch | None:
         plain = {axis: _nearest(self.values[axis], _PLAIN[axis]) for axis in SIZES}
         plain |= dict.fromkeys(self.settings, 0) | {
-            "spread": Spread.EVEN,
+            "spread": BatchKind.EVEN,
             "seed": 0,
             "interpreted_tile": interpreted and min((USUAL_TILE, *self.claims.tiles)),
         }
@@ -247,7 +247,7 @@ class Space:
         self.values[axis] = [value for value in self.values[axis] if value in taken] or [plain[axis]]
 
     def _find_anchor(self, regime: Regime, plain: Sketch) -> None:
-        usual, spread = self._usual(regime), regime.spread or Spread.EVEN
+        usual, spread = self._usual(regime), regime.spread or BatchKind.EVEN
         if reason := lacks(spread, self.claims):
             self.reasons[regime.name] = reason
             return

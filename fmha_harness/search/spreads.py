@@ -15,10 +15,10 @@ from fmha_harness.cases.geometry import sequence_groups
 from fmha_harness.search.axes import Sketch
 
 MOST_RUNS = 4
-"""A ragged batch has so many runs of equal sequences. The oracle pays for each run, not for each sequence."""
+"""A ragged batch has at most this many runs of equal sequences. The oracle's cost grows with the runs."""
 
 
-class Spread(IntEnum):
+class BatchKind(IntEnum):
     EVEN = 0
     RAGGED = 1
     EMPTY = 2
@@ -29,40 +29,40 @@ class Spread(IntEnum):
     """Ragged, with the first pages in common."""
 
 
-def spread_of(case: FmhaArgs) -> Spread:
+def spread_of(case: FmhaArgs) -> BatchKind:
     groups = sequence_groups(case)
     if case.shared_prefix:
-        return Spread.SHARED
+        return BatchKind.SHARED
     if any(g.queries == 1 < g.keys for g in groups) and any(g.queries > 1 for g in groups):
-        return Spread.MIXED
-    return Spread.RAGGED if len(groups) > 1 else Spread.EVEN
+        return BatchKind.MIXED
+    return BatchKind.RAGGED if len(groups) > 1 else BatchKind.EVEN
 
 
-def lacks(spread: Spread, claims: Claims) -> str | None:
+def lacks(spread: BatchKind, claims: Claims) -> str | None:
     """Why a batch of this kind can't reach the kernel in one call. The oracle would split it into several."""
     packs_queries = "cu_seqlens_q" in claims.features
-    if spread is Spread.SHARED and "paged" not in claims.layouts:
+    if spread is BatchKind.SHARED and "paged" not in claims.layouts:
         return "it has no paged layout"
-    if spread is Spread.RAGGED and not (packs_queries or "kv_lens" in claims.features):
+    if spread is BatchKind.RAGGED and not (packs_queries or "kv_lens" in claims.features):
         return "its layout has one length for a whole batch"
-    if spread is Spread.MIXED and not packs_queries:
-        return lacks(Spread.RAGGED, claims) or "its layout has one number of queries for a whole batch"
+    if spread is BatchKind.MIXED and not packs_queries:
+        return lacks(BatchKind.RAGGED, claims) or "its layout has one number of queries for a whole batch"
     return None
 
 
-def carries(feature: Feature, spread: Spread, claims: Claims) -> bool:
+def carries(feature: Feature, spread: BatchKind, claims: Claims) -> bool:
     """Whether it takes this feature to put a batch of that kind into one call."""
-    if spread is Spread.SHARED:
+    if spread is BatchKind.SHARED:
         return feature.key == "block_table"
     is_cache = feature.key == "block_table" or feature.name == "padded cache"
-    return is_cache and spread in (Spread.RAGGED, Spread.MIXED) and "thd" not in claims.layouts
+    return is_cache and spread in (BatchKind.RAGGED, BatchKind.MIXED) and "thd" not in claims.layouts
 
 
 def members(sketch: Sketch, taken: Mapping[str, Sequence[int]], claims: Claims) -> list[tuple[int, int]]:
-    """Each sequence's queries and keys, out of the lengths that the kernel takes. The longest is anywhere."""
+    """Each sequence's queries and keys, of lengths that the kernel takes, and in a random order."""
     queries, keys, batch, spread = sketch["queries"], sketch["keys"], sketch["batch"], sketch["spread"]
     draw = Random(sketch["seed"])
-    own_queries = "cu_seqlens_q" in claims.features or lacks(Spread.RAGGED, claims) is not None
+    own_queries = "cu_seqlens_q" in claims.features or lacks(BatchKind.RAGGED, claims) is not None
     varies_queries = own_queries and (queries == keys or queries > 16 or draw.random() < 0.5)
 
     def shorter(axis: str, least: int) -> int:
@@ -72,14 +72,14 @@ def members(sketch: Sketch, taken: Mapping[str, Sequence[int]], claims: Claims) 
         return int(min(values[min(at, len(values) - 1)], sketch[axis]))
 
     def other(turn: int) -> tuple[int, int]:
-        if spread is Spread.EMPTY and turn != 2:
+        if spread is BatchKind.EMPTY and turn != 2:
             return draw.choice([(queries, 0), *([(0, 0), (0, keys)] if own_queries and queries > 1 else [])])
-        if spread is Spread.MIXED and turn != 2:
+        if spread is BatchKind.MIXED and turn != 2:
             return 1, shorter("keys", 2)
         rows = shorter("queries", 1) if varies_queries else queries
         if queries == keys:
             return rows, rows
-        return rows, shorter("keys", max(rows * (queries < keys), keys // 2 * (spread is Spread.SHARED)))
+        return rows, shorter("keys", max(rows * (queries < keys), keys // 2 * (spread is BatchKind.SHARED)))
 
     pairs = [(queries, keys), *map(other, range(1, min(batch, draw.randint(2, MOST_RUNS))))]
     draw.shuffle(pairs)

@@ -47,7 +47,7 @@ def write_bug_report(kernel: WarmKernel, case: Case, folder: Path, failure: Resu
             raise SetupError(f"nothing was exported: {error}") from None
         if not (Path(draft) / "tensors.npz").is_file():
             raise SetupError("nothing was exported: the kernel's process ended first; try again")
-        (Path(draft) / _SCRIPT).write_bytes((files(__package__) / "standalone.py").read_bytes())
+        _copy_script(Path(draft))
         require_free(folder)
         folder.mkdir(parents=True, exist_ok=True)
         for item in Path(draft).iterdir():
@@ -61,6 +61,18 @@ def write_bug_report(kernel: WarmKernel, case: Case, folder: Path, failure: Resu
         return "warning: it does not show this fault, which takes one of the oracle's further checks"
     shown, same = _shown(ran, failure)
     return f"it shows the fault: {shown}" if same else f"warning: it fails in another way: {shown}"
+
+
+def _copy_script(folder: Path) -> None:
+    """With the modules of ours that it imports, as a package of their own."""
+    script = (files(__package__) / "standalone.py").read_text()
+    (folder / "_checker").mkdir()
+    (folder / "_checker/__init__.py").touch()
+    for module in re.findall(r"^from (fmha_harness\S+) import", script, re.MULTILINE):
+        package, _, name = module.rpartition(".")
+        (folder / f"_checker/{name}.py").write_bytes((files(package) / f"{name}.py").read_bytes())
+        script = script.replace(f"from {module} import", f"from _checker.{name} import")
+    (folder / _SCRIPT).write_text(script)
 
 
 def _shown(ran: Completed, failure: Result | None) -> tuple[str, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from fmha_harness.cases.geometry import flops, query_length
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS
 from fmha_harness.kernels.python.warm import WarmKernel
 from fmha_harness.results.diagnosis import Diagnosis
+from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
-from fmha_harness.shrink.signature import signature
 
 _SMALL_STEP = 5
 """A case with a fifth of the work is still a neighbour: both lengths may have been halved."""
@@ -112,3 +113,19 @@ class Reason:
 
 def _is_cheap(case: Case) -> bool:
     return flops(case) * max(1, _LEAST_ROWS / max(query_length(case.as_fmha()), 1)) <= _CHEAP_TO_DIAGNOSE
+
+
+_NUMBERS = re.compile(r"0x[0-9a-fA-F]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+_SAME_FAULT = {"bias": "value"}
+"""A bias in a large case shows as a wrong value in another."""
+
+
+def signature(outcome: Outcome, message: str, fault: str | None) -> tuple[Outcome, str]:
+    """The outcome, with the oracle's kind of fault or else the message without its numbers."""
+    if fault:
+        return outcome, _SAME_FAULT.get(fault, fault)
+    if outcome in (Outcome.MISMATCH, Outcome.TIMEOUT, Outcome.OOM):
+        return outcome, ""
+    if message.startswith("exit code") or ": exit code" in message:
+        return outcome, message
+    return outcome, _NUMBERS.sub("", message)

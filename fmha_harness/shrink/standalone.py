@@ -5,7 +5,7 @@
 FOLDER holds the kernel's source; by default it is the copy in kernel/. The exit code is 0 only if the
 kernel is right. case.json describes the calls. tensors.npz holds their arguments, each within the memory
 around it, which is NaN; and the expected results, from a float64 reference, with the error that rounding
-allows in each element.
+allows in each element. The files in _checker/ call the kernel and compare its result.
 """
 
 import faulthandler
@@ -17,6 +17,7 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,6 +25,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from fmha_harness.calling import KernelRaised, running_kernel
+from fmha_harness.oracle.comparison import Allowed, Output, comparisons
 
 HERE = Path(__file__).resolve().parent
 
@@ -58,19 +62,33 @@ def spelt_for(
     }
 
 
-def differences(what: str, found: Any, wanted: Tensor, bound: Tensor) -> Iterator[str]:
-    if not isinstance(found, Tensor) or found.shape != wanted.shape:
-        yield f"{what} should be a tensor of shape {list(wanted.shape)}"
+def differences(out: Any, lse: Any, call: dict[str, Any], stored: Callable[[str], Tensor]) -> Iterator[str]:
+    is_checked, shape = stored("is_checked"), stored("allowed.out").shape
+    if not isinstance(out, Tensor) or out.shape != shape:
+        yield f"out should be a tensor of shape {list(shape)}"
         return
-    found = found.detach().cpu().double()
-    alike = (found == wanted) | (found.isnan() & wanted.isnan()) | bound.isinf()
-    excess = ((found - wanted).abs() / bound).nan_to_num(nan=torch.inf).masked_fill(alike, 0)
-    if wrong := int((excess > 1).sum()):
-        at = tuple(int(i) for i in np.unravel_index(int(excess.argmax()), excess.shape))
-        yield (
-            f"{wrong} of {found.numel()} elements are wrong; {what}{list(at)} is {found[at]:.6g}, "
-            f"but should be {wanted[at]:.6g} +- {bound[at]:.2g}"
+    places = {"output": is_checked.nonzero()}
+    if call["returns_lse"]:
+        swap = (
+            [*range(is_checked.dim() - 2), -1, -2] if call["lse_is_transposed"] else range(is_checked.dim())
         )
+        places["LSE"], lse_shape = places["output"][:, list(swap)], [shape[:-1][axis] for axis in swap]
+        if not isinstance(lse, Tensor) or list(lse.shape) != lse_shape:
+            yield f"lse should be a tensor of shape {lse_shape}"
+            return
+        lse = lse.detach().cpu()[tuple(places["LSE"].T)]
+    allowed = Allowed(*(stored(f"allowed.{field.name}")[is_checked] for field in fields(Allowed)))
+    found = Output(out.detach().cpu()[is_checked], lse)
+    for compared in comparisons(found, allowed) if is_checked.any() else ():
+        if compared.margin > 1:
+            row, channel = at = divmod(int(compared.ratio.argmax()), compared.ratio.shape[1])
+            index = places[compared.what][row].tolist()
+            name = f"lse{index}" if compared.what == "LSE" else f"out{[*index, channel]}"
+            value, wanted, limit = compared.found[at], compared.wanted[at], compared.limit[at]
+            yield (
+                f"{int((compared.ratio > 1).sum())} of {compared.ratio.numel()} elements are wrong; "
+                f"{name} is {value:.6g}, but should be {wanted:.6g} +- {limit:.2g}"
+            )
 
 
 def faults(
@@ -91,11 +109,8 @@ def faults(
     results = []
     for turn in ("", "on a second call, "):
         print("calling the kernel", flush=True)
-        if device != "cpu":  # the allocator hands this block out again, so an unwritten element is NaN
-            torch.full((qkv[0].numel() * qkv[0].element_size(),), 0xFF, dtype=torch.uint8, device=device)
-        result = kernel(*qkv, **spelt_for(kernel, given | options, call["synonyms"]))
-        if device != "cpu":  # the kernel may use a stream of its own
-            torch.get_device_module(device).synchronize()
+        with running_kernel(torch.device(device)):
+            result = kernel(*qkv, **spelt_for(kernel, given | options, call["synonyms"]))
         if call["returns_lse"] and not (isinstance(result, tuple | list) and len(result) == 2):
             yield "with return_lse the kernel should return (out, lse)"
             return
@@ -104,11 +119,8 @@ def faults(
         if isinstance(out, Tensor) and (str(out.dtype), out.device.type) != (call["dtype"], device):
             yield f"out is {out.dtype} on {out.device.type}, but should be {call['dtype']} on {device}"
             return
-        found = list(differences(f"{turn}out", out, stored("expected"), stored("bound")))
-        if call["returns_lse"]:
-            found += differences(f"{turn}lse", lse, stored("expected_lse"), stored("lse_bound"))
-        if found:
-            yield from found
+        if found := list(differences(out, lse, call, stored)):
+            yield from (f"{turn}{difference}" for difference in found)
             return
         results.append(out.detach().clone().nan_to_num())
         if buffer := call["out"]:
@@ -128,14 +140,12 @@ def main() -> int:
     kernel = load_kernel(case["source"], case["function"])
     if not torch.get_device_module(case["device"]).is_available():
         sys.exit(f"this needs {case['device']}, which torch does not find here; use a machine that has it")
-    if case["device"] == "cpu":
-        # So that torch.empty holds NaN. The public switch also imports the compiler, which takes seconds.
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
         with np.load(HERE / "tensors.npz", allow_pickle=False) as arrays:
             found = [f for call in case["calls"] for f in faults(kernel, call, arrays, case["device"])]
-    except Exception as error:
-        traceback.print_exc()
+    except Exception as raised:
+        error = raised.__cause__ if isinstance(raised, KernelRaised) else raised
+        traceback.print_exception(error)
         print(f"RAISED: {type(error).__name__}: {' '.join(str(error).split())}")
         return 1
     print(*(f"WRONG: {fault}" for fault in found) if found else ["The kernel is right."], sep="\n")

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import combinations
 
+import torch
+
 from fmha_harness.attention.allowances import ALLOWANCES
-from fmha_harness.diagnosis.formula import Formula, weighed
-from fmha_harness.diagnosis.formulas import known_formulas
-from fmha_harness.diagnosis.inference import scaled
+from fmha_harness.diagnosis.causes import CauseSearch, cause_lines
+from fmha_harness.diagnosis.formula import Formula
+from fmha_harness.diagnosis.observation import observation_of
 from fmha_harness.diagnosis.readback import spans
-from fmha_harness.oracle.output import Output
-from fmha_harness.oracle.reference import Block
+from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.remedies import can_apply, propose
+from fmha_harness.oracle.sampling import QUICK, sample_rows
 from fmha_harness.tensors.call import ArgumentError, UserCall
 from fmha_harness.tensors.sequences import AXES
 from fmha_harness.tensors.unpack import Unpacked, unpack
-from fmha_harness.tensors.verdict import RIGHT, Element, TensorVerdict, blocks_under, passes
+from fmha_harness.tensors.verdict import Element, TensorVerdict, inputs_of, passes
 
 _OTHER_LAYOUT = {"bhsd": "bshd", "bshd": "bhsd"}
-_MOST_RIVALS = 3
 _LEAST_TELLING = 1.5
 """A result that only just fails is within the bounds of many formulas."""
 
@@ -51,7 +50,7 @@ def explain(unpacked: Unpacked, verdict: TensorVerdict, call: UserCall | None = 
             f'this passes if the tensors are {AXES[other.layout]}; if they are, pass layout="{other.layout}"'
         )
         return "\n".join([*lines, f"hint: {hint}"])
-    causes = list(_causes(unpacked, worst)) if verdict.margin > _LEAST_TELLING else []
+    causes = _causes(unpacked, worst) if verdict.margin > _LEAST_TELLING else []
     # An allowance that covers a mistake as well would only hide it.
     hints = () if causes and worst.keys_seen else _excuses(unpacked, worst)
     return "\n".join([*lines, *causes, *hints])
@@ -87,43 +86,23 @@ def _pattern(unpacked: Unpacked, verdict: TensorVerdict) -> str:
     return words + (f"; {verdict.not_finite} are NaN or infinite" if verdict.not_finite else "")
 
 
-def _causes(unpacked: Unpacked, worst: Element) -> Iterator[str]:
-    if worst.what == "out" and not any(output.out.any() for output in unpacked.outputs):
-        yield "cause: the output is all zeros"
-        return
-    of_right = _misfit(RIGHT, unpacked, worst)
-    for guesses in (known_formulas(unpacked.problem), _inferred(unpacked, worst)):
-        fitting: dict[str, str] = {}
-        for formula in guesses:
-            is_nearer = formula.name not in fitting and not _misfit(formula, unpacked, worst) >= of_right
-            if is_nearer and _accounts_for(formula, unpacked, worst):
-                fitting[formula.name] = formula.text
-        if len(fitting) == 1:
-            yield f"cause: {fitting.popitem()[1]}"
-            return
-        if fitting:
-            if len(fitting) <= _MOST_RIVALS:
-                yield f"these tensors can't tell whether {'; or '.join(fitting.values())}"
-            return
-
-
-def _misfit(formula: Formula, unpacked: Unpacked, worst: Element) -> float:
-    """The sum of the squared errors in the worst row of every head. It is cheap, as it needs no bound."""
-    rows = slice(worst.at[2], worst.at[2] + 1)
-    out, lse = unpacked.outputs[worst.run].of_rows(rows)
-    total = 0.0
-    for _, plain in blocks_under(formula, unpacked, worst.run, rows):
-        block = formula.amend(plain)
-        found, wanted = (
-            (out, block.out) if lse is None or worst.what == "out" else (lse[..., None], block.lse)
-        )
-        found, wanted = found[block.index].double(), wanted.flatten(1, 2)
-        total += float((found - wanted).where(found != wanted, 0).square().sum())
-    return total
+def _causes(unpacked: Unpacked, worst: Element) -> list[str]:
+    problem = unpacked.problem
+    quick = replace(problem, case=problem.case._replace(probe=QUICK))
+    rows = [sample_rows(quick, batch.group, 0) for batch in unpacked.batches]
+    rows[worst.run] = torch.cat([rows[worst.run], rows[worst.run].new_tensor([worst.at[2]])]).unique()
+    seen = observation_of(problem, inputs_of(unpacked), unpacked.outputs, rows)
+    if unpacked.empty_rows == "undefined":
+        pairs = zip(seen.found, seen.expected, strict=True)
+        seen = replace(seen, found=[found.with_empty_rows(e.keys_seen[..., 0] == 0) for found, e in pairs])
+    if not seen.fails:  # it is within each element's bound, but no one denominator fits a row
+        return []
+    search = CauseSearch(None, [seen], confirm=lambda formula: _accounts_for(formula, unpacked, worst))
+    return list(cause_lines(search.causes()))
 
 
 def _accounts_for(formula: Formula, unpacked: Unpacked, worst: Element) -> bool:
-    """By its values, and not by a bound that is wide enough for the right answer too."""
+    """For every element, by its values, and not by a bound that is wide enough for the right answer too."""
     if not passes(unpacked, formula, first=worst):
         return False
     outputs = list(unpacked.outputs)
@@ -134,59 +113,6 @@ def _accounts_for(formula: Formula, unpacked: Unpacked, worst: Element) -> bool:
     mended[worst.at[: mended.dim()]] = worst.wanted
     outputs[worst.run] = Output(out, lse)
     return not passes(replace(unpacked, outputs=outputs), formula, first=worst)
-
-
-def _inferred(unpacked: Unpacked, worst: Element) -> Iterator[Formula]:
-    """Formulas whose terms are read from the worst row."""
-    if worst.what != "out" or not worst.keys_seen or not math.isfinite(worst.found):
-        return
-    key, keys = _likeliest_key(unpacked, worst), unpacked.batches[worst.run].group.keys
-    if key < keys - 1 or len(unpacked.batches) == 1:
-        words = "the last key" if key == keys - 1 else f"key {key} of {keys}"
-        yield Formula("key_dropped", f"{words} is left out", amend=partial(_without_key, key))
-    else:
-        yield Formula("key_dropped", "each sequence's last key is left out", amend=partial(_without_key, -1))
-    if right := unpacked.problem.scale:
-        scale = right * 2 ** _likeliest_power(unpacked, worst)
-        yield scaled("wrong_scale", f"the scores are scaled by about {scale:.4g}, not by {right:.4g}", scale)
-
-
-def _without_key(key: int, block: Block) -> Block:
-    dropped = key if key >= 0 else len(block.tile.key) - 1
-    return weighed(block, block.scores, block.visible & (block.tile.key != dropped))
-
-
-def _worst_row(unpacked: Unpacked, worst: Element) -> tuple[Block, tuple[int, ...]]:
-    """Its block, and its index there."""
-    sequence, head, row, _ = worst.at
-    for _, block in blocks_under(RIGHT, unpacked, worst.run, slice(row, row + 1)):
-        sequences, heads, _ = block.index
-        if sequences.start <= sequence < sequences.stop and heads.start <= head < heads.stop:
-            return block, (sequence - sequences.start, *divmod(head - heads.start, block.tile.group), 0)
-    raise IndexError(worst.at)
-
-
-def _likeliest_key(unpacked: Unpacked, worst: Element) -> int:
-    """Without key j, the output moves by p / (1 - p) * (out - v_j)."""
-    block, at = _worst_row(unpacked, worst)
-    error = unpacked.outputs[worst.run].out[worst.at[:3]].double() - block.out[at]
-    odds = block.weights[at] / (1 - block.weights[at])
-    misfit = (odds[:, None] * (block.out[at] - block.v[at[:2]].double()) - error).square().sum(-1)
-    return int(misfit.nan_to_num(math.inf).argmin())
-
-
-def _likeliest_power(unpacked: Unpacked, worst: Element) -> float:
-    """The power of two by which the scale is off, from the worst row of every head."""
-
-    def misfit(power: float) -> float:
-        return _misfit(scaled("", "", unpacked.problem.scale * 2**power), unpacked, worst)
-
-    least, best = min((misfit(power), float(power)) for power in range(-4, 5))
-    for step in (
-        2.0**-halvings for halvings in range(1, round(-math.log2(unpacked.problem.format.roundoff)) + 3)
-    ):
-        least, best = min((least, best), *((misfit(power), power) for power in (best - step, best + step)))
-    return best
 
 
 def _excuses(unpacked: Unpacked, worst: Element) -> Iterator[str]:

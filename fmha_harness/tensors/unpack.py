@@ -14,8 +14,8 @@ from fmha_harness.attention.features import FEATURES, PARAMETERS
 from fmha_harness.attention.parts import Arguments, Parameter
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.arithmetic import arithmetic_of
+from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.inputs import Batch
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.tensors.call import (

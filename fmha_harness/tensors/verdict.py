@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from fmha_harness.diagnosis.formula import Formula, Given
-from fmha_harness.oracle.compare import Comparison, ZerosTest, comparisons
+from fmha_harness.oracle.compare import ZerosTest
+from fmha_harness.oracle.comparison import Comparison, Output, comparisons
 from fmha_harness.oracle.expected import Expected, expect_block
 from fmha_harness.oracle.inputs import Inputs
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.reference import Block, blocks
 from fmha_harness.tensors.call import ArgumentError
@@ -65,7 +65,7 @@ def inputs_of(unpacked: Unpacked) -> Inputs:
     return Inputs(probe=all_probes()["noise"], seed=0, batches=unpacked.batches)
 
 
-def blocks_under(
+def _blocks_under(
     formula: Formula, unpacked: Unpacked, run: int, rows: slice = slice(None)
 ) -> Iterator[tuple[Given, Block]]:
     batch = unpacked.batches[run]
@@ -79,7 +79,7 @@ def _results(
     formula: Formula, unpacked: Unpacked, run: int, rows: slice = slice(None)
 ) -> Iterator[tuple[Block, Output, Expected]]:
     output = unpacked.outputs[run].of_rows(rows)
-    for given, plain in blocks_under(formula, unpacked, run, rows):
+    for given, plain in _blocks_under(formula, unpacked, run, rows):
         block = formula.amend(plain)
         found = output.at(block.index)
         if unpacked.empty_rows == "undefined":

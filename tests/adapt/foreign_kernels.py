@@ -83,10 +83,6 @@ def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, soft
     return torch.cat(outs), torch.cat(lses, 1)
 
 
-def nameless_varlen(a, b, c, d, e, f, g, h, i):
-    return varlen(a, b, c, e, d, g, f, h, i)[0]
-
-
 def kvcache(q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, softmax_scale=None, causal=False):
     parts = zip(q, k_cache, v_cache, cache_seqlens.tolist(), strict=True)
     return torch.stack([one(q, k[:n], v[:n], softmax_scale, -1, causal - 1)[0] for q, k, v, n in parts])
@@ -144,10 +140,12 @@ def mistral(xq, xk, xv, is_causal=True, sliding_window=None, s_aux=None):
     return attend(xq, xk, xv, visible=visible, extra=s_aux)[0]
 
 
-def nameless(a, b, c, d, e, f, g=-1):
-    visible = band(c.shape[1], a.shape[1], g, 0 if e else g)
-    out, lse = attend(*(t.transpose(1, 2) for t in (c, a, b)), f, visible)
-    d.copy_(out.transpose(1, 2))
+def into_a_buffer(a, b, c, out, causal, scale, use_tma, window=-1):
+    """No name says which are Q, K and V, and `use_tma` is unknown."""
+    assert not use_tma
+    visible = band(a.shape[1], b.shape[1], window, 0 if causal else window)
+    result, lse = attend(*(t.transpose(1, 2) for t in (a, b, c)), scale, visible)
+    out.copy_(result.transpose(1, 2))
     return lse.mT * math.log2(math.e)
 
 

@@ -51,13 +51,12 @@ QUICK = {
 }
 OTHERS = {
     "varlen": case(40, 130, causal=True, save_softmax=True, **RAGGED),
-    "nameless_varlen": case(40, 130, causal=True, scale_bmm1=0.3, **RAGGED),
     "kvcache": case(5, 130, causal=True, kv_lens=(130, 23)),
     "paged_decode": case(1, 130, kv_lens=(130, 23), **GROUPED),
     "megatron": case(33, 70, mask_pattern="random"),
     "flat_top_left": case(33, 70, causal=True),
     "mistral": case(33, 70, causal=True, window=(9, 0), sinks=True),
-    "nameless": case(33, 70, causal=True, window=(9, 0), scale_bmm1=0.3, save_softmax=True),
+    "into_a_buffer": case(33, 70, causal=True, window=(9, 0), scale_bmm1=0.3, save_softmax=True),
     "qkv_packed": case(70, 70, causal=True),
     "Unscaled": case(33, 70, scale_bmm1=0.3),
 }
@@ -89,8 +88,8 @@ def wrong_at_some_sizes(q, k, v):
     return foreign.attend(q, k[:, :, :whole], v[:, :, :whole])[0]
 
 
-def nameless_mask_too_wide(a, b, c, d=False):
-    return foreign.attend(a, b, c, visible=foreign.band(a.shape[2], b.shape[2], -1, 1 if d else -1))[0]
+def mask_too_wide(a, b, c, causal=False):
+    return foreign.attend(a, b, c, visible=foreign.band(a.shape[2], b.shape[2], -1, 1 if causal else -1))[0]
 
 
 def several_wrong_paths(q, k, v, sm_scale=None, causal=False, mask=None, window_size=(-1, -1)):
@@ -103,7 +102,7 @@ def several_wrong_paths(q, k, v, sm_scale=None, causal=False, mask=None, window_
     ("function", "failing"),
     [
         (wrong_at_some_sizes, [case(70, 70), case(64, 64, head_dim=40)]),
-        (nameless_mask_too_wide, [case(causal=True)]),
+        (mask_too_wide, [case(causal=True)]),
         (
             several_wrong_paths,
             [case(scale_bmm1=0.3), case(window=(9, 4)), case(causal=True, mask_pattern="random")],

@@ -1,7 +1,11 @@
 """`assert_attention` on tensors as users have them."""
 
+import json
 import math
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import zoo
@@ -12,7 +16,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fmha_harness import FmhaArgs, HarnessError, assert_attention, kernel
 from fmha_harness.kernels.worker.execute import execute
+from fmha_harness.kernels.worker.export import export
 from fmha_harness.oracle.subject import Subject
+from fmha_harness.shrink import standalone
 
 torch.set_num_threads(1)
 TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -151,7 +157,7 @@ def test_a_known_mistake_is_named(fault, features, words):
 def test_a_mistake_is_not_named_unless_it_explains_every_element():
     q, k, v = randn()
     out = exact(q, k, v, scale=0.2)
-    assert "cause: the scores are scaled by about 0.2, not by 0.1768" in failure(out, q, k, v)
+    assert "cause: the scores are scaled by about 0.2, not by 0.177" in failure(out, q, k, v)
     out[0, 0] = exact(q, k, v)[0, 0]
     assert "cause" not in failure(out, q, k, v)
 
@@ -366,6 +372,17 @@ def test_it_takes_the_declarations_of_a_kernel():
         assert_attention(out, q, k, v, level="O3")
 
 
+def exported_faults(attention, case):
+    """Whether the exported script finds the kernel wrong. It runs here, since a new process takes seconds."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "mine.py").touch()
+        export(Subject(attention), case, "mine.py:attention", folder, folder)
+        [call] = json.loads((folder / "case.json").read_text())["calls"]
+        with np.load(folder / "tensors.npz") as arrays:
+            return any(standalone.faults(attention, call, arrays, "cpu"))
+
+
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     probe=st.sampled_from(["noise", "flat", "edges", "weights", "shift_up", "ramp", "hidden", "peaks"]),
@@ -373,7 +390,9 @@ def test_it_takes_the_declarations_of_a_kernel():
     keys=st.sampled_from([3, 70, 400]),
     declared=st.sampled_from([{}, {"accumulator": "bf16"}, {"allows": "narrow_scores"}, {"allows": "tf32"}]),
 )
-def test_it_agrees_with_check_on_the_same_tensors(probe, precision, keys, declared):
+def test_it_agrees_with_check_and_an_exported_reproducer_on_the_same_tensors(
+    probe, precision, keys, declared
+):
     """At each size of error, from none that counts to a gross one."""
     case = FmhaArgs(keys, keys, 16, 1, 2, precision, seq_len_q=5, causal=True, probe=probe)
     right, calls = zoo.CORRECT["prescaled"](), []
@@ -387,6 +406,7 @@ def test_it_agrees_with_check_on_the_same_tensors(probe, precision, keys, declar
 
         calls.clear()
         by_check = execute(Subject(attention), case.to_flags(), hint=False).reading.outcome
+        assert exported_faults(attention, case) == (by_check == "mismatch")
         try:
             assert_attention(*calls[0], causal=True, **declared)
         except HarnessError:

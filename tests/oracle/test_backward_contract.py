@@ -111,7 +111,7 @@ def test_torchs_cpu_flash_needs_its_declared_tile():
     case = CASE._replace(seq_len_q=40000, layout="separate_q_k_v", num_head=1, precision="fp16_fp32")
     case = case._replace(probe="same_sign", force_cpu=True)
     [(_, answer)] = failures(undeclared, [case])
-    assert "dv in probe same_sign" in answer.stdout
+    assert "dv, on the inputs of the probe same_sign" in answer.stdout
     assert not list(failures(torch_sdpa.flash, [case]))
 
 

@@ -120,7 +120,7 @@ def test_with_sampled_rows_every_key_is_still_checked(monkeypatch):
     assert len(prepared(case)[2][0].rows) < 50
     assert not list(failures(training(), [case, case._replace(dropout_p=0.5)]))
     [(_, answer)] = failures(training("last_query_tile_skipped"), [case])
-    assert "dk in probe" in answer.stdout
+    assert "dk, on the inputs of the probe" in answer.stdout
 
 
 def test_rows_that_were_sent_zeros_must_get_zeros(monkeypatch):

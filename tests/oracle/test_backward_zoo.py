@@ -57,7 +57,7 @@ def passes_without_faults(case):
 def test_a_planted_fault_is_caught_and_named(fault, kind):
     case = case_for(fault)
     [(_, answer)] = failures(getattr(zoo_backward, fault), [case])
-    assert f": {kind} in probe" in answer.stdout, answer.stdout + answer.stderr
+    assert f": {kind}, on the inputs of the probe" in answer.stdout, answer.stdout + answer.stderr
     assert passes_without_faults(case)
 
 
@@ -77,7 +77,7 @@ def test_torch_raises_no_alarm(name):
     function = getattr(torch_sdpa, name)
     cases = [case for case in smoke(function) if not case.kv_lens and 0 < case.seq_len <= 130]
     cases = [case for case in cases if not case.probe and case.head_dim <= 72]
-    cases = [*cases[::30], next(case for case in cases if case.dropout_p)]
+    cases = [*cases[::6], next(case for case in cases if case.dropout_p)]
     assert [answer.stdout + answer.stderr for _, answer in failures(function, cases)] == []
 
 

@@ -46,7 +46,7 @@ def test_a_kernel_that_ignores_dropout_p_fails():
 
 def test_the_probe_that_a_finding_names_can_be_asked_for():
     [(_, answer)] = failures(training("heads_share_a_mask"), [CASE._replace(probe="dropout")])
-    assert "dropout in probe dropout" in answer.stdout
+    assert "dropout, on the inputs of the probe dropout" in answer.stdout
 
 
 def test_sequences_of_a_packed_batch_must_not_share_a_mask():

@@ -71,15 +71,16 @@ def test_the_smoke_tier_catches_in_8_bits(name):
 
 
 @pytest.mark.parametrize("name", zoo_8bit.CORRECT)
+@pytest.mark.slow
 def test_a_correct_8_bit_variant_passes(name):
     function = zoo_8bit.make(name)
-    assert list(failures(function, tier("smoke", Subject(function).claims)[::23])) == []
+    assert list(failures(function, tier("smoke", Subject(function).claims))) == []
 
 
 @pytest.mark.parametrize(("turn", "recipe"), list(enumerate(RECIPES)))
 @pytest.mark.slow
 def test_the_emulated_kernel_passes_under(turn, recipe):
-    cases = tier("smoke", Subject(emulated.attention).claims, recipe=recipe)[turn::29]
+    cases = tier("smoke", Subject(emulated.attention).claims, recipe=recipe)[turn % 3 :: 3]
     assert len(cases) > 3
     assert list(failures(emulated.attention, cases)) == []
 

@@ -187,7 +187,7 @@ def test_from_a_failed_check_to_a_bug_report(project, command):
     assert "mask: row 0 also sees key 1 " in ran.out
     assert "it shows the fault: WRONG" in ran.out
     with np.load(project.path / "bug/tensors.npz", allow_pickle=False) as arrays:
-        assert arrays["call0.expected"].shape == (1, 1, 17, 16)
+        assert arrays["call0.allowed.out"].shape == (1, 1, 17, 16)
     assert json.loads((project.path / "bug/case.json").read_text())["source"] == "mine.py"
 
     project.write("src/neighbour.py", "REACH = 0")

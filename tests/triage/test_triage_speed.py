@@ -9,7 +9,7 @@ from made_reports import result, timing, write_report
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.oracle import timing as oracle_timing
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.running.timing.work import visible_flops
+from fmha_harness.running.timing.rounds import visible_flops
 
 A, B, C = (FmhaArgs(s) for s in (1, 2, 3))
 SWEEP = """

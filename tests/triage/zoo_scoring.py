@@ -10,8 +10,8 @@ from fmha_harness.cases.geometry import query_length, sequence_groups
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.search.axes import heads, lengths, ragged
+from fmha_harness.shrink.reason import signature
 from fmha_harness.shrink.search import shrink
-from fmha_harness.shrink.signature import signature
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
 import zoo

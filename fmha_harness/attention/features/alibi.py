@@ -22,7 +22,7 @@ from fmha_harness.attention.spelling import (
     Switch,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem, ScoreError
+from fmha_harness.attention.views import DrawView, ProblemView, ScoreError
 
 
 class Alibi(Feature):
@@ -47,7 +47,7 @@ class Alibi(Feature):
         shapes = [shape(40, 40, num_head=6), shape(600, 20)] if self.is_claimed(claims) else []
         return [setting | {"alibi_non_causal": True} for setting in shapes]
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """Near the usual series, but not on it: a kernel must read its slopes, not recompute them."""
         heads = draw.problem.heads
         slopes = 2 ** (-8 * (draw.indices(heads) + draw.uniform((heads,), 0.25, 1)) / heads)
@@ -61,7 +61,7 @@ class Alibi(Feature):
         """A causal kernel may add slope * j in place of the distance."""
         error.size = error.size + tile["alibi_slopes"].abs() * (len(tile.key) + max(-tile.offset, 0))
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         distances: dict[tuple[str, str], Callable[[Tile], Tensor]] = {
             ("alibi_ignored", "ALiBi is not applied"): lambda t: 0 * t.key,
             ("alibi_top_left", "ALiBi measures from row i, not from i + keys - queries"): (

@@ -23,7 +23,7 @@ from fmha_harness.attention.parts import (
 from fmha_harness.attention.spelling import (
     Switch,
 )
-from fmha_harness.attention.views import Cache, Call, Problem
+from fmha_harness.attention.views import Cache, CallView, ProblemView
 
 
 class Append(Feature):
@@ -54,16 +54,16 @@ class Append(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("append", True)
 
-    def cache(self, call: Call) -> Cache:
+    def cache(self, call: CallView) -> Cache:
         """Unless it is paged."""
         return padded_cache(call)
 
-    def arrange(self, call: Call) -> None:
+    def arrange(self, call: CallView) -> None:
         for name, which in (("k_new", 1), ("v_new", 2)):
             call.give_rows(name, [b.fed[which][:, :, b.group.keys - b.group.queries :] for b in call.batches])
         call.give_integers("kv_lens", [keys - queries for queries, keys in call.lengths])
         call.leave_last_keys_to_kernel()
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         text = "the new keys are not attended to"
         yield Mistake("new_keys_unseen", text, instead={"visible": lambda tile: tile.key < tile.offset})

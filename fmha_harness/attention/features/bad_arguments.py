@@ -18,7 +18,7 @@ from fmha_harness.attention.parts import (
 from fmha_harness.attention.spelling import (
     Choice,
 )
-from fmha_harness.attention.views import Call
+from fmha_harness.attention.views import CallView
 
 _FLAWS = ("heads", "length", "page")
 
@@ -70,7 +70,7 @@ class BadArguments(Feature):
             settings.append({"flaw": "length", "cache_slack": 0})
         return [shape(queries, 70, 3) | setting for queries in (1, 33) for setting in settings]
 
-    def arrange(self, call: Call) -> None:
+    def arrange(self, call: CallView) -> None:
         flaw, given = call.problem.case.flaw, call.arguments
         if flaw == "heads":
             axis, heads = 2 if call.q_layout == "bshd" else 1, call.problem.heads - 1

@@ -7,7 +7,7 @@ from fmha_harness.attention.parts import (
     Keyword,
     true_or_false,
 )
-from fmha_harness.attention.views import Trial
+from fmha_harness.attention.views import TrialView
 
 
 class BatchInvariance(Feature):
@@ -18,7 +18,7 @@ class BatchInvariance(Feature):
         ),
     )
 
-    def verify(self, trial: Trial) -> str | None:
+    def verify(self, trial: TrialView) -> str | None:
         problem = trial.problem
         if problem.case.dropout_p or any(
             callable(v) and n not in problem.claims.objects for n, v in problem.arguments.items()

@@ -22,7 +22,7 @@ from fmha_harness.attention.spelling import (
     Choice,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.attention.views import DrawView, ProblemView
 
 _FORMS = {"full": "bhqk", "heads": ".hqk", "keys": "b..k", "hiding": "bhqk"}
 """The axes along which each varies. Along the others it is expanded."""
@@ -48,7 +48,7 @@ class Bias(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("bias", *_FORMS)
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         form, (batch, queries, keys) = draw.problem.case.bias or "full", draw.group
         whole = (batch, draw.problem.heads, queries, keys)
         axes = _FORMS[form] if math.prod(whole) <= _LARGEST_DISTINCT else "b..k"
@@ -68,7 +68,7 @@ class Bias(Feature):
     def visible(self, tile: Tile) -> Tensor:
         return tile["bias"] != -math.inf
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         yield Mistake("bias_ignored", "the bias is not added", {"bias": None})
         factors = {
             ("bias_scaled", "the bias is added before the scale"): problem.scale,

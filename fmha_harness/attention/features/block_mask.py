@@ -23,7 +23,7 @@ from fmha_harness.attention.spelling import (
     Integer,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.attention.views import DrawView, ProblemView
 
 _USUAL = 64
 
@@ -56,7 +56,7 @@ class BlockMask(Feature):
     def has_effect(self, case: Fields) -> bool:
         return self.is_on(case) and case.block_size < case.seq_len
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         size, (batch, queries, keys) = draw.arguments["block_size"], draw.group
         blocks = draw.coin((batch, draw.problem.heads, -(-queries // size), -(-keys // size)), 2)
         blocks[0, 0, :1, -1:] = True  # so that something is seen,
@@ -68,7 +68,7 @@ class BlockMask(Feature):
             ..., tile.key // tile["block_size"]
         ]
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         yield Mistake(
             "block_mask_ignored", "the block mask is not applied", {"block_mask": None}, varied=("length",)
         )

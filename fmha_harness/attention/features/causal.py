@@ -24,7 +24,7 @@ from fmha_harness.attention.spelling import (
     Switch,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Problem
+from fmha_harness.attention.views import ProblemView
 
 
 class Causal(Feature):
@@ -58,7 +58,7 @@ class Causal(Feature):
     def span(self, tile: Tile) -> tuple[None, Tensor]:
         return None, tile.position
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         moves: dict[tuple[str, str], Callable[[Tile], Tile]] = {
             ("top_left", TOP_LEFT): Tile.top_left,
             ("causal_sees_next_key", "is one key too wide"): lambda tile: tile.moved(1),

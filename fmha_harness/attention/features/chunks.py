@@ -22,7 +22,7 @@ from fmha_harness.attention.spelling import (
     Integer,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Problem
+from fmha_harness.attention.views import ProblemView
 
 
 def _power_of_two(case: Fields) -> str | None:
@@ -68,7 +68,7 @@ class Chunks(Feature):
         start = tile.position.div(tile["chunk_size"], rounding_mode="floor") * tile["chunk_size"]
         return start, start + tile["chunk_size"] - 1
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         moved = {"span": lambda tile: self.span(tile.top_left())}
         yield Mistake("top_left", f"the chunk mask {TOP_LEFT}", instead=moved, varied=("length",))
         yield Mistake(

@@ -12,7 +12,7 @@ from fmha_harness.attention.parts import (
     Keyword,
     one_of,
 )
-from fmha_harness.attention.views import Trial
+from fmha_harness.attention.views import TrialView
 
 
 class UndefinedRows(Feature):
@@ -41,7 +41,7 @@ class UndefinedRows(Feature):
                 return "it leaves empty rows undefined, and so the gradients of a case that may have some"
         return None
 
-    def review(self, outputs: list[Any], trial: Trial) -> list[Any]:
+    def review(self, outputs: list[Any], trial: TrialView) -> list[Any]:
         return [
             output.with_empty_rows(empty) for output, empty in zip(outputs, trial.empty_rows(), strict=True)
         ]

@@ -21,7 +21,7 @@ from fmha_harness.attention.parts import (
 from fmha_harness.attention.spelling import (
     Switch,
 )
-from fmha_harness.attention.views import Problem
+from fmha_harness.attention.views import ProblemView
 
 
 class Lse(Feature):
@@ -42,7 +42,7 @@ class Lse(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("save_softmax", True)
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         text = "the LSE is in base 2, not a natural log"
         yield Mistake("lse_in_base_2", text, lse=lambda block: block.lse / math.log(2))
         yield Mistake("lse_negated", "the LSE has the wrong sign", lse=lambda block: -block.lse)

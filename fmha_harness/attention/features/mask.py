@@ -24,7 +24,7 @@ from fmha_harness.attention.spelling import (
     Switch,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.attention.views import DrawView, ProblemView
 from fmha_harness.errors import CaseError, suggest
 
 Shape = tuple[int, int, int, int]
@@ -32,32 +32,32 @@ _LARGEST_DISTINCT = 1 << 24
 """Above this many elements, all heads and sequences share one mask."""
 
 
-def _random(size: Shape, draw: Draw) -> Tensor:
+def _random(size: Shape, draw: DrawView) -> Tensor:
     mask = draw.coin(size, 2)
     mask[0, 0, :1, -1:] = False  # even the smallest hides something
     return mask
 
 
-def _empty_rows(size: Shape, draw: Draw) -> Tensor:
+def _empty_rows(size: Shape, draw: DrawView) -> Tensor:
     mask = draw.coin(size, 4) & draw.coin((*size[:3], 1), 4)
     mask[0, 0, :1] = False
     return mask
 
 
-def _blocks(size: Shape, draw: Draw) -> Tensor:
+def _blocks(size: Shape, draw: DrawView) -> Tensor:
     """Hides whole tiles, the first among them."""
     blocks = draw.coin((*size[:2], size[2] // 16 + 1, size[3] // 64 + 1), 2)
     blocks[0, 0, 0, 0] = False
     return blocks.repeat_interleave(16, 2).repeat_interleave(64, 3)[:, :, : size[2], : size[3]]
 
 
-def _prefix(size: Shape, draw: Draw) -> Tensor:
+def _prefix(size: Shape, draw: DrawView) -> Tensor:
     mask = draw.coin(size, 1)
     mask[..., : (size[3] + 3) // 4] = True
     return mask
 
 
-def _causal(size: Shape, draw: Draw) -> Tensor:
+def _causal(size: Shape, draw: DrawView) -> Tensor:
     return (~draw.coin(size, 1)).tril(size[3] - size[2])
 
 
@@ -88,7 +88,7 @@ class Mask(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("mask_pattern", "random", "empty_rows", "blocks", *["prefix"] if wide else [])
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         name = str(pattern_of(draw.problem.case))
         if name not in PATTERNS:
             raise CaseError(f"-x-mask {name} is not known; {suggest(name, PATTERNS)}")
@@ -100,7 +100,7 @@ class Mask(Feature):
     def visible(self, tile: Tile) -> Tensor:
         return tile["mask"]
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         yield Mistake(
             "mask_ignored", "the `mask` argument is not applied", {"mask": None}, varied=("length",)
         )

@@ -7,7 +7,7 @@ from fmha_harness.attention.feature import Feature
 from fmha_harness.attention.parts import (
     Parameter,
 )
-from fmha_harness.attention.views import Call
+from fmha_harness.attention.views import CallView
 
 
 class MaxSeqlen(Feature):
@@ -26,6 +26,6 @@ class MaxSeqlen(Feature):
 
     is_always_on = is_claimed
 
-    def arrange(self, call: Call) -> None:
+    def arrange(self, call: CallView) -> None:
         queries, keys = zip(*call.lengths, strict=True)
         call.arguments.update(max_seqlen_q=max(queries), max_seqlen_kv=max(keys))

@@ -26,7 +26,7 @@ from fmha_harness.attention.spelling import (
     Choice,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Problem, ScoreError
+from fmha_harness.attention.views import ProblemView, ScoreError
 from fmha_harness.errors import SetupError
 
 
@@ -105,7 +105,7 @@ class _Mod(Feature):
             (case.dropout_p, f"the oracle can't read a dropout mask under a {self.name}"),
         )
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         name, (_, queries, keys) = self.name, problem.groups[0]
         yield Mistake(f"{name}_ignored", f"the {name} is not applied", {name: None}, varied=("length",))
         text = f"the {name} gets the position i + keys - queries, not the row i"

@@ -19,7 +19,7 @@ from fmha_harness.attention.precision.recipes import PER_TENSOR
 from fmha_harness.attention.spelling import (
     Integer,
 )
-from fmha_harness.attention.views import Cache, Call
+from fmha_harness.attention.views import Cache, CallView
 
 _USUAL_SLACK = 19
 
@@ -29,7 +29,7 @@ def padded_capacity(case: Fields, most_keys: int) -> int:
     return max(most_keys + (_USUAL_SLACK if case.cache_slack is None else int(case.cache_slack)), 1)
 
 
-def padded_cache(call: Call) -> Cache:
+def padded_cache(call: CallView) -> Cache:
     """The slots past each length are poison."""
     lengths = call.indices(0).new_tensor([keys for _, keys in call.lengths])
     capacity = padded_capacity(call.problem.case, int(lengths.max()))
@@ -89,5 +89,5 @@ class PaddedCache(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("cache_slack", 0, 1, 37, 300)
 
-    def cache(self, call: Call) -> Cache:
+    def cache(self, call: CallView) -> Cache:
         return padded_cache(call)

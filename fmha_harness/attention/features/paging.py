@@ -23,7 +23,7 @@ from fmha_harness.attention.spelling import (
     Choice,
     Integer,
 )
-from fmha_harness.attention.views import Cache, Call, Draw, Values
+from fmha_harness.attention.views import Cache, CallView, DrawView, Values
 
 LAYOUT = Choice(
     packed_qkv="", contiguous_q_kv="-contiguous-q-kv", separate_q_k_v="-separate-q-k-v", paged_kv="-paged-kv"
@@ -109,7 +109,7 @@ class Paging(Feature):
         )
         return [{"layout": "paged_kv", "tokens_per_block": size} for size in sizes]
 
-    def cache(self, call: Call) -> Cache:
+    def cache(self, call: CallView) -> Cache:
         """Shuffled pages. Spare ones and the ends of last ones are poison; a spare one pads the table."""
         problem, size = call.problem, call.problem.page_size
         lengths = call.indices(0).new_tensor([keys for _, keys in call.lengths])
@@ -155,12 +155,12 @@ class SharedPrefix(Feature):
             self.is_on(case) and sum(group.sequences for group in sequence_groups(case) if pages(group)) > 1
         )
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """Another sequence's values would spoil a probe that needs each sequence's to keep their sign."""
         pages = _whole_pages(draw.problem.case, draw.problem.page_size, draw.group)
         return {"shared_pages": 0 if draw.probe.tests_bias else pages}
 
-    def share_across_sequences(self, draws: Sequence[Draw], values: Sequence[Values]) -> None:
+    def share_across_sequences(self, draws: Sequence[DrawView], values: Sequence[Values]) -> None:
         counts = [draw.arguments["shared_pages"] * draw.problem.page_size for draw in draws]
         giver = values[counts.index(max(counts))]
         for count, taker in zip(counts, values, strict=True):

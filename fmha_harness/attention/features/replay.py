@@ -8,7 +8,7 @@ from fmha_harness.attention.parts import (
     Keyword,
     true_or_false,
 )
-from fmha_harness.attention.views import Trial
+from fmha_harness.attention.views import TrialView
 
 
 class Replay(Feature):
@@ -23,7 +23,7 @@ class Replay(Feature):
         ),
     )
 
-    def verify(self, trial: Trial) -> None:
+    def verify(self, trial: TrialView) -> None:
         """The sequences change places, and those in a cache get shorter. No tensor changes its shape."""
         problem = trial.problem
         if problem.case.dropout_p or is_quantized(problem.case):

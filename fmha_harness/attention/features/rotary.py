@@ -23,7 +23,7 @@ from fmha_harness.attention.spelling import (
     Choice,
     Switch,
 )
-from fmha_harness.attention.views import Call, Draw, Problem, Values
+from fmha_harness.attention.views import CallView, DrawView, ProblemView, Values
 
 _SHARES = {"full": 1, "half": 2, "quarter": 4}
 """Of the channels, one in so many is rotated."""
@@ -90,7 +90,7 @@ class Rotary(Feature):
     def simpler(self, case: Fields) -> list[Setting]:
         return [self.off, {"rotary": "full"}]
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """Any angles, since a kernel must read its tables. Quarter turns leave an exact probe exact."""
         size = (max(group.keys for group in draw.problem.groups), rotated_channels(draw.problem.case) // 2)
         if draw.probe.exact_q:
@@ -102,7 +102,7 @@ class Rotary(Feature):
             return tables
         return {name: draw.rounded(table) for name, table in tables.items()}
 
-    def draw_values(self, draw: Draw, build: Callable[[Draw], Values]) -> Values:
+    def draw_values(self, draw: DrawView, build: Callable[[DrawView], Values]) -> Values:
         values = build(draw)
         if not draw.probe.exact_q:
             return values
@@ -120,7 +120,7 @@ class Rotary(Feature):
         cos, sin = arguments["rotary_cos"], arguments["rotary_sin"]
         return int(bool(((cos * sin).abs() + (cos + sin).frac().abs() > 0).any()))
 
-    def arrange(self, call: Call) -> None:
+    def arrange(self, call: CallView) -> None:
         """As in a model, the tables are longer than they need be. Those rows must not matter."""
         for name in ("rotary_cos", "rotary_sin"):
             table = call.batches[0].arguments[name]
@@ -128,7 +128,7 @@ class Rotary(Feature):
             longer[: len(table)] = table
             call.give(name, longer)
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         yield Mistake("rotary_ignored", "nothing is rotated", {"rotary_cos": None})
         text = "the rotation goes the wrong way round"
         yield Mistake("rotary_backwards", text, lambda given: {"rotary_sin": -given["rotary_sin"]})

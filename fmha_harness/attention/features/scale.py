@@ -19,7 +19,7 @@ from fmha_harness.attention.parts import (
 from fmha_harness.attention.spelling import (
     Real,
 )
-from fmha_harness.attention.views import Problem
+from fmha_harness.attention.views import ProblemView
 
 
 class Scale(Feature):
@@ -39,7 +39,7 @@ class Scale(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("scale_bmm1", 1.0, 0.03, *(0.3, 2.5) if wide else ())
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         scale, d, dv = problem.scale, problem.d, problem.dv
         padded = (1 << (d - 1).bit_length()) ** -0.5
         others = [

@@ -14,7 +14,7 @@ from fmha_harness.attention.parts import (
     first_reason,
     true_or_false,
 )
-from fmha_harness.attention.views import Call, Draw, Values
+from fmha_harness.attention.views import CallView, DrawView, Values
 
 
 class SharedKv(Feature):
@@ -39,7 +39,7 @@ class SharedKv(Feature):
             (case.rotary or "rotary_cos" in claims.required, "rotating the start of K would rotate V"),
         )
 
-    def draw_values(self, draw: Draw, build: Callable[[Draw], Values]) -> Values:
+    def draw_values(self, draw: DrawView, build: Callable[[DrawView], Values]) -> Values:
         """A probe that needs its own V gets it, and makes its scores with the channels that V leaves."""
         dv, own = draw.problem.dv, draw.arguments["channels_of_k_alone"]
         if not draw.probe.exact_q:
@@ -58,7 +58,7 @@ class SharedKv(Feature):
     def clusters_weights(self, arguments: Arguments) -> bool:
         return bool(arguments["channels_of_k_alone"] < 16)
 
-    def arrange(self, call: Call) -> None:
+    def arrange(self, call: CallView) -> None:
         for keys, values in (("k", "v"), ("k_new", "v_new")):
             if keys in call.arguments:
                 call.give_view(values, call.arguments[keys][..., : call.problem.dv])

@@ -23,7 +23,7 @@ from fmha_harness.attention.spelling import (
     Switch,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.attention.views import DrawView, ProblemView
 
 
 class Sinks(Feature):
@@ -44,7 +44,7 @@ class Sinks(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("sinks", True)
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """From a small share of the denominator to most of it."""
         keys = max(group.keys for group in draw.problem.groups)
         low, high = -2.0, 2 + math.log(keys + 1)
@@ -58,7 +58,7 @@ class Sinks(Feature):
     def clusters_weights(self, arguments: Arguments) -> bool:
         return True
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         yield Mistake("sink_ignored", "the sink is not applied", {"sinks": None})
         scaled = partial(_changed, problem.scale, 0.0)
         yield Mistake("sink_scaled", "the sink is multiplied by the scale", scaled, varied=("scale",))

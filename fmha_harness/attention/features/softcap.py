@@ -23,7 +23,7 @@ from fmha_harness.attention.spelling import (
     Real,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Problem, ScoreError
+from fmha_harness.attention.views import ProblemView, ScoreError
 
 _EXP_OVERFLOW = math.log(FP32.largest)
 
@@ -66,7 +66,7 @@ class Softcap(Feature):
     def clusters_weights(self, arguments: Arguments) -> bool:
         return bool(arguments["softcap"] < 5)
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         yield Mistake("softcap_ignored", "the softcap is not applied", {"softcap": None})
         if early := abs(problem.arguments["softcap"] * problem.scale):
             text = "the softcap is applied before the scale"

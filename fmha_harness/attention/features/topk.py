@@ -24,7 +24,7 @@ from fmha_harness.attention.spelling import (
     Integer,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.attention.views import DrawView, ProblemView
 
 _USUAL = 64
 _STEPS = (7, 11, 101, 1009, 4099)
@@ -51,7 +51,7 @@ class TopK(Feature):
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("topk", 4, 33, 64, 200, *(1, 128, 513, 2048) if wide else ())
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """A walk round the keys in steps that share no factor with their number meets none twice.
 
         Some rows walk back from their own position, so that a causal mask or a window leaves them keys.
@@ -70,7 +70,7 @@ class TopK(Feature):
         marks = (chosen < 0).new_zeros((*chosen.shape[:-1], keys + 1))
         return marks.scatter_(-1, chosen.where(chosen >= 0, keys).clamp(max=keys), True)[..., :keys]
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         changes: dict[tuple[str, str], Callable[[Tensor], Tensor | None]] = {
             ("topk_ignored", "`topk_indices` is not applied"): lambda chosen: None,
             ("topk_padding_is_key_0", "the padding of `topk_indices` is taken for key 0"): lambda c: c.clamp(

@@ -24,7 +24,7 @@ from fmha_harness.attention.spelling import (
     Choice,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Draw, Problem
+from fmha_harness.attention.views import DrawView, ProblemView
 
 
 class TreeMask(Feature):
@@ -50,7 +50,7 @@ class TreeMask(Feature):
     def has_effect(self, case: Fields) -> bool:
         return self.is_on(case) and query_length(case) > 2
 
-    def draw(self, draw: Draw) -> Arguments:
+    def draw(self, draw: DrawView) -> Arguments:
         """In a tree a token sees itself and its ancestors. `any` also has it see later ones."""
         batch, queries, _ = draw.group
         token = draw.indices(queries)
@@ -68,7 +68,7 @@ class TreeMask(Feature):
             return None
         return tile["tree_mask"][..., (tile.key - tile.offset).clamp(min=0)] | (tile.key < tile.offset)
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         changes: dict[tuple[str, str], Callable[[Tensor], Tensor | None]] = {
             ("tree_mask_ignored", "the tree mask is not applied"): lambda mask: None,
             ("tree_mask_causal", "the tree mask is taken to be causal"): lambda mask: (mask | True).tril(),

@@ -31,7 +31,7 @@ from fmha_harness.attention.spelling import (
     Window,
 )
 from fmha_harness.attention.tile import Tile
-from fmha_harness.attention.views import Problem
+from fmha_harness.attention.views import ProblemView
 
 Sides = tuple[int | None, int | None]
 
@@ -173,7 +173,7 @@ class SlidingWindow(Feature):
             None if right is None else tile.position + right,
         )
 
-    def mistakes(self, problem: Problem) -> Iterator[Mistake]:
+    def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         left, right = problem.arguments["window"]
         spans = (
             lambda tile: (self.span(tile.top_left())[0], self.span(tile)[1]),

@@ -8,7 +8,7 @@ from fmha_harness.diagnosis.formula import Formula
 from fmha_harness.oracle.problem import Problem
 
 
-def known_formulas(problem: Problem, *, rare: bool = False) -> Iterator[Formula]:
+def known_formulas(problem: Problem, *, rare: bool) -> Iterator[Formula]:
     """Formulas that share a name are forms of one mistake, and the likeliest comes first.
 
     The `rare` ones are for a caller who can call the kernel again.

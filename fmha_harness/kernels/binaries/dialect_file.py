@@ -11,11 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fmha_harness.attention.features import OWNERS
 from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.cases.fields import PRECISION
+from fmha_harness.cases.geometry import sequence_groups
 from fmha_harness.errors import SetupError, suggest
 from fmha_harness.kernels.binaries.dialect import ZEROS_MAY_PASS, BlindSpot, Reading
-from fmha_harness.kernels.binaries.dialect_needs import needed_fields
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit, join_output
 from fmha_harness.kernels.processes.process import Completed
 from fmha_harness.results.outcome import Outcome
@@ -130,3 +131,23 @@ class DialectFile:
 
     def _fault(self, cause: str, fix: str) -> SetupError:
         return SetupError(f"the dialect {self.path} can't be used: {cause}; {fix}")
+
+
+_ALWAYS_GIVEN = {"precision", "batch", "num_head", "seq_len", "head_dim", "extra_flags"}
+_ONLY_NVIDIAS = {*OWNERS["use_tma"].off, "epsilon"}
+"""These choose among NVIDIA's kernels, or tune its check. The attention is the same without them."""
+
+
+def needed_fields(case: FmhaArgs) -> list[str]:
+    """Any other field that is set counts, so a new one is refused until a dialect lists it."""
+    shortened = any(group.keys != case.seq_len for group in sequence_groups(case))
+    matters = {
+        "min_seq_len": shortened and not case.kv_lens,
+        "fix_s": case.fix_s and shortened,
+        "layout": case.layout == "paged_kv",
+    }
+    return [
+        name
+        for name, value in case._asdict().items()
+        if name not in _ALWAYS_GIVEN | _ONLY_NVIDIAS and matters.get(name, value != case.table.defaults[name])
+    ]

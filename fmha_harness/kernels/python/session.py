@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import psutil
 
+from fmha_harness.devices.device import HOST_MEMORY
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
-from fmha_harness.kernels.python.leaks import LeakMonitor
 from fmha_harness.kernels.python.protocol import Body, Description, Loading, Reply, Request, Unusable
 
 Wanted = TypeVar("Wanted")
@@ -86,3 +88,27 @@ class Session:
             return msgspec.json.decode(line, type=Reply)
         except ValueError:  # the kernel wrote to a descriptor that is not its own
             raise ProcessLost(self._channel.end()) from None
+
+
+_PAUSE_SECONDS = 0.5
+"""Between looks, each of which takes a few milliseconds."""
+
+
+class LeakMonitor:
+    def __init__(self, pid: int) -> None:
+        self._pid, self._looked = pid, time.monotonic()
+
+    def exhausted_resource(self) -> str | None:
+        """What the worker, or a process that it started, holds over half of."""
+        if time.monotonic() < self._looked + _PAUSE_SECONDS:
+            return None
+        self._looked = time.monotonic()
+        with suppress(OSError, psutil.Error):  # it has ended, or this is not Linux
+            worker = psutil.Process(self._pid)
+            family = [worker, *worker.children(recursive=True)]
+            if max(process.memory_info().rss for process in family) > HOST_MEMORY / 2:
+                return "the machine's memory"
+            mappings = max(Path(f"/proc/{process.pid}/maps").read_bytes().count(b"\n") for process in family)
+            if mappings > int(Path("/proc/sys/vm/max_map_count").read_text()) / 2:
+                return "the memory mappings that a process may have"
+        return None

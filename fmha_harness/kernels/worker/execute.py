@@ -10,25 +10,23 @@ from itertools import pairwise
 import torch
 from msgspec import structs
 
-from fmha_harness.calling import KernelRaised
+from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.device import HOST_MEMORY
+from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.python.limits import size_refusal
-from fmha_harness.kernels.python.protocol import Answer
+from fmha_harness.kernels.python.protocol import Answer, Explanation
 from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
 from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.kernels.worker.verdict import verdict
 from fmha_harness.kernels.worker.watch import profiler_failure, torchs_attention
 from fmha_harness.oracle.examine import examine
-from fmha_harness.oracle.interception import intercepted
-from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.subject import Subject, intercepted
 from fmha_harness.oracle.timing import time_runs
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
-
-__all__ = ["Answer", "execute", "read_case", "refusal"]
 
 
 def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint: bool = True) -> Answer:
@@ -106,3 +104,16 @@ def _run(subject: Subject, case: FmhaArgs, recorder: PathRecorder, *, verbose: b
         reading = replace(answer.reading, fault=result.fault.kind, probe=result.evidence.probes[-1])
         return structs.replace(answer, reading=reading)
     return answer
+
+
+def explain(subject: Subject, flags: Sequence[str]) -> Explanation:
+    """Diagnoses a case whose verdict has been given already, and which nothing here may change."""
+    case = read_case(flags)
+    try:
+        with intercepted(subject, PathRecorder(subject.function, watch=False)):
+            diagnosis = diagnose(subject, case)
+        synchronize(subject.device(case))  # an experiment may have broken the device
+    except Exception as error:
+        line = printable(f"no diagnosis, since the experiments ended in {error!r}"[:300])
+        return Explanation({"cause": None, "lines": [line], "maps": []}, spent=True)
+    return Explanation(diagnosis)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-import math
+from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,14 @@ from fmha_harness.diagnosis.observation import run
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.names import absolute, adapter_target
 from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file
+from fmha_harness.oracle.comparison import Allowed
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
-from fmha_harness.oracle.interception import intercepted
 from fmha_harness.oracle.layouts import pack
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.subject import Subject
+from fmha_harness.oracle.subject import Subject, intercepted
 from fmha_harness.oracle.trial import Trial
 from fmha_harness.oracle.verify import rows_to_check, telling_rows
 
@@ -100,6 +102,7 @@ def _calls(
                 "tensors": {name: _form(tensor) for name, tensor in tensors.items()},
                 "out": subject.spellings.get("out") if "out" in call.features else None,
                 "returns_lse": bool(call.features.get("return_lse")),
+                "lse_is_transposed": problem.q_layout != "bhsd",
                 "synonyms": _synonyms(subject, call.features, given),
                 "dtype": str(problem.arithmetic.output.dtype),
                 "deterministic": problem.claims.deterministic,
@@ -132,24 +135,16 @@ def _form(tensor: Tensor) -> dict[str, Any]:
 
 
 def _results(problem: Problem, parts: list[tuple[Expected, int]]) -> dict[str, Tensor]:
-    """In the kernel's layout. What is not checked has an infinite bound."""
+    """The fields of `Allowed`, and which rows they cover, all in the layout of the kernel's output."""
 
-    def whole(field: str, layout: str) -> Tensor:
+    def in_layout(of_rows: Callable[[Expected], Tensor]) -> Tensor:
         tensors = []
         for wanted, queries in parts:
-            some = getattr(wanted, field)
-            # An empty row's LSE may be -inf or its extra logit, and a kernel may leave the row undefined.
-            has_extra = field == "lse_bound" and any(f.overrides("extra_logit") for f in problem.features)
-            if has_extra or (field.endswith("bound") and problem.claims.declares("empty_rows")):
-                some = some.masked_fill(wanted.keys_seen == 0, math.inf)
-            tensors.append(some.new_full((*some.shape[:2], queries, some.shape[3]), math.inf))
+            some = of_rows(wanted)
+            tensors.append(some.new_zeros((*some.shape[:2], queries, some.shape[3])))
             tensors[-1][:, :, wanted.rows] = some
-        return pack(tensors, layout)
+        return pack(tensors, problem.q_layout)
 
-    layout = problem.q_layout
-    results = {"expected": whole("out", layout), "bound": whole("bound", layout)}
-    for name, field in (
-        (("expected_lse", "lse"), ("lse_bound", "lse_bound")) if problem.case.save_softmax else ()
-    ):
-        results[name] = whole(field, "thd")[..., 0].T if layout == "thd" else whole(field, "bhsd")[..., 0]
-    return results
+    results = {f"allowed.{field.name}": in_layout(attrgetter(field.name)) for field in fields(Allowed)}
+    least_keys = 1 if problem.claims.declares("empty_rows") else 0
+    return results | {"is_checked": in_layout(lambda wanted: wanted.keys_seen >= least_keys)[..., 0]}

@@ -8,7 +8,7 @@ from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.python.protocol import Answer
-from fmha_harness.kernels.worker.traces import kernel_trace, trace_from
+from fmha_harness.kernels.worker.ownership import kernel_trace, trace_from
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable

@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from types import FrameType
 from typing import Any
 
-from fmha_harness.kernels.worker.ownership import is_kernels, is_python
+from fmha_harness.kernels.worker.ownership import belongs_to_kernel, is_stdlib
 
 _LIBRARIES = ("torch", "triton", "jax", "onnxruntime", "flash_attn", "flash_attn_3", "flashinfer")
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "linecache")
@@ -31,15 +31,15 @@ class Provenance:
         for name in sys.modules.keys() - self._modules:
             self._modules.add(name)
             namespace = getattr(sys.modules.get(name), "__dict__", {})
-            if isinstance(file := namespace.get("__file__"), str) and is_kernels(namespace):
+            if isinstance(file := namespace.get("__file__"), str) and belongs_to_kernel(namespace):
                 files.add(os.path.abspath(file))
         files -= self._told
         self._told |= files
         return [os.fsencode(file) for file in sorted(files) if os.path.isfile(file)]
 
     def versions(self) -> dict[str, str]:
-        """Of the frameworks, and of each package that came with the kernel."""
-        came = (name for name in sys.modules.keys() - self._before if "." not in name and not is_python(name))
+        """Of the frameworks, and of each package that was imported while the kernel was loaded."""
+        came = (name for name in sys.modules.keys() - self._before if "." not in name and not is_stdlib(name))
         found = {name: _version(name) for name in sorted({*_LIBRARIES, *came}) if sys.modules.get(name)}
         return {name: number for name, number in found.items() if number != "0" or name in _LIBRARIES}
 
@@ -62,8 +62,8 @@ def _is_for_kernel(frame: FrameType | None) -> bool:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_IMPORTERS):
             return False
-        if not is_python(module) and not module.startswith(_LOADERS):
-            return is_kernels(frame.f_globals)
+        if not is_stdlib(module) and not module.startswith(_LOADERS):
+            return belongs_to_kernel(frame.f_globals)
         frame = frame.f_back
     return False
 

@@ -107,7 +107,7 @@ def _answer(subject: Subject, request: Request, name: str, base: Path) -> Body:
     if request.ask == "refusal":
         return Refusal(refusal(subject, read_case(request.flags)))
     if request.ask == "diagnose":
-        from fmha_harness.kernels.worker.explain import explain
+        from fmha_harness.kernels.worker.execute import explain
 
         return explain(subject, request.flags)
     if getattr(subject, "is_isolated", False):

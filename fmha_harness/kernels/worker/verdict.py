@@ -104,7 +104,7 @@ def _evidence(result: Examination, reason: str) -> Lines:
         ("Dropped", evidence.dropped and f"{evidence.dropped[0]} of {evidence.dropped[1]} weights"),
         ("Allows", " ".join(result.allows)),
         ("Needed", " ".join(result.needed)),
-        ("Fault", fault and f"{fault.kind} in probe {evidence.probes[-1]}"),
+        ("Fault", fault and f"{fault.kind}, on the inputs of the probe {evidence.probes[-1]}"),
         ("Reason", fault and reason),
         *(("Also", detail) for detail in (fault.details if fault else ())),
         ("Hint", result.hint and result.hint.text),

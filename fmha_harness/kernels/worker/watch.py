@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from fmha_harness.kernels.worker.ownership import is_kernels
+from fmha_harness.kernels.worker.ownership import belongs_to_kernel
 
 _MOST_STEPS = 200_000
 """A kernel that loops in Python is followed for about a tenth of a second."""
@@ -112,7 +112,7 @@ class _Steps:
             tracer = self._specialization
         elif function == _FLEX:
             self._marks.add(_FLEX[1])
-        elif self._left > 0 and is_kernels(frame.f_globals) and not _is_toolkit(module):
+        elif self._left > 0 and belongs_to_kernel(frame.f_globals) and not _is_toolkit(module):
             frame.f_trace_opcodes = True
             tracer = self._follow(self.reached.setdefault(frame.f_code, set()))
         elif module not in _WATCHED_MODULES:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fmha_harness.oracle.backward.expected import Piece
-from fmha_harness.oracle.compare import Comparison, require_within
+from fmha_harness.oracle.compare import require_within
+from fmha_harness.oracle.comparison import Comparison
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.problem import Problem

@@ -15,12 +15,12 @@ from fmha_harness.oracle.backward.compare import Gradients, compare_piece, requi
 from fmha_harness.oracle.backward.expected import expect_gradients
 from fmha_harness.oracle.backward.upstream import draw_upstream
 from fmha_harness.oracle.call import Call
+from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.finding import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs
 from fmha_harness.oracle.layouts import pack, unpack
 from fmha_harness.oracle.memory import bits
-from fmha_harness.oracle.output import Output
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial

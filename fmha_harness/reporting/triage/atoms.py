@@ -1,4 +1,4 @@
-"""The simple tests from which a condition is built, each with the set of cases that meet it."""
+"""Simple predicates, such as `head_dim > 128`, from which the condition of a failure is built."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fmha_harness.tools.triage.traits import (
 
 _MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 3)
 _MOST_VALUES = 64
-"""Of one field. Among more, only evenly spread values and the ends of the failures are thresholds."""
+"""Of one field. With more, the thresholds are an even sample and the ends of the failing range."""
 _NOT_CAUSES = ("seed", "runs", "warm_up_runs", "epsilon", "q_lens", "kv_lens")
 _LAST_RESORTS = ("min_seq_len", "seq_len_q", "head_dim_v", "num_kv_heads", "causal", "window", "layout")
 """Fields that a trait or another field mostly says better."""
@@ -30,7 +30,7 @@ class Atom(NamedTuple):
     code: str
     """A Python expression of `case`, `implied` (its traits) and `hardware`."""
     cost: float
-    """About 1. Lower for what is more often a kernel's real limit."""
+    """A penalty in the ranking, of about 1. It is lower for what more often explains real failures."""
     members: int
     """Bit n is set if case n meets the test."""
     holds: Callable[[FmhaArgs, int], object]

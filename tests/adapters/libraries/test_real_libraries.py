@@ -30,9 +30,9 @@ def test_compiled_flex_attention(project):
     assert "without torch.compile" not in result.stderr
 
 
-@pytest.mark.parametrize(("adapter", "step"), [("onnxruntime", 3), ("onnxruntime-gqa", 5)])
-def test_a_share_of_the_smoke_tier_is_green_in_both_precisions(project, adapter, step):
-    passed = passed_in_a_share(project, adapter, step)
+@pytest.mark.parametrize("adapter", ["onnxruntime", "onnxruntime-gqa"])
+def test_the_smoke_tier_is_green_in_both_precisions(project, adapter):
+    passed = passed_in_a_share(project, adapter, 1)
     assert len(passed) > 100
     assert {name.partition("-")[0] for name in passed} == {"fp32", "fp16_fp32"}
 

@@ -35,8 +35,8 @@ from fmha_harness.kernels.worker.isolation.messages import (
     TensorBytes,
 )
 from fmha_harness.kernels.worker.loader import find_function, loading
+from fmha_harness.kernels.worker.ownership import kernel_trace
 from fmha_harness.kernels.worker.provenance import Provenance
-from fmha_harness.kernels.worker.traces import kernel_trace
 from fmha_harness.kernels.worker.watch import watching
 from fmha_harness.wording import printable
 

@@ -1,4 +1,7 @@
-"""Imagined one-path faults. The search prefers the case that would expose the most of those still at large.
+"""A measure of coverage: random, imagined faults, each set off by a few conditions on sizes and features.
+
+The search prefers the case that would set off the most of those that no case has covered yet.
+
 
 A suspect is a few conditions, of the kinds that dispatchers have. A set of suspects is an int with a bit for
 each, so that trying a case on all of them takes microseconds.
@@ -16,7 +19,7 @@ from random import Random
 from typing import NamedTuple
 
 from fmha_harness.search.axes import Reach, Sketch
-from fmha_harness.search.spreads import Spread
+from fmha_harness.search.spreads import BatchKind
 
 _ENOUGH_KEYS = (4, 8, 17, 33, 65)
 
@@ -64,7 +67,7 @@ def _measures(reach: Reach) -> dict[str, _Measure]:
         "group": _Measure(lambda s: s["heads"][0] // s["heads"][1], 4, 2, 32, (2, 4, 8), (1, 4, 8, 16)),
         "d": _Measure(lambda s: s["dims"][0], 4, 32, 256, (16, 32, 64), (64, 128, 256)),
         "d - dv": _Measure(lambda s: abs(s["dims"][0] - s["dims"][1]), 1, 1, 1, (), (0,)),
-        "spread": _Measure(lambda s: s["spread"], 1, 1, 1, (), tuple(Spread)),
+        "spread": _Measure(lambda s: s["spread"], 1, 1, 1, (), tuple(BatchKind)),
         "packed rows": _Measure(lambda s: _coarse(s["queries"] * s["heads"][0] // s["heads"][1]), 1, 8, 512),
         "tiles": _Measure(
             lambda s: _coarse(s["batch"] * s["heads"][0] * -(-s["queries"] // 64)), 2, 16, 1024
@@ -75,7 +78,12 @@ def _measures(reach: Reach) -> dict[str, _Measure]:
 
 class Suspects:
     def __init__(
-        self, settings: Mapping[str, int], dimming: Sequence[str], reach: Reach, draw: Random, count: int
+        self,
+        settings: Mapping[str, int],
+        hiding_far_keys: Sequence[str],
+        reach: Reach,
+        draw: Random,
+        count: int,
     ) -> None:
         """`settings` has the number of each feature's settings. The first is off, or else the plainest."""
         self._draw, self._measures, self._count = draw, _measures(reach), count
@@ -94,20 +102,20 @@ class Suspects:
         self._holders: dict[str, dict[_Condition, int]] = defaultdict(lambda: defaultdict(int))
         for axis, by_condition in bitmaps.items():
             self._holders[axis] |= {one: int.from_bytes(bits, "little") for one, bits in by_condition.items()}
-        # Some go wrong on a far key, which shows only if no feature dims it.
+        # Some go wrong on a far key, which shows only if no feature hides it.
         far = draw.getrandbits(count)
-        for holders in (holders for name in dimming for holders in self._holders[name].values()):
+        for holders in (holders for name in hiding_far_keys for holders in self._holders[name].values()):
             far &= ~holders
-        for name in dimming:
+        for name in hiding_far_keys:
             self._holders[name][_Condition(high=0)] |= far
         # Among a handful of keys, most faults do no harm.
         for least in _ENOUGH_KEYS:
             self._holders["keys"][_Condition(low=least)] |= draw.getrandbits(count) & draw.getrandbits(count)
-        self._everyone = self._at_large = (1 << count) - 1
+        self._everyone = self._uncovered = (1 << count) - 1
 
     def exposed(self, sketch: Sketch, features: Iterable[str] = ()) -> int:
         """Those at large whose conditions on the sizes, and on these features, the sketch meets."""
-        found = self._at_large
+        found = self._uncovered
         for name, measure in self._measures.items():
             found &= self._allowed(name, measure.read(sketch))
         for name in features:
@@ -118,8 +126,8 @@ class Suspects:
         return among & self._allowed(feature, setting)
 
     def clear(self, found: int) -> None:
-        """Only three in four: a case can meet a fault and miss it, as when a window hides the wrong key."""
-        self._at_large &= ~(
+        """Marks only three in four as covered, since a case can set off a fault and still not show it."""
+        self._uncovered &= ~(
             found & (self._draw.getrandbits(self._count) | self._draw.getrandbits(self._count))
         )
 

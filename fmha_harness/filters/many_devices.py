@@ -1,4 +1,4 @@
-"""Decides a case for many devices at once, as a plan must, by sharing the work between those that agree."""
+"""Applies the rules to one case for many devices. They share one decision until a rule tells them apart."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fmha_harness.filters.verdicts import IfSupported, Skip, Warn, XFail
 
 Labels = tuple[str, ...]
 _Groups = Sequence[tuple[int, Labels]]
-"""Labels that agree, each lot with the place of the answer that stands for it."""
+"""For each group of devices that agree: the index of a result that stands for it, and their labels."""
 _ALIKE: dict[object, type] = {
     NoneType: NoneType,
     IfSupported: NoneType,
@@ -41,9 +41,9 @@ class _Stage(NamedTuple):
     """What `ask` gives if the rule has no opinion."""
 
 
-class Panel:
+class MultiDeviceFilter:
     def __init__(self, questions: Mapping[str, Question]) -> None:
-        """The questions, by label, differ only in their device. Their case is of no account."""
+        """The questions, by label, differ only in their device. Their `case` is ignored."""
         self.questions = questions
         self._labels = tuple(questions)
         _, rules, self._device, context = questions[self._labels[0]]
@@ -66,7 +66,7 @@ class Panel:
             self._go_on(Decision(case, self._device, [], None, []), self._labels, 0, decided)
         except KeyboardInterrupt:
             raise
-        except BaseException:  # whatever a rule means by raising, `decide` knows it
+        except BaseException:  # a rule raised, or changed the case: decide for each device alone
             return [((label,), decide(case, *each[1:])) for label, each in self.questions.items()]
         return decided
 
