@@ -17,6 +17,7 @@ from fmha_harness.api.verdict import CheckResult, verdict_line
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
+from fmha_harness.kernels.python.options import SIMULATOR
 from fmha_harness.kernels.python.saved import SavedFunctions
 from fmha_harness.project import current_root, lacks_usual_rules
 from fmha_harness.results import text
@@ -38,7 +39,9 @@ _MOST_JOBS = 256
 _SHRINK_SECONDS = 60.0
 _FAILURES_IN_FULL = 3
 _FAILURES_IN_BRIEF = 20
-_FROM_PYTEST = "dry_run mock disable_rules waivers kernel_table timeout cpu_budget reuse wrap isolate"
+_FROM_PYTEST = (
+    "dry_run mock disable_rules waivers kernel_table timeout cpu_budget reuse wrap isolate simulate"
+)
 """The settings of a pytest run that are also the defaults of a check within it."""
 
 
@@ -102,6 +105,7 @@ class _Check:
         self._fixed = {**(test.runner.settings.fields if test else {}), **case_fields(**read(CaseOptions))}
         defaults: dict[str, Any] = {"timeout": SMOKE_TIMEOUT} if self._tier.tier == "smoke" else {}
         defaults |= _given_to_pytest(test.runner.settings) if test else {}
+        defaults |= {"simulate": given["device"] == SIMULATOR} if given.get("device") else {}
         self._settings = Settings(
             root=root, kernel=kernel, workers=self._options.jobs, **defaults | read(Settings)
         )

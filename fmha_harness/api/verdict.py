@@ -56,7 +56,8 @@ def verdict_line(
     seconds: float,
 ) -> tuple[bool, str]:
     """Whether the check is green, and the line that says so. `most_keys` is the longest s that passed."""
-    counts = f"{tally.counts()} in {seconds:.1f} s"
+    simulated = next((f" on a {device}" for device in tally.simulated), "")
+    counts = f"{tally.counts()} in {seconds:.1f} s{simulated}"
     if tally.failed or not complete:
         return False, f"{'FAILED' if tally.failed else 'INCOMPLETE'}: {counts}"
     partial = settings.dry_run or settings.shard

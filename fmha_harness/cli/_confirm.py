@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.cli._scope import sweep_rules
+from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
 from fmha_harness.project import current_root
@@ -17,7 +18,7 @@ from fmha_harness.reporting.triage.confirmation import Confirmation
 from fmha_harness.reporting.triage.groups import FailureGroup, group_failures
 from fmha_harness.reporting.triage.origin import trusted_kernel
 from fmha_harness.reporting.triage.run import ReportedRun
-from fmha_harness.results.result import Result
+from fmha_harness.results.result import Result, simulated_model
 from fmha_harness.running.options import read_count, read_seconds
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
@@ -66,9 +67,10 @@ def _confirm(
     root, here = current_root(), Path.cwd()
     name, base = (args.kernel, here) if args.kernel else trusted_kernel(results[0], FmhaArgs(), [here, root])
     disabled = any(run.rules_disabled for run in runs)
-    with Runner(
-        Settings(root=root, cwd=base, kernel=name, reuse=False, disable_rules=disabled), detect()
-    ) as runner:
+    settings = Settings(root=root, cwd=base, kernel=name, reuse=False, disable_rules=disabled)
+    if model := next(filter(None, (simulated_model(r.device) for r in results if r.outcome.fails)), None):
+        settings = replace(settings, simulate=True, mock=find_device(model))
+    with Runner(settings, detect()) as runner:
         kernel = runner.kernel()
 
         @cache

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fmha_harness.errors import HarnessError
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.resolve import is_for_oracle
 from fmha_harness.kernels.worker.loader import load
 from fmha_harness.wording import counted, printable
@@ -25,12 +26,12 @@ def is_saved_call(flags: Sequence[str]) -> bool:
     return bool(flags) and flags[0].endswith(_SUFFIX)
 
 
-def run_saved(kernel: str, flags: Sequence[str]) -> int:
-    return int(bool(_replayed(kernel, flags)[2].kind))
+def run_saved(kernel: str, flags: Sequence[str], options: RunOptions) -> int:
+    return int(bool(_replayed(kernel, flags, options)[2].kind))
 
 
 def shrink_saved(kernel: str, flags: Sequence[str], *, budget: int, seconds: float) -> int:
-    subject, call, failure = _replayed(kernel, flags)
+    subject, call, failure = _replayed(kernel, flags, RunOptions())
     if failure.kind in ("", "unverified"):  # there is no fault to keep
         return int(bool(failure.kind))
     from fmha_harness.shrink.saved_calls import shrink, with_result
@@ -52,14 +53,14 @@ def shrink_saved(kernel: str, flags: Sequence[str], *, budget: int, seconds: flo
     return 1
 
 
-def _replayed(kernel: str, flags: Sequence[str]) -> tuple[Subject, UserCall, Replayed]:
+def _replayed(kernel: str, flags: Sequence[str], options: RunOptions) -> tuple[Subject, UserCall, Replayed]:
     if len(flags) > 1:
         raise HarnessError(f"a saved call is a whole case; drop {printable(shlex.join(flags[1:]))[:80]}")
     if not Path(flags[0]).is_file():
         raise HarnessError(f"{printable(flags[0])} is no file; shadow(save=...) writes a failing call to one")
     if not is_for_oracle(kernel, Path.cwd()):
         raise HarnessError("a binary makes its own inputs; a saved call needs a Python kernel or a library")
-    subject = load(kernel, Path.cwd())
+    subject = load(kernel, Path.cwd(), options)
     from fmha_harness.tensors import saved
     from fmha_harness.tensors.replay import replay
 

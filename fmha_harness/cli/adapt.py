@@ -20,7 +20,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("kernel", metavar="KERNEL", help="file.py:function or module:function")
     add("-o", "--output", metavar="FILE", type=Path, required=True, help="the wrapper to write, a .py file")
     add("--force", action="store_true", help="replace FILE if it exists")
-    add("--device", metavar="TYPE", help="a device type of torch (default: the accelerator, then the CPU)")
+    add(
+        "--device",
+        metavar="TYPE",
+        help="a device type of torch, or sim (default: the accelerator, then the CPU)",
+    )
     add(
         "--timeout",
         metavar="S",

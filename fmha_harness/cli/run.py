@@ -14,8 +14,9 @@ from fmha_harness.kernels.binaries.foreground import run_binary
 from fmha_harness.kernels.case_flags import case_flags
 from fmha_harness.kernels.names import absolute
 from fmha_harness.kernels.python.envelope import sealed
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Reply, Unusable
-from fmha_harness.kernels.resolve import is_for_oracle, require_isolable
+from fmha_harness.kernels.resolve import is_for_oracle, require_python
 from fmha_harness.kernels.worker.serve import load_traced
 from fmha_harness.wording import printable
 
@@ -26,7 +27,7 @@ _DIGEST = re.compile(r"-(\w*?)[x_][0-9a-f]{8}(?=-|$)")
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--reply", metavar="SEAL", help=argparse.SUPPRESS)  # how --wrap gets the result back
-    add("--isolate", action="store_true", help="run the kernel in a process without the oracle")
+    RunOptions.declare(parser)
     add("kernel", metavar="KERNEL", help="an adapter, file.py:function, module:function or lib.so")
     add(
         "flags",
@@ -43,24 +44,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """Unless it is isolated, the kernel runs in this very process, where a debugger can see it."""
-    if "--isolate" in args.flags:
-        args.isolate, args.flags = True, [flag for flag in args.flags if flag != "--isolate"]
-    if args.isolate:
-        require_isolable(args.kernel, Path.cwd())
+    options, args.flags = RunOptions.take_from(args.flags, args)
+    require_python(args.kernel, Path.cwd(), options)
     if is_saved_call(args.flags):
         if args.isolate:
             raise CaseError("a saved call runs in this very process; drop --isolate")
-        return run_saved(args.kernel, args.flags)
+        return run_saved(args.kernel, args.flags, options)
     case = _case_of(args.flags[0]) if args.flags and _ID.match(args.flags[0]) else None
     if not is_for_oracle(args.kernel, Path.cwd()):
         return run_binary(absolute(args.kernel, Path.cwd()), case, args.flags[1:] if case else args.flags)
     if args.flags in (["--help"], ["-h"]):
         args.show_help()
         return 0
-    return _run(args, [*case_flags(case), *args.flags[1:]] if case else args.flags).code
+    return _run(args, options, [*case_flags(case), *args.flags[1:]] if case else args.flags).code
 
 
-def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
+def _run(args: argparse.Namespace, options: RunOptions, flags: Sequence[str]) -> Answer:
     stdout = os.fdopen(os.dup(1), "wb", buffering=0)  # the kernel may redirect its own
 
     def reply(body: Answer | Unusable, loaded: list[bytes]) -> None:
@@ -70,9 +69,7 @@ def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
 
     with stdout:
         try:
-            subject, provenance = load_traced(
-                args.kernel, Path.cwd(), isolate=args.isolate, private=[stdout.fileno()]
-            )
+            subject, provenance = load_traced(args.kernel, Path.cwd(), options, private=[stdout.fileno()])
             from fmha_harness.kernels.worker.execute import execute as answer_for
 
             answer = answer_for(subject, flags, watch=args.isolate and not args.reply)
@@ -83,6 +80,8 @@ def _run(args: argparse.Namespace, flags: Sequence[str]) -> Answer:
     for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
         if text:
             print(text.rstrip(), file=stream, flush=True)
+    for warning in () if args.reply else answer.warnings:
+        print(printable(f"warning: it {warning}"), file=sys.stderr)
     if answer.borrowed and args.isolate and not args.reply:
         print(f"warning: it calls torch's own attention, {answer.borrowed}", file=sys.stderr)
     if answer.reading.outcome in ORACLE_FAULTS:

@@ -16,12 +16,13 @@ from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError, suggest
 from fmha_harness.filters.rule import RuleLike
 from fmha_harness.kernels.kernel import Kernel
+from fmha_harness.kernels.python.options import SIMULATOR
 from fmha_harness.kernels.python.warm import CLAIMS_RULE, WarmKernel
 from fmha_harness.project import current_root
 from fmha_harness.reporting.triage import origin
 from fmha_harness.reporting.triage.run import read_run
 from fmha_harness.results.outcome import Outcome
-from fmha_harness.results.result import Result
+from fmha_harness.results.result import Result, simulated_model
 from fmha_harness.running.options import add_arguments, read_count, read_options, read_seconds
 from fmha_harness.running.runner import Runner
 from fmha_harness.running.settings import Settings
@@ -76,6 +77,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="write a script and tensors that show the fault on their own",
     )
     add("--rule", metavar="NAME", action="append", default=[], help="obey this rule of the project too")
+    add("--device", choices=[SIMULATOR], help="run on the simulated GPU, even if there is a real one")
     add_arguments(add, Settings, only=_SHARED)
 
 
@@ -85,7 +87,7 @@ def execute(args: argparse.Namespace) -> int:
         return 0
     flags = _take_options(args)
     if is_saved_call(flags):
-        if others := [name for name in ("export", "rule", *_SHARED) if getattr(args, name)]:
+        if others := [name for name in ("export", "rule", "device", *_SHARED) if getattr(args, name)]:
             raise HarnessError(f"--{others[0].replace('_', '-')} does not apply to a saved call; drop it")
         return shrink_saved(args.source, flags, budget=args.budget, seconds=args.max_seconds)
     if is_saved_call([args.source]):
@@ -107,13 +109,16 @@ def execute(args: argparse.Namespace) -> int:
             (args.kernel, here) if args.kernel else origin.trusted_kernel(reported, case, [here, root])
         )
         given["disable_rules"] |= run.rules_disabled
-        given["mock_gpu"] = args.mock_gpu or _mocked_architecture(reported)
+        given["mock_gpu"] = (
+            args.mock_gpu or simulated_model(reported.device) or _mocked_architecture(reported)
+        )
     settings = Settings(
         root=root,
         cwd=base,
         kernel=name,
         cpu_budget=math.inf,  # this very case was asked for, and the others are smaller
         reuse=False,
+        simulate=bool(args.device or (reported and simulated_model(reported.device))),
         **read_options(Settings, given, here),
     )
     with signals_as_interrupts(), Runner(settings, detect()) as runner:

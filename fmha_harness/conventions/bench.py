@@ -8,6 +8,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -30,6 +31,8 @@ from fmha_harness.oracle.inputs import Batch, draw_inputs
 from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem, resolve_case
+from fmha_harness.oracle.subject import Gpu
+from fmha_harness.simulator.errors import BadAccess, NotSimulated
 
 PRECISIONS = ("fp16_fp32", "bf16", "fp32")
 _ANY_ROUNDING = tuple(ALLOWANCES)
@@ -161,10 +164,12 @@ class Bench:
         function: Callable[..., Any],
         fatal: Mapping[str, str] | None = None,
         announce: Callable[[str, str], None] = lambda key, case: None,
+        gpu: Gpu | None = None,
     ) -> None:
         """`fatal` has the experiments that ended an earlier process. `announce` hears of each first."""
         self._function, self._fatal, self.announce = function, fatal or {}, announce
-        self.device = torch.device("cpu")
+        self.device, self._gpu = torch.device("cpu"), gpu
+        self.is_simulated = bool(gpu and gpu.simulated)
         self.result: Any = None
         """What the function itself last returned."""
         self.output: Any = None
@@ -182,7 +187,7 @@ class Bench:
         return {"b": case.batch, "h": case.num_head, "s": groups[0].queries, "t": tokens, "d": width}
 
     def kernel(self, draft: Draft) -> Callable[..., Any]:
-        scope = self._define(draft, self._function)
+        scope = self._define(draft, self._call)
         attention: Callable[..., Any] = eval(f"{decorator(draft)}(attention)", scope)
         return attention
 
@@ -212,7 +217,7 @@ class Bench:
         def theirs(*args: Any, **keywords: Any) -> Any:
             if not again:
                 self.calls += 1
-                result = self._function(*args, **keywords)
+                result = self._call(*args, **keywords)
                 synchronize(self.device)
                 self.result = returned[0] = result
             return self.result
@@ -240,6 +245,16 @@ class Bench:
         return experiment.compare(
             self.output, experiment.expected_top_left if top_left else experiment.expected
         )
+
+    def _call(self, *args: Any, **keywords: Any) -> Any:
+        """A wrong guess may make even a correct kernel access memory that is not its own."""
+        try:
+            with self._gpu.running({}, FmhaArgs(), as_cuda=self.is_simulated) if self._gpu else nullcontext():
+                return self._function(*args, **keywords)
+        except BadAccess as error:
+            raise IndexError(str(error)) from None
+        except NotSimulated as error:
+            raise NotImplementedError(str(error)) from None
 
     def _experiment(self, draft: Draft, case: FmhaArgs) -> _Experiment:
         names, layouts, declared = draft.form.parameters, (draft.form.layout,), tuple(draft.in_memory.items())

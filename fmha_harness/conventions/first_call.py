@@ -111,7 +111,7 @@ class _Family:
 
 def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
     """The first right one, or else the best."""
-    families = list(_families(slots, bench.device.type))
+    families = list(_families(slots, "cuda" if bench.is_simulated else bench.device.type))
     if not families:
         raise HarnessError("none of its parameters can take a tensor; name a function of Q, K and V")
     tried: dict[tuple[str, str, FmhaArgs], Attempt] = {}

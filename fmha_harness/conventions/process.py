@@ -17,8 +17,9 @@ from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
 from fmha_harness.kernels.processes.reaper import Reaper
+from fmha_harness.kernels.python.options import SIMULATOR, RunOptions
 from fmha_harness.kernels.python.protocol import Loading, Unusable
-from fmha_harness.kernels.worker.loader import announcing_imports, find_function, loading, preload
+from fmha_harness.kernels.worker.loader import announcing_imports, load_function, loading, preload
 from fmha_harness.wording import printable
 
 _MOST_CRASHES, _MOST_HANGS = 24, 2
@@ -142,9 +143,10 @@ def serve(connection: socket.socket, kernel: str, folder: str, file: str, device
             from fmha_harness.conventions.draft import WRONG
 
             with announcing_imports(send):
-                function, suffix = signature.entry_of(find_function(kernel, Path(folder)))
+                found, gpu = load_function(kernel, Path(folder), RunOptions(simulate=device == SIMULATOR))
+                function, suffix = signature.entry_of(found)
             lines = import_lines(kernel, Path(folder), Path(file), suffix)
-        experiments = bench.Bench(function, fatal, lambda key, case: send(_Calling(key, case)))
+        experiments = bench.Bench(function, fatal, lambda key, case: send(_Calling(key, case)), gpu)
         draft = study.study(function, experiments, device or None)
         notes = list(map(source.one_line, study.notes(draft)))
         is_wrong = any(finding.flag == WRONG for finding in draft.findings.values())

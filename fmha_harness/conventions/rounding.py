@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from fmha_harness.attention.allowances import ALLOWANCES
@@ -19,6 +20,7 @@ def find_allowances(inquiry: Inquiry) -> None:
     for precision in inquiry.draft.declares["precisions"]:
         for choices in _settings(inquiry):
             subject = Subject(inquiry.bench.kernel(inquiry.draft))
+            subject.claims = replace(subject.claims, devices=(inquiry.bench.device.type,))
             settings = (setting | {"precision": precision} for setting in choices)
             setting = next((s for s in settings if not subject.refusal(inquiry.case(s))), None)
             if setting and not _passes(inquiry, subject, setting):

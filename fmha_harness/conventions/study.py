@@ -28,6 +28,7 @@ from fmha_harness.conventions.roles import role_of
 from fmha_harness.conventions.rounding import find_allowances
 from fmha_harness.conventions.signature import Slot, signature_of
 from fmha_harness.errors import HarnessError
+from fmha_harness.kernels.python.options import SIMULATOR
 from fmha_harness.oracle.subject import Subject
 
 _STEPS = (
@@ -93,6 +94,8 @@ def _slots(function: Callable[..., Any]) -> tuple[Slot, ...]:
 
 
 def _first_on_any_device(bench: Bench, slots: tuple[Slot, ...], device: str | None) -> Attempt:
+    bench.is_simulated &= device in (None, "cuda", SIMULATOR)
+    device = "cpu" if bench.is_simulated else device
     usual = Subject(lambda q, k, v: None).device(FmhaArgs(torch_device=device))
     failed = []
     for bench.device in dict.fromkeys([usual] if device else [usual, torch.device("cpu")]):
@@ -100,9 +103,8 @@ def _first_on_any_device(bench: Bench, slots: tuple[Slot, ...], device: str | No
         is_named = all(role_of(slot) for slot in first.draft.slots if slot.required)
         if first.near or (first.verdict.answered and is_named):
             if device or bench.device != usual:
-                found = Finding(
-                    f"It ran on the {bench.device.type}.", declares={"devices": bench.device.type}
-                )
+                where, name = ("simulated GPU", "cuda") if bench.is_simulated else (bench.device.type,) * 2
+                found = Finding(f"It ran on the {where}.", declares={"devices": name})
                 first = first._replace(draft=first.draft.knowing("device", found))
             return first
         failed.append(first)

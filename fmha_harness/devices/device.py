@@ -26,6 +26,8 @@ class Device:
     """Of an accelerator that is not NVIDIA's, such as `tpu`. Its `compute_cap` is 0."""
     preferred: str = "fp16"
     """The precision that it is built for."""
+    simulated: bool = False
+    """Whether the simulator stands in for it, on the CPU."""
 
     @cached_property
     def is_gpu(self) -> bool:
@@ -41,7 +43,8 @@ class Device:
         return f"sm{self.compute_cap}" if self.is_gpu else self.family or "cpu"
 
     def __str__(self) -> str:
-        return self.name if self.name == self.arch else f"{self.name} ({self.arch})"
+        name = self.name if self.name == self.arch else f"{self.name} ({self.arch})"
+        return f"simulated {name}" if self.simulated else name
 
 
 CPU = Device("cpu", precisions=frozenset({"fp32", "fp16", "bf16", "int8", "int4"}))

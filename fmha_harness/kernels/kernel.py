@@ -65,6 +65,8 @@ class Kernel(ABC):
     nvidia = False
     """Whether NVIDIA's limits bind it: true of any binary with NVIDIA's flags but the bundled one."""
     can_use_gpu = True
+    simulated: Device | None = None
+    """The GPU that it runs on, if that is simulated."""
     dialect: Dialect = FmhaDialect()
     """What the program of `command` speaks."""
     claims: Claims | None = None

@@ -10,28 +10,30 @@ from fmha_harness.kernels.binaries.dialect_file import find_dialect
 from fmha_harness.kernels.binaries.dialect_kernel import DialectKernel
 from fmha_harness.kernels.kernel import Host, Kernel
 from fmha_harness.kernels.names import absolute, adapter_names, adapter_target, is_library
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.warm import WarmKernel
 from fmha_harness.project import current_root
 
 DEFAULT_KERNEL = "bin/fmha.exe"
 
 
-def resolve(name: str, base: Path, host: Host, *, dry_run: bool, isolate: bool = False) -> Kernel:
+def resolve(name: str, base: Path, host: Host, *, dry_run: bool, options: RunOptions) -> Kernel:
     """A relative path in `name` is taken from `base`."""
-    if isolate:
-        require_isolable(name, base)
+    require_python(name, base, options)
     if is_for_oracle(name, base):
-        return WarmKernel(name, base, host, dry_run=dry_run, isolate=isolate)
+        return WarmKernel(name, base, host, dry_run=dry_run, options=options)
     path = absolute(name, base)
     if dialect := find_dialect(path.name, (base, current_root())):
         return DialectKernel(name, path, host, dry_run=dry_run, dialect=dialect)
     return BinaryKernel(name, path, host, dry_run=dry_run)
 
 
-def require_isolable(name: str, base: Path) -> None:
-    if is_library(name) or not is_for_oracle(name, base):
-        raise SetupError(f"--isolate is for Python kernels, and {name} is none; leave it out")
-    if sys.platform != "linux":
+def require_python(name: str, base: Path, options: RunOptions) -> None:
+    """For the options that only a Python kernel takes."""
+    asked = "--isolate" if options.isolate else "--device sim" if options.simulate else None
+    if asked and (is_library(name) or not is_for_oracle(name, base)):
+        raise SetupError(f"{asked} is for Python kernels, and {name} is none; leave it out")
+    if options.isolate and sys.platform != "linux":
         raise SetupError("--isolate needs Linux; leave it out")
 
 

@@ -144,7 +144,7 @@ class Call:
                 guarded.check_unchanged()
             except Fault as fault:
                 faults.append(fault)
-        return sorted(faults, key=lambda fault: not fault.is_stray_write)
+        return sorted(faults, key=lambda fault: not fault.is_about_memory)
 
     def read(self, result: Any) -> list[Output]:
         """The output of each batch, copied, since the kernel may use its memory again."""

@@ -27,6 +27,7 @@ from fmha_harness.oracle.remedies import Hint, hint_for, needed_allowances
 from fmha_harness.oracle.sampling import QUICK
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
+from fmha_harness.simulator.errors import NotSimulated
 
 LARGE_FLOPS = {"cpu": 5e9, "cuda": 5e12}
 """Above this, the kernel itself is the cost: the case gets two probes and no repeats."""
@@ -77,13 +78,13 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
         found = _examine(subject, problem, probes_for(problem))
     except KernelRaised as raised:
         if hints and not isinstance(
-            raised.__cause__, MemoryError | NotImplementedError | torch.cuda.OutOfMemoryError
+            raised.__cause__, MemoryError | NotImplementedError | NotSimulated | torch.cuda.OutOfMemoryError
         ):
             hint = hint_for(subject, problem, passes, raised=True)
             raised.hint = hint.text if hint else None
         raise
     if found.fault:
-        if stray := found.fault if found.fault.is_stray_write else _stray_write(subject, problem, found):
+        if stray := found.fault if found.fault.is_about_memory else _stray_write(subject, problem, found):
             return replace(found, fault=stray, allows=allows)
         likeliest_first = partial(passes, first=found.evidence.probes[-1])
         return replace(

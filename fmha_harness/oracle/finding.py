@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 class Fault(Exception):
     """The kernel broke the contract.
 
-    `kind` is one word: value, nan, bias, lse, guard, input, cache, tampering, repeat, return, dropout,
-    promise, or a gradient's name in lower case.
+    `kind` is one word: value, nan, bias, lse, guard, input, cache, access, tampering, repeat, return,
+    dropout, promise, or a gradient's name in lower case.
     """
 
     def __init__(self, kind: str, message: str, details: list[str] | None = None) -> None:
@@ -16,9 +16,9 @@ class Fault(Exception):
         self.details = details or []
 
     @property
-    def is_stray_write(self) -> bool:
-        """Whether it wrote outside its tensors, or changed an input or the harness."""
-        return self.kind in ("guard", "input", "tampering")
+    def is_about_memory(self) -> bool:
+        """Whether it accessed memory that is not its own, raced, or changed an input or the harness."""
+        return self.kind in ("guard", "input", "access", "tampering")
 
 
 @dataclass

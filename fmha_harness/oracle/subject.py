@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -18,7 +19,9 @@ from fmha_harness.contract.limits import refusal
 from fmha_harness.contract.signature import claimed_parameters, form_of
 from fmha_harness.devices.memcheck import caches_cuda_memory
 from fmha_harness.errors import SetupError
+from fmha_harness.oracle.finding import Fault
 from fmha_harness.oracle.problem import Problem, resolve_case
+from fmha_harness.simulator.errors import BadAccess
 
 if TYPE_CHECKING:
     from fmha_harness.oracle.tampering import TamperGuard
@@ -27,9 +30,25 @@ _MEANS_OFF = (None, 0, (None, None), (-1, -1))
 _ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mps")
 
 
+class Gpu(Protocol):
+    """The simulated GPU, if the kernel has it, and the choice of Triton's autotuner on any GPU."""
+
+    @property
+    def simulated(self) -> str | None:
+        """The GPU's name, if it is simulated."""
+
+    def running(
+        self, tensors: Mapping[str, torch.Tensor], case: FmhaArgs, *, as_cuda: bool
+    ) -> AbstractContextManager[None]: ...
+
+    def take_notes(self) -> Any: ...
+
+
 class Subject:
-    def __init__(self, function: Callable[..., Any], guard: TamperGuard | None = None) -> None:
-        self.function, self._guard = function, guard
+    def __init__(
+        self, function: Callable[..., Any], guard: TamperGuard | None = None, gpu: Gpu | None = None
+    ) -> None:
+        self.function, self._guard, self.gpu = function, guard, gpu
         declaration = declaration_of(function)
         self.claims, self._refuses = declaration.claims, declaration.refuses
         self.has_own_limits = self._refuses is not None
@@ -60,7 +79,19 @@ class Subject:
     def refusal(self, case: FmhaArgs) -> str | None:
         return refusal(case, self.claims) or (self._refuses(case) if self._refuses else None) or None
 
+    def is_simulated_cuda(self, case: FmhaArgs) -> bool:
+        """Whether the kernel takes this case's tensors to be on a GPU, though they are in the CPU's
+        memory."""
+        return bool(self.gpu and self.gpu.simulated) and self._takes_cuda(case)
+
+    def _takes_cuda(self, case: FmhaArgs) -> bool:
+        chosen = "cpu" if case.force_cpu else case.torch_device
+        return chosen == "cuda" if chosen else "cuda" in (self.claims.devices or ("cuda",))
+
     def device(self, case: FmhaArgs) -> torch.device:
+        """Where the tensors really are."""
+        if self.is_simulated_cuda(case):
+            return torch.device("cpu")
         chosen = "cpu" if case.force_cpu else case.torch_device
         wanted = (chosen,) if chosen else self.claims.devices or (*_ACCELERATORS, "cpu")
         for name in wanted:
@@ -73,21 +104,38 @@ class Subject:
         )
 
     def problem(self, case: FmhaArgs) -> Problem:
-        return resolve_case(case, self.claims, self.device(case))
+        claims = self.claims
+        if self.is_simulated_cuda(case):
+            claims = replace(claims.on_device("cuda"), on=())
+        return resolve_case(case, claims, self.device(case))
 
     def call(self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]) -> Any:
         named = self._named(features)
-        with self.running(problem, features.get("dropout_seed")):
+        with self.running(problem, dict(zip("qkv", qkv, strict=True)) | named, features.get("dropout_seed")):
             return self.function(*qkv, **named)
 
     @contextmanager
-    def running(self, problem: Problem, seed: int | None = None) -> Iterator[None]:
+    def running(
+        self, problem: Problem, arguments: Mapping[str, Any] | None = None, seed: int | None = None
+    ) -> Iterator[None]:
         """Around the kernel's forward or backward pass."""
-        with (
-            self._guard.around_kernel() if self._guard else nullcontext(),
-            running_kernel(problem.device, seed),
-        ):
-            yield
+        tensors = {
+            name: value for name, value in (arguments or {}).items() if isinstance(value, torch.Tensor)
+        }
+        case = problem.case
+        try:
+            with (
+                self._guard.around_kernel() if self._guard else nullcontext(),
+                running_kernel(problem.device, seed),
+                self.gpu.running(tensors, case, as_cuda=self._takes_cuda(case))
+                if self.gpu
+                else nullcontext(),
+            ):
+                yield
+        except KernelRaised as raised:
+            if isinstance(raised.__cause__, BadAccess):
+                raise Fault("access", str(raised.__cause__)) from None
+            raise
 
     def capture(
         self, problem: Problem, qkv: Sequence[torch.Tensor], features: Mapping[str, Any]

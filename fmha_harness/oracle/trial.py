@@ -105,7 +105,7 @@ class Trial:
         try:
             expected = self._check_results(evidence, repeat=repeat)
         except Fault as fault:
-            if not fault.is_stray_write:  # or a waiver for the wrong values would excuse one too
+            if not fault.is_about_memory:  # or a waiver for the wrong values would excuse one too
                 self._check_surroundings(besides=str(fault))
             raise
         except KernelRaised as raised:
@@ -120,14 +120,14 @@ class Trial:
         try:
             self.run()
         except Fault as fault:
-            if fault.is_stray_write:
+            if fault.is_about_memory:
                 raise
         self._check_surroundings()
 
     def _check_surroundings(self, besides: str = "") -> None:
         try:
             for call in self.calls:
-                if besides and (faults := call.input_faults()) and faults[0].is_stray_write:
+                if besides and (faults := call.input_faults()) and faults[0].is_about_memory:
                     raise faults[0]
                 call.finish()
         except Fault as fault:

@@ -111,5 +111,5 @@ def repeated(occasion: str | None) -> Iterator[None]:
     except Fault as fault:
         if occasion is None:
             raise
-        kind = fault.kind if fault.is_stray_write else "repeat"
+        kind = fault.kind if fault.is_about_memory else "repeat"
         raise Fault(kind, f"{occasion}, {fault}", fault.details) from None

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from fmha_harness.kernels.python.options import SIMULATOR
 from fmha_harness.project import project_around
 from fmha_harness.running.options import declared, read_count, read_options
 from fmha_harness.running.settings import CaseOptions, Settings, case_fields
@@ -60,7 +61,13 @@ def read_settings(config: pytest.Config) -> Settings:
         config.invocation_params.dir,
     )
     fields = case_fields(**read_options(CaseOptions, given, cwd))
-    return Settings(root=_root(config), cwd=cwd, fields=fields, **read_options(Settings, given, cwd))
+    return Settings(
+        root=_root(config),
+        cwd=cwd,
+        fields=fields,
+        simulate=given["device"] == SIMULATOR,
+        **read_options(Settings, given, cwd),
+    )
 
 
 def _root(config: pytest.Config) -> Path:

@@ -9,8 +9,14 @@ import msgspec
 
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.triton import Configuration, FileCoverage
 
 _UNCOLLECTED = "can't be collected:"
+
+
+def simulated_model(device: str) -> str | None:
+    """Of a report's `device`: `L4` for `simulated L4 (sm89)`, and None for real hardware."""
+    return device.removeprefix("simulated ").partition(" (")[0] if device.startswith("simulated ") else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +66,10 @@ class Result:
     """The attention operator of torch's that the kernel called, unless it is an adapter for that."""
     build: str | None = None
     """A digest of the kernel's files, equal on all machines that hold the same build."""
+    autotune: dict[str, Configuration] = field(default_factory=dict)
+    """What became of each configuration that Triton's autotuners offered."""
+    coverage: dict[str, FileCoverage] = field(default_factory=dict)
+    """On the simulated GPU, the lines of the Triton kernels, by file."""
 
     @property
     def stopped_by(self) -> dict[str, str] | None:

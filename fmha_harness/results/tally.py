@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from fmha_harness.results.outcome import Outcome
-from fmha_harness.results.result import Result
+from fmha_harness.results.result import Result, simulated_model
 
 _MOST_TEXTS = 50
 """Of each kind, since a warning, a hint or a reason may differ from case to case."""
@@ -43,6 +43,11 @@ class Tally:
     def idle_allowances(self) -> list[str]:
         """A case that failed, or passed in an earlier run, may have needed any."""
         return [] if self.failed or self.resumed else sorted(self._allowed - self._needed)
+
+    @property
+    def simulated(self) -> list[str]:
+        """The simulated GPUs on which cases ran."""
+        return list(dict.fromkeys(device for _, _, device in self.launches if simulated_model(device)))
 
     @property
     def executed(self) -> int:

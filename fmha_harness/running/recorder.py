@@ -85,7 +85,7 @@ def _describe(runner: Runner) -> dict[str, Any]:
         "version": harness_version(),
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "kernel": settings.kernel or DEFAULT_KERNEL,
-        "device": str(runner.host.machine.device),
+        "device": str(runner.simulated or runner.host.machine.device),
         "rules_device": str(settings.mock) if settings.mock else None,
         "gates": sorted(runner.host.gates),
         "table": runner.host.table.name,

@@ -110,6 +110,8 @@ def _as_launch(result: Result) -> Launch:
             allows=result.allows,
             needed=result.needed,
             torch_attention=result.torch_attention,
+            autotune=result.autotune,
+            coverage=result.coverage,
         ),
         device=result.device,
         device_uuid=result.device_uuid,

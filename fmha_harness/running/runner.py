@@ -24,6 +24,7 @@ from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.kernel import Host, Kernel, open_gates
 from fmha_harness.kernels.processes.reaper import Reaper
 from fmha_harness.kernels.processes.wrapper import Wrapper
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.saved import SavedFunctions
 from fmha_harness.kernels.python.warm import WarmKernel
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
@@ -36,6 +37,7 @@ from fmha_harness.running.broker import Broker, Connection, LocalConnection
 from fmha_harness.running.launcher import Launcher
 from fmha_harness.running.resume import EarlierPasses
 from fmha_harness.running.settings import Settings
+from fmha_harness.simulator.model import simulated_device
 from fmha_harness.wording import printable
 
 KernelName = str | os.PathLike[str] | Callable[..., Any]
@@ -112,11 +114,19 @@ class Runner:
         other._kernels, other._functions, other.saved = {}, [], SavedFunctions()
         return other
 
+    @property
+    def simulated(self) -> Device | None:
+        """The simulated GPU, if that was asked for, or if a kernel that has been loaded runs on it."""
+        asked = simulated_device(self.settings.mock) if self.settings.simulate else None
+        return next((kernel.simulated for kernel in self._kernels.values() if kernel.simulated), asked)
+
     def describe_device(self) -> str:
         machine, mock = self.host.machine, self.settings.mock
         several = ", ".join(f"{count} x {gpu}" for gpu, count in Counter(map(str, machine.gpus)).items())
         real = several if len(machine.gpus) > 1 else str(machine.device)
         real += f" ({machine.note})" if machine.note else ""
+        if self.simulated:
+            return f"{self.simulated}; the hardware is {real}"
         return f"{mock}, mocked for the rules; the hardware is {real}" if mock else real
 
     def kernel(self, exe_path: KernelName = DEFAULT_KERNEL, *, dry_run: bool = False) -> Kernel:
@@ -228,8 +238,8 @@ class Runner:
             return replace(
                 result, outcome=Outcome.SKIPPED, message=message, rules=steps, seconds=launch.seconds
             )
-        if earlier := tuple(launch.reading.after):
-            result = replace(result, argv=self.command(case.as_fmha()._replace(after=earlier), kernel))
+        if found := _found_by_launch(launch.reading):
+            result = replace(result, argv=self.command(case.as_fmha()._replace(**found), kernel))
         if launch.reading.is_second and (blind := kernel.dialect.blind_spot(case)) and blind.decisive:
             result = replace(result, argv=self.command(blind.decisive, kernel))
         outcome, message = _settle(launch.reading, decision)
@@ -259,6 +269,8 @@ class Runner:
             probe=launch.reading.probe,
             intermittent=launch.reading.intermittent,
             torch_attention=launch.reading.torch_attention,
+            autotune=launch.reading.autotune,
+            coverage=launch.reading.coverage,
             warnings=[*result.warnings, *map(printable, kernel.warnings())],
         )
 
@@ -283,9 +295,8 @@ class Runner:
         if key not in self._kernels:
             if self.wrapper and not dry_run:
                 self.wrapper.require_program()
-            self._kernels[key] = kernel = resolve(
-                name, base, self.host, dry_run=dry_run, isolate=self.settings.isolate
-            )
+            options = RunOptions(self.settings.isolate, self.settings.simulate, self.settings.mock)
+            self._kernels[key] = kernel = resolve(name, base, self.host, dry_run=dry_run, options=options)
             enabled = [] if self.settings.disable_rules else self.project_rules
             self._automatic[kernel] = [rule for rule in enabled if rule.applies_to(kernel.names)]
         return self._kernels[key]
@@ -295,6 +306,12 @@ def _with_fields(case: Case, fields: Mapping[str, Any]) -> Case:
     """The case with the run's own fields set, and with what its recipe picks."""
     case = case.as_fmha()
     return with_recipe(case._replace(**{**fields, "torch_device": None} if case.force_cpu else fields))
+
+
+def _found_by_launch(reading: Reading) -> dict[str, Any]:
+    """The fields that a failure's reproducer needs beyond its case."""
+    ran = tuple(name for name, state in reading.autotune.items() if state == "ran" and reading.outcome.fails)
+    return {name: value for name, value in (("after", tuple(reading.after)), ("autotune", ran)) if value}
 
 
 def _thread_limits(workers: int) -> dict[str, str]:
@@ -307,7 +324,9 @@ def _thread_limits(workers: int) -> dict[str, str]:
 
 def _same_model(seen: Device, hardware: Device) -> bool:
     """The kernel may have moved to a twin of the GPU that the rules saw."""
-    return seen == hardware or (seen.uuid is not None and str(seen) == str(hardware))
+    return seen in (hardware, replace(hardware, simulated=False)) or (
+        seen.uuid is not None and str(seen) == str(hardware)
+    )
 
 
 def _settle(reading: Reading, decision: Decision) -> tuple[Outcome, str]:

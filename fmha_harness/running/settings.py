@@ -10,6 +10,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.devices.device import Device
 from fmha_harness.kernels.processes.wrapper import PRESETS
+from fmha_harness.kernels.python.options import SIMULATOR
 from fmha_harness.results.shards import Shard, read_shard
 from fmha_harness.running.options import Option, read_path
 from fmha_harness.running.options import read_budget as read_budget
@@ -33,6 +34,8 @@ class Settings:
     """The build gates that are open. By default, those in the environment."""
     fields: Mapping[str, object] = field(default_factory=dict)
     """Set on every case before its rules see it."""
+    simulate: bool = False
+    """Whether `--device sim` was given."""
 
     kernel: Annotated[
         str | None, Option("test this kernel in place of each test's own", "KERNEL", cli=())
@@ -43,7 +46,7 @@ class Settings:
     mock: Annotated[
         Device | None,
         Option(
-            "the rules see this GPU (sm80, 8.0 or A100); launches stay on the real hardware",
+            "the rules see this GPU (sm80, 8.0 or A100). If the GPU is simulated, it is also the model",
             "NAME",
             find_device,
             name="mock_gpu",
@@ -135,7 +138,11 @@ class CaseOptions:
     recipe: Annotated[str | None, Option("a precision recipe, such as bf16_with_fp8_mixed", "NAME")] = None
     backward: Annotated[bool, Option("check the gradients too")] = False
     device: Annotated[
-        str | None, Option("run a Python kernel on this device type of torch, such as cpu or xpu", "TYPE")
+        str | None,
+        Option(
+            "run a Python kernel on this device: a type of torch's, such as cpu, or sim, a simulated GPU",
+            "TYPE",
+        ),
     ] = None
 
 
@@ -143,6 +150,7 @@ def case_fields(
     recipe: str | None = None, backward: bool = False, device: str | None = None
 ) -> dict[str, object]:
     """The fields that `CaseOptions` set."""
+    device = None if device == SIMULATOR else device  # that holds from the kernel's import on
     given = {"recipe": recipe and find_recipe(recipe).name, "backward": backward, "torch_device": device}
     fields: dict[str, object] = {name: value for name, value in given.items() if value}
     FmhaArgs()._replace(**fields)  # refuses a bad value before the first case does

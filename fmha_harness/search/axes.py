@@ -13,7 +13,7 @@ Setting = dict[str, Any]
 Sketch = dict[str, Any]
 """A case in the search's terms: a value for each of `SIZES`, a `spread`, a `seed`, and under each feature's
 name the number of its setting. `heads` is a pair of query and KV heads, and `dims` a pair of d and dv.
-`page` and `interpreted_tile` only bear on its cost."""
+`page` only bears on its cost."""
 
 SIZES = ("queries", "keys", "batch", "heads", "dims")
 

@@ -11,12 +11,12 @@ from random import Random
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.geometry import query_length, sequence_groups
+from fmha_harness.cases.geometry import sequence_groups
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
 from fmha_harness.search import specials
 from fmha_harness.search.axes import Reach, Setting, Sketch
-from fmha_harness.search.cost import cost, tile_steps, whole_cost
+from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Aim, Drawer, Drawn
 from fmha_harness.search.sequences import pairs
 from fmha_harness.search.space import Refusal, Space, varied_features
@@ -63,7 +63,6 @@ _LARGE_SHARE = 0.2
 _FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
 """A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
 _THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
-_MOST_THOROUGH_STEPS, _MOST_STEPS = 2500, 20_000
 _GPU_SPEED = 16
 """A GPU affords larger cases in the same time. This is well below the ratio of memory bandwidths."""
 
@@ -80,12 +79,10 @@ class Builder:
         share: float = 1.0,
         oracle: bool = True,
         gpu: bool = False,
-        interpreted: bool = False,
     ) -> None:
         """`fixed` and `model` hold for every case. `share` scales their number. A binary has no `oracle`."""
         self._claims, self._ask, self._seed, self._model = claims, ask, seed, model
         self._fixed, self._share, self._oracle, self._gpu = (model or {}) | fixed, share, oracle, gpu
-        self._interpreted = interpreted
         self._quick = {"probe": "quick"} if oracle else {}
         self.drawers: list[Drawer] = []
         self.sketches: dict[FmhaArgs, Sketch] = {}
@@ -96,9 +93,7 @@ class Builder:
         """Plain cases first, so that a gross fault has a plain failure. The rest follow by promise."""
         draw = Random(f"{self._seed} {len(self.drawers)} {self._model or None}")
         varied = varied_features(bool(self._model))
-        space = Space(
-            self._claims, self._ask, self._fixed, stage.reach, draw, varied, interpreted=self._interpreted
-        )
+        space = Space(self._claims, self._ask, self._fixed, stage.reach, draw, varied)
         variants = stage.variants if self._claims.compiles else None
         seed = None if self._oracle else self._seed
         drawer = Drawer(space, draw, seed=seed, variants=variants, aim=stage.aim)
@@ -179,7 +174,7 @@ class Builder:
             yielded = [fields for fields in _YIELDED if not (would_grow and "seq_len_q" in fields)]
             forms = [setting | {name: own[name] for name in fields} for fields in yielded]
             if taken := next((form for form in forms if not space.refusal(plain, **form)), None):
-                yield from _afforded(space.case(plain, **taken), plain["interpreted_tile"])
+                yield space.case(plain, **taken)
             elif (reason := space.refusal(plain, **setting)) and "no parameter" not in reason:
                 with suppress(CaseError):  # it excludes something that the kernel always has
                     space.refused.setdefault(reason, space.case(plain, **setting))
@@ -187,15 +182,6 @@ class Builder:
 
 _HEADS, _DIMS = ("num_head", "num_kv_heads"), ("head_dim", "head_dim_v")
 _YIELDED = ((), _DIMS, _HEADS, _HEADS + _DIMS, ("seq_len_q",), ("seq_len_q", *_HEADS, *_DIMS))
-
-
-def _afforded(case: FmhaArgs, tile: int) -> Iterator[FmhaArgs]:
-    """In Triton's interpreter a large case gets few probes, and a larger one would outlast the timeout."""
-    steps = tile and case.batch * case.num_head * tile_steps(query_length(case), case.seq_len, tile)
-    if steps <= _MOST_THOROUGH_STEPS:
-        yield case
-    elif steps <= _MOST_STEPS:
-        yield case._replace(probe=case.probe or "quick")
 
 
 def _woven(many: list[FmhaArgs], few: list[FmhaArgs]) -> Iterator[FmhaArgs]:

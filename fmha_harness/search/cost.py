@@ -20,10 +20,6 @@ _REPEATED = 1e-6
 """An element of K or V that such a kernel repeats for each head of a group."""
 _SEQUENCE = 0.1
 """A kernel may loop over the batch in Python, which counts where a case has every probe."""
-_INTERPRETED_TILE = 0.5
-"""Triton's interpreter pays for each tile, whatever its size. This rate keeps a case to some hundreds."""
-USUAL_TILE = 64
-"""Its rows and keys, unless the kernel declares a smaller one."""
 _SAMPLED_ROWS = 24
 _SPARE_PAGES = 4
 
@@ -38,17 +34,10 @@ def cost(sketch: Sketch, *, all_rows: bool = False) -> float:
     channels, rows = d + dv, queries if all_rows else min(queries, _SAMPLED_ROWS)
     elements = channels * ((heads * queries + kv_heads * keys) * _ELEMENT + heads * keys * _REPEATED)
     scores = heads * keys * (rows * _REFERENCE + queries * (_SCORE + channels * _PRODUCT))
-    if tile := sketch.get("interpreted_tile"):
-        scores += _INTERPRETED_TILE * heads * tile_steps(queries, keys, tile)
     return float(
         sketch["batch"] * (elements + scores + _SEQUENCE * all_rows)
         + page_cost(sketch, sketch.get("page", 0))
     )
-
-
-def tile_steps(queries: int, keys: int, tile: int) -> int:
-    """For one head. Starting and ending a tile of rows takes as long as three tiles of keys."""
-    return -(-queries // tile) * (keys // tile + 3)
 
 
 def page_cost(sketch: Sketch, page: int) -> float:

@@ -78,8 +78,6 @@ class Drawer:
         pages = (self._page(name, value) for name in paged for value in self._on[name])
         self._least_page = min(filter(None, pages), default=0)
         self._variants: list[Sketch] = []
-        self._has_sms = not (space.plain and space.plain["interpreted_tile"])
-        """An interpreter has none, and takes seconds for the least case that would fill them."""
         self._rival_regimes = self.regimes()
 
     @property
@@ -88,9 +86,8 @@ class Drawer:
         return self._most_variants is not None and len(self._variants) >= self._most_variants
 
     def regimes(self) -> Iterator[Regime]:
-        """For ever, each by its share. One that is left out still gets the cases that it is owed."""
-        dealt = [regime for regime in self._ladders if self._has_sms or not regime.tiles]
-        deck = [regime for regime in dealt for _ in range(regime.share)]
+        """For ever, each by its share."""
+        deck = [regime for regime in self._ladders for _ in range(regime.share)]
         while deck:
             self._draw.shuffle(deck)
             yield from deck
@@ -187,10 +184,9 @@ class Drawer:
         free = [
             axis for axis in SIZES if axis not in pinned and (axis != "queries" or regime.cached is not False)
         ]
-        if regime.tiles and spread and "queries" in free and self._has_sms:
+        if regime.tiles and spread and "queries" in free:
             sketch |= {"queries": _above(ladders["queries"], 128), "batch": _above(ladders["batch"], 2)}
-        odds = (3, 3, 2 * self._has_sms)
-        for axis in draw.choices(("batch", "heads", "queries"), odds, k=40) if regime.tiles else ():
+        for axis in draw.choices(("batch", "heads", "queries"), (3, 3, 2), k=40) if regime.tiles else ():
             if axis in free and not regime.has_sizes(sketch):
                 sketch[axis] = _doubled(ladders[axis], sketch[axis])
         allowance += cost(sketch, all_rows=all_rows)

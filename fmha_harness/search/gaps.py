@@ -59,6 +59,8 @@ _TIERS = ("smoke", "standard", "full")
 
 def unseen_on(device: Device, wrapper: str | None) -> str:
     """The faults that no case can show where it runs."""
+    if device.simulated:
+        return "miscompiles, races within a program, and speed: the GPU was simulated"
     if not device.is_gpu:
         return (
             "races, stray reads that leave the result right, and whatever only a GPU does: it ran on no GPU"

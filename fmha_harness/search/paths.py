@@ -98,11 +98,12 @@ class Paths:
     def _without_pass(self) -> list[tuple[FmhaArgs, Outcome]]:
         return [example for path, example in self._not_passed.items() if path not in self._passed]
 
-    def lines(self) -> list[str]:
+    def lines(self, *, with_count: bool) -> list[str]:
         found = set(self._taken.values()) - {None}
         if not found:
             return []
-        lines = [f"  dispatch: {counted(len(found), 'path')} found, {len(self._passed)} with a passed case"]
+        count = f" {counted(len(found), 'path')} found, {len(self._passed)} with a passed case"
+        lines = [f"  dispatch:{count if with_count else ''}"]
         lines += [
             f"    none passed on the path of {case.id} ({outcome})"
             for case, outcome in self._without_pass()[:_NAMED]
@@ -113,7 +114,7 @@ class Paths:
                 f"    it changes at {name} {', '.join(shown[:_SHOWN])}"
                 + (", ..." if len(shown) > _SHOWN else "")
             )
-        return lines
+        return lines if with_count or len(lines) > 1 else []
 
     def rounds(
         self, drawer: Drawer, sketches: Mapping[FmhaArgs, Sketch], budget: float

@@ -24,7 +24,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
 from fmha_harness.search.axes import SIZES, Reach, Setting, Sketch, dims, heads, ladders, lengths, ragged
-from fmha_harness.search.cost import USUAL_TILE, cost
+from fmha_harness.search.cost import cost
 from fmha_harness.search.regimes import ANY_SIZES, REGIMES, Regime, regimes_of
 from fmha_harness.search.spreads import BatchKind, carries, lacks, members
 
@@ -57,8 +57,6 @@ class Space:
         reach: Reach,
         draw: Random,
         varied: Sequence[Feature],
-        *,
-        interpreted: bool = False,
     ) -> None:
         """`fixed` holds for every case, and `varied` are the features to move."""
         self.claims, self.reach, self._ask, self._fixed, self._draw = claims, reach, ask, fixed, draw
@@ -85,7 +83,7 @@ class Space:
         """A case for each reason, so that the report shows what was left out."""
         self._partners: dict[tuple[str, Any], Sketch] = {}
         """The features without which the kernel refuses a value, as some do a window without `causal`."""
-        self.plain = self._find_plain(interpreted)
+        self.plain = self._find_plain()
         if self.plain:
             self._survey(self.plain)
 
@@ -167,12 +165,11 @@ class Space:
                 del fields["q_lens"]
         return fields | heads(*sketch["heads"]) | dims(*sketch["dims"]) | {"seed": sketch["seed"] or None}
 
-    def _find_plain(self, interpreted: bool) -> Sketch | None:
+    def _find_plain(self) -> Sketch | None:
         plain = {axis: _nearest(self.values[axis], _PLAIN[axis]) for axis in SIZES}
         plain |= dict.fromkeys(self.settings, 0) | {
             "spread": BatchKind.EVEN,
             "seed": 0,
-            "interpreted_tile": interpreted and min((USUAL_TILE, *self.claims.tiles)),
         }
         stops: dict[str, Sketch] = {}
         for trial in islice(self._wander(plain, stops), _TRIES_FOR_ANY):

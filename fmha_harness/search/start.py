@@ -24,6 +24,7 @@ from fmha_harness.search.coverage import Coverage
 from fmha_harness.search.gaps import Gaps, unseen_on
 from fmha_harness.search.layers import Layers
 from fmha_harness.search.paths import Paths
+from fmha_harness.search.triton import Configurations, KernelLines
 
 _BINARY_CLAIMS = Claims(
     features=tuple(PARAMETERS),
@@ -31,8 +32,8 @@ _BINARY_CLAIMS = Claims(
     precisions=("fp16_fp32", "bf16", "fp32", "fp16"),
 )
 """A binary claims nothing. Every value is offered to it, and its rules decide."""
-_BINARY_SHARE, _INTERPRETED_SHARE, _MODEL_SHARE = 0.2, 0.4, 0.2
-"""A binary's case is a process, Triton's interpreter is slow, and a model has few sizes to vary."""
+_BINARY_SHARE, _MODEL_SHARE = 0.2, 0.2
+"""A binary's case is a process, and a model has few sizes to vary."""
 _PATH_SHARE = 0.08
 _FURTHER = (
     replace(SMOKE, specials=(), thorough=2),
@@ -89,9 +90,7 @@ def start_search(
     claims, oracle = kernel.claims or _BINARY_CLAIMS, kernel.kind != "binary"
     kinds = Layers(layers, claims)
     share = (_MODEL_SHARE / len(layers) if layers else 1) * (1 if oracle else _BINARY_SHARE)
-    gpu = runner.device(kernel, FmhaArgs(**fixed)).is_gpu
-    interpreted = "triton" in kernel.versions and not gpu
-    share *= _INTERPRETED_SHARE if interpreted else 1
+    gpu = runner.device(kernel, FmhaArgs(**fixed)).is_gpu and not kernel.simulated
     builders = [
         Builder(
             claims,
@@ -102,7 +101,6 @@ def start_search(
             share=share,
             oracle=oracle,
             gpu=gpu,
-            interpreted=interpreted,
         )
         for layer in kinds.settings() or [{}]
     ]
@@ -128,11 +126,13 @@ class _Fitted:
         self._tier = list(dict.fromkeys(chain.from_iterable(map(self._build, TIERS[tier]))))
         self._seen: set[FmhaArgs] = set()
         self._coverage, self._paths = Coverage(claims), Paths(claims)
+        self._configurations, self._lines = Configurations(), KernelLines()
         spaces = [builder.drawers[0].space for builder in builders]
         self._gaps = Gaps(claims, spaces, declared=declared, tier=tier, unseen=unseen)
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         yield self._tier
+        yield from self._configurations.rounds()
         yield from self._along_paths()
         if self._deadline is not None:
             yield from _until(self._deadline, self._further())
@@ -140,16 +140,30 @@ class _Fitted:
 
     def note(self, case: FmhaArgs, result: Result) -> None:
         self._seen.add(case)
-        for listener in (self._coverage, self._paths, self._gaps, self._layers):
+        for listener in (
+            self._coverage,
+            self._paths,
+            self._gaps,
+            self._layers,
+            self._configurations,
+            self._lines,
+        ):
             listener.note(case, result)
 
     def closing_lines(self) -> list[str]:
         verified = self._coverage.lines()
         whole = self._seen.issuperset(self._tier)
-        return [*verified, *(self._paths.lines() if verified else ()), *self._gaps.lines(whole=whole)]
+        paths = self._paths.lines(with_count=not self._lines.were_seen)
+        triton = [*self._configurations.lines(), *self._lines.lines()]
+        return [*verified, *((*paths, *triton) if verified else ()), *self._gaps.lines(whole=whole)]
 
     def unverified_parts(self) -> list[str]:
-        return [*self._layers.unverified(), *self._gaps.unverified_regimes(), *self._paths.unverified()]
+        return [
+            *self._layers.unverified(),
+            *self._gaps.unverified_regimes(),
+            *self._paths.unverified(),
+            *self._configurations.unverified(),
+        ]
 
     def caveats(self) -> list[str]:
         return [*self._gaps.caveats(), *self._layers.caveats()]

@@ -52,6 +52,8 @@ def write_bug_report(kernel: WarmKernel, case: Case, folder: Path, failure: Resu
         folder.mkdir(parents=True, exist_ok=True)
         for item in Path(draft).iterdir():
             shutil.move(item, folder)
+    if kernel.simulated:
+        return "it was not tried, since it needs a real GPU. There, a stray read or a race may go unnoticed"
     argv = [sys.executable, "-B", str(folder.absolute() / _SCRIPT)]
     ran = run_to_end(lambda: start(argv, kernel.host, ()), kernel.host.timeout + _START_SECONDS)
     if "calling the kernel" not in ran.stdout:

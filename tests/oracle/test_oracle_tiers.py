@@ -9,8 +9,7 @@ from in_process import tier
 from fmha_harness import FmhaArgs, HarnessError, kernel
 from fmha_harness.attention.claims import Claims
 from fmha_harness.cases.geometry import query_length, sequence_groups
-from fmha_harness.contract.limits import needed_parameters, refusal
-from fmha_harness.search.build import TIERS, Builder
+from fmha_harness.contract.limits import needed_parameters
 from fmha_harness.search.regimes import REGIMES, regimes_of
 
 DENSE = Claims(features=("scale", "causal", "softcap"), layouts=("bhsd",), tiles=(80,))
@@ -93,25 +92,6 @@ def test_a_kernel_that_compiles_gets_few_variants():
     cases = tier("smoke", replace(DENSE, compiles=True))
     assert len({tuple(getattr(case, field) for field in fields) for case in cases}) < 50
     assert len(shapes(cases)) > 200
-
-
-def test_an_interpreted_kernel_gets_as_many_tiles_as_it_can_run():
-    claims = replace(PAGED, tiles=(16, 128))
-
-    def tiles_of(case):
-        groups = sequence_groups(case)
-        return case.num_head * sum(g.sequences * -(-g.queries // 16) * -(-g.keys // 16) for g in groups)
-
-    def cases(**options):
-        builder = Builder(claims, lambda case: refusal(case, claims), seed=0, fixed={}, share=0.1, **options)
-        return [case for stage in TIERS["standard"] for case in builder.build(stage)]
-
-    interpreted = cases(interpreted=True)
-    assert max(map(tiles_of, interpreted)) <= 20_000 < max(map(tiles_of, cases()))
-    assert max(tiles_of(case) for case in interpreted if case.probe is None) <= 2500
-    assert max(case.seq_len for case in interpreted) > 4096
-    crowded = [case for case in interpreted if any(regime.tiles for regime in regimes_of(case))]
-    assert 0 < sum(map(tiles_of, crowded)) < sum(map(tiles_of, interpreted)) / 4
 
 
 # Each gives one reason for all of its limits, so the search learns nothing from the words.

@@ -192,7 +192,8 @@ def test_from_a_failed_check_to_a_bug_report(project, command):
 
     project.write("src/neighbour.py", "REACH = 0")
     watch = (
-        "import runpy, sys\ntry: runpy.run_path('bug/repro.py', run_name='__main__')\n"
+        "import runpy, sys\nsys.path.insert(0, 'bug')\n"
+        "try: runpy.run_path('bug/repro.py', run_name='__main__')\n"
         "finally: print(sys.modules['fmha_harness'].__file__)"
     )
     mended = subprocess.run([sys.executable, "-B", "-c", watch, "src"], capture_output=True, text=True)

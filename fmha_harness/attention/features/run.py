@@ -34,6 +34,7 @@ class Run(Feature):
         Field(67, "torch_device", Name("-x-device", "on_"), one_of=("device",)),
         Field(73, "extra_flags", PassThrough(), ()),
         Field(74, "after", Commands("-x-after", "after"), ()),
+        Field(88, "autotune", Commands("-x-autotune", "autotune"), ()),
     )
     parameters = (Parameter("out", "A buffer to fill. Return it, or `None`", spellings=("output",)),)
 

@@ -7,6 +7,7 @@ from fmha_harness.cases.args import Case
 from fmha_harness.kernels.processes.process import Completed
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.triton import Configuration, FileCoverage
 
 ZEROS_MAY_PASS = "the binary's check may pass zeros on the case's own data"
 
@@ -39,6 +40,10 @@ class Reading:
     """The earlier cases without which this failure does not happen, each as its flags."""
     is_second: bool = False
     """Whether this failure is of the case's second launch, which had decisive data."""
+    autotune: dict[str, Configuration] = field(default_factory=dict)
+    """What became of each configuration that Triton's autotuners offered."""
+    coverage: dict[str, FileCoverage] = field(default_factory=dict)
+    """On the simulated GPU, the lines of the Triton kernels, by file."""
 
 
 class BlindSpot(NamedTuple):

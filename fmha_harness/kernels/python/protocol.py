@@ -9,6 +9,7 @@ from msgspec import Struct
 from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.triton import Configuration, FileCoverage
 
 ORACLE_FAULTS = (Outcome.MISMATCH, Outcome.SANITIZER)
 """The outcomes of a call that returned, and in which the oracle found a fault."""
@@ -32,6 +33,16 @@ class Loading(Struct, frozen=True, tag=True):
     """What remains is our own work, such as starting the device."""
 
 
+class GpuNotes(Struct, frozen=True, tag=True):
+    """What was seen of a case's calls, in the kernel's own process."""
+
+    simulated: str | None = None
+    """The name of the GPU, if it is simulated."""
+    autotune: dict[str, Configuration] = {}
+    coverage: dict[str, FileCoverage] = {}
+    warnings: list[str] = []
+
+
 class Description(Struct, frozen=True, tag=True):
     """A kernel that has been loaded."""
 
@@ -41,6 +52,7 @@ class Description(Struct, frozen=True, tag=True):
     versions: dict[str, str]
     device: str
     no_device: str | None = None
+    is_simulated: bool = False
 
 
 class Answer(Struct, frozen=True, tag=True):
@@ -56,6 +68,8 @@ class Answer(Struct, frozen=True, tag=True):
     borrowed: str | None = None
     """torch's own attention, if the kernel was seen to call it."""
     profiler_failure: str | None = None
+    is_simulated: bool = False
+    warnings: list[str] = []
 
     @property
     def code(self) -> int:

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from fmha_harness.cases.args import Case
+from fmha_harness.cases.geometry import flops
 from fmha_harness.contract.claims import Claims
 from fmha_harness.contract.limits import refusal
 from fmha_harness.devices.device import CPU, HOST_MEMORY, Device
@@ -30,10 +31,12 @@ from fmha_harness.kernels.names import absolute, adapter_target, is_library
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
 from fmha_harness.kernels.processes.process import Completed
 from fmha_harness.kernels.python.limits import isolation_refusal, size_refusal
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.python.session import Session
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
+from fmha_harness.simulator.model import simulated_device
 from fmha_harness.wording import printable
 
 CLAIMS_RULE = "kernel_claims"
@@ -46,13 +49,13 @@ _MOST_DIAGNOSIS_SECONDS = 60.0
 class WarmKernel(Kernel):
     """A dry run that lacks torch, or the library, goes on without the kernel's claims."""
 
-    def __init__(self, name: str, base: Path, host: Host, *, dry_run: bool, isolate: bool = False) -> None:
+    def __init__(self, name: str, base: Path, host: Host, *, dry_run: bool, options: RunOptions) -> None:
         file, colon, function = name.partition(".py:")
         self.kind = "library" if is_library(name) else "python"
         is_file = colon or self.kind == "library"
         self._full_name = f"{absolute(file, base)}{colon}{function}" if is_file else name
         super().__init__(name, [Path(name).name, self._full_name], host, dry_run=dry_run)
-        self._base, self._options = base, ["--isolate"] if isolate else []
+        self._base, self._options, isolate = base, options, options.isolate
         self._fork_server: ForkServer | None = None
         self._session: Session | None = None
         self._device: str | None = None
@@ -81,10 +84,14 @@ class WarmKernel(Kernel):
         self._refuses = description.refuses
         self.claims = Claims.from_json(description.claims)
         self.versions = description.versions | {"isolated": str(int(isolate))}
-        self.can_use_gpu = self._device == "cuda"
+        if description.is_simulated and (options.simulate or not dry_run):  # a dry run is for another machine
+            self.simulated = simulated_device(options.mocked)
+        self.can_use_gpu = self._device == "cuda" and not self.simulated
         self.bundled = self.kind == "library" and bundled_build(absolute(name, base)) is not None
 
     def hardware(self, case: Case) -> Device:
+        if self.simulated:
+            return self.simulated
         chosen = "cpu" if case.force_cpu else getattr(case, "torch_device", None) or self._device
         if chosen == "cpu":
             return CPU
@@ -95,11 +102,12 @@ class WarmKernel(Kernel):
     def describe(self) -> str:
         if self.claims is None:
             return f"{self.name} ({self._warnings[0]})"
-        where = ", from another process" if self._options else ""
-        return f"{super().describe()}, checked by the oracle on {self._device}{where}"
+        where = ", from another process" if self._options.isolate else ""
+        device = f"a {self.simulated}" if self.simulated else self._device
+        return f"{super().describe()}, checked by the oracle on {device}{where}"
 
     def warnings(self) -> list[str]:
-        if self.can_use_gpu or not self.host.machine.gpus:
+        if self.can_use_gpu or self.simulated or not self.host.machine.gpus:
             return list(self._warnings)
         cause = (
             "it, or torch, has no CUDA" if self.kind == "library" else "it declares so, or torch has no CUDA"
@@ -114,7 +122,10 @@ class WarmKernel(Kernel):
 
     def run_command(self, case: Case, *options: str) -> list[str]:
         name = self.name if self._base == Path.cwd() else self._full_name
-        return [*_front_door(), "run", *options, *self._options, name, *case_flags(case)]
+        own = replace(
+            self._options, simulate=bool(self.simulated), mocked=self.simulated and self._options.mocked
+        )
+        return [*_front_door(), "run", *options, *own.words(), name, *case_flags(case)]
 
     def launch(self, case: Case) -> Reading:
         flags = case_flags(case)
@@ -151,7 +162,7 @@ class WarmKernel(Kernel):
     def size_refusal(self, case: Case) -> str | None:
         if self.dry_run:  # whose decisions must not depend on the machine
             return None
-        device = self.hardware(case)
+        device = CPU if self.simulated else self.hardware(case)
         return size_refusal(case.as_fmha(), device.memory or HOST_MEMORY, on_cpu=device.is_cpu)
 
     def adopt(self, answer: Answer, loaded: set[Path]) -> Reading:
@@ -163,6 +174,10 @@ class WarmKernel(Kernel):
                 f"could not be watched by torch's profiler ({answer.profiler_failure}), so its paths "
                 "leave out operators and GPU kernels, and a call of torch's own attention goes unnoticed"
             )
+        for warning in answer.warnings:
+            self._warn(warning)
+        if answer.is_simulated:  # it may have imported Triton only in a call
+            self.simulated = simulated_device(self._options.mocked)
         self._loaded |= loaded
         return replace(answer.reading, torch_attention=torch_attention)
 
@@ -252,12 +267,16 @@ class WarmKernel(Kernel):
             xfail.accepts(reading.outcome, f"{reading.message}\n{reading.output}") for xfail in self._xfails
         )
 
-    def _declared_limits(self, case: Case) -> Skip | None:
+    def _declared_limits(self, case: Case, cpu_budget: float) -> Skip | None:
         """Skips what the kernel does not claim."""
         if self.claims is None:
             return None
         reason = self.size_refusal(case) or refusal(case.as_fmha(), self.claims)
-        reason = reason or (isolation_refusal(case.as_fmha()) if self._options else None)
+        reason = reason or (isolation_refusal(case.as_fmha()) if self._options.isolate else None)
+        if reason is None and self.simulated and flops(case) > cpu_budget * 1e9:
+            reason = (
+                f"the simulator runs on the CPU, whose budget is {cpu_budget:g} GFLOP a case (--cpu-budget)"
+            )
         if reason is None and self._refuses:
             with suppress(ProcessLost):  # the launch meets the same fate, and reports it in full
                 answer = self._warm().ask(Refusal, self.host.timeout, ask="refusal", flags=case_flags(case))
@@ -286,7 +305,7 @@ class WarmKernel(Kernel):
 
     def _start(self) -> Session:
         if self._fork_server is None or not self._fork_server.is_alive:
-            arguments = [self.name, str(self._base), *self._options]
+            arguments = [self.name, str(self._base), *self._options.words()]
             self._fork_server = ForkServer(_WORKER, arguments, self.host.reaper, self.host.variables)
         return Session(self.name, self._fork_server, self.host.timeout)
 

@@ -17,7 +17,7 @@ from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.python.limits import size_refusal
-from fmha_harness.kernels.python.protocol import Answer, Explanation
+from fmha_harness.kernels.python.protocol import Answer, Explanation, GpuNotes
 from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
 from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.kernels.worker.verdict import verdict
@@ -31,15 +31,25 @@ from fmha_harness.wording import printable
 
 def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint: bool = True) -> Answer:
     """`watch` names the path that the kernel takes. A `hint` for a failure costs several more launches."""
+    had_simulator = _take_notes(subject).simulated  # which also drops the notes of a diagnosis
     recorder = PathRecorder(subject.function, watch=watch)
     answer = _attempt(subject, flags, recorder, hint=hint)
-    reading = replace(answer.reading, path=recorder.path)
+    notes = _take_notes(subject)
+    if notes.simulated and not had_simulator:  # it imported Triton only in this call
+        return execute(subject, flags, watch=watch, hint=hint)
+    reading = replace(answer.reading, path=recorder.path, autotune=notes.autotune, coverage=notes.coverage)
     return structs.replace(
         answer,
-        reading=reading,
+        reading=replace(reading, device=notes.simulated or reading.device),
         borrowed=torchs_attention(recorder.marks),
         profiler_failure=profiler_failure(recorder.marks),
+        is_simulated=bool(notes.simulated),
+        warnings=notes.warnings,
     )
+
+
+def _take_notes(subject: Subject) -> GpuNotes:
+    return subject.gpu.take_notes() if subject.gpu else GpuNotes()
 
 
 def refusal(subject: Subject, case: FmhaArgs) -> str | None:
@@ -98,8 +108,9 @@ def _run(subject: Subject, case: FmhaArgs, recorder: PathRecorder, *, verbose: b
         result = None if case.skip_checks else examine(subject, problem, hints=hint)
     asked = case.skip_checks or case.runs or case.warm_up_runs is not None or not verbose
     is_telling = not (result and result.fault) and not getattr(subject, "is_isolated", False)
-    times = time_runs(subject, problem) if asked and is_telling else []
-    answer = verdict(problem, result, times, verbose=verbose)
+    simulated = subject.gpu.simulated if subject.gpu else None
+    times = time_runs(subject, problem) if asked and is_telling and not simulated else []
+    answer = verdict(problem, result, times, simulated, verbose=verbose)
     if result and result.fault:
         reading = replace(answer.reading, fault=result.fault.kind, probe=result.evidence.probes[-1])
         return structs.replace(answer, reading=reading)

@@ -52,10 +52,12 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
     copy = partial(copy_kernel, file or loaded_file(source), file.parent if file else base, folder / "kernel")
     copy()
 
+    device = "cuda" if subject.is_simulated_cuda(case) else problem.device.type
+
     def write(trial: Trial, inputs: Inputs, rows: list[Tensor]) -> None:
         expected = (expect(problem, *part, None) for part in zip(inputs.batches, rows, strict=True))
         calls, arrays = _calls(subject, problem, trial, list(expected))
-        described = {"id": case.id, "probe": inputs.probe.name, "device": problem.device.type, "calls": calls}
+        described = {"id": case.id, "probe": inputs.probe.name, "device": device, "calls": calls}
         described |= {"source": Path(source).name, "function": function, "torch": torch.__version__}
         (folder / "case.json").write_text(json.dumps(described, indent=1) + "\n")
         np.savez_compressed(folder / "tensors.npz", **arrays)

@@ -11,6 +11,7 @@ from fmha_harness.kernels.python.protocol import Answer
 from fmha_harness.kernels.worker.ownership import kernel_trace, trace_from
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.results.outcome import Outcome
+from fmha_harness.simulator.errors import NotSimulated
 from fmha_harness.wording import printable
 
 _OUT_OF_MEMORY = re.compile(
@@ -37,6 +38,8 @@ def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
     error = raised.__cause__ or raised
     # One from an isolated kernel brings its trace, and the state of its device, with it.
     summary, trace = _summary(error), getattr(error, "kernel_trace", None) or kernel_trace(error)
+    if isinstance(error, NotSimulated):
+        return without_result(Outcome.UNVERIFIED, 2, f"{error}; check this case on a real GPU")
     if isinstance(error, NotImplementedError):
         return unsupported(summary)
     if _is_out_of_memory(error):

@@ -21,10 +21,12 @@ from typing import TYPE_CHECKING, Any
 
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import Loading
 from fmha_harness.kernels.worker.ownership import FRAMEWORKS
 
 if TYPE_CHECKING:
+    from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
     from fmha_harness.oracle.subject import Subject
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -55,7 +57,7 @@ _FIXES = {
 }
 
 
-def load(name: str, base: Path) -> Subject:
+def load(name: str, base: Path, options: RunOptions | None = None) -> Subject:
     with loading(name):
         preload(oracle=True)
         from fmha_harness.oracle.subject import Subject
@@ -67,8 +69,16 @@ def load(name: str, base: Path) -> Subject:
             return LibrarySubject(absolute(name, base))
         guard = TamperGuard()
         with guard.around_kernel():
-            function = find_function(name, base)
-        return Subject(function, guard)
+            function, gpu = load_function(name, base, options or RunOptions())
+        return Subject(function, guard, gpu)
+
+
+def load_function(name: str, base: Path, options: RunOptions) -> tuple[Callable[..., Any], KernelGpu]:
+    from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
+
+    where = (adapter_target(name) or name).rpartition(":")[0]
+    gpu = KernelGpu(options, is_adapter=where.startswith("fmha_harness.adapters."))
+    return gpu.load(lambda: find_function(name, base), absolute(where, base)), gpu
 
 
 @contextmanager
@@ -122,6 +132,7 @@ def preload(*, oracle: bool) -> None:
     gc.disable()
     try:
         importlib.import_module("torch")
+        importlib.import_module("fmha_harness.kernels.worker.kernel_gpu")
         if oracle:
             importlib.import_module("fmha_harness.kernels.worker.execute")
         gc.freeze()
@@ -174,11 +185,11 @@ def _explain(error: BaseException) -> str:
         return f"{error.name} is missing; {_FIXES[error.name]}"
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
-    ours = str(Path(__file__).parent)
+    ours = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "simulator"))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((ours, "<"))
+        if not frame.filename.startswith((*ours, "<"))
         and not re.search("importlib|contextlib", frame.filename)
     ]
     place = f"{frames[0].filename}:{frames[0].lineno}: " if frames else ""

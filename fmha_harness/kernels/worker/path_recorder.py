@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fmha_harness.kernels.worker.watch import watching
@@ -34,11 +35,11 @@ class PathRecorder:
         watch = len(self._shapes) < self._most and (q.shape, k.shape) not in self._shapes
         if watch:
             self._shapes.add((q.shape, k.shape))
+        with torch._C.DisableTorchFunction():  # under the simulator it would seem to be on a GPU
+            device = q.device
         try:
             with (
-                getattr(self._function, "watching", watching)(self.marks, q.device)
-                if watch
-                else nullcontext()
+                getattr(self._function, "watching", watching)(self.marks, device) if watch else nullcontext()
             ):
                 return self._function(q, k, v, **features)
         finally:

@@ -16,6 +16,7 @@ import msgspec
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.case_flags import read_case
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import (
     Body,
     Description,
@@ -35,17 +36,17 @@ if TYPE_CHECKING:
 
 
 def load_traced(
-    name: str, base: Path, *, isolate: bool, private: Sequence[int]
+    name: str, base: Path, options: RunOptions, *, private: Sequence[int]
 ) -> tuple[Subject, Provenance | Link]:
     """With what tells of the kernel's files. An isolated kernel gets none of the `private` descriptors."""
-    if not isolate:
+    if not options.isolate:
         provenance = Provenance()
-        return load(name, base), provenance
+        return load(name, base, options), provenance
     with loading(name):
         preload(oracle=False)
         from fmha_harness.kernels.worker.isolation.link import Link
 
-        link = Link(name, base, private)
+        link = Link(name, base, options, private)
         atexit.register(link.close)
         from fmha_harness.kernels.worker.isolation.subject import IsolatedSubject
     return IsolatedSubject(link), link
@@ -55,9 +56,9 @@ def before_forks(name: str, folder: str, *options: str) -> None:
     preload(oracle="--isolate" not in options)
 
 
-def serve(connection: socket.socket, name: str, folder: str, *options: str) -> None:
+def serve(connection: socket.socket, name: str, folder: str, *words: str) -> None:
     faulthandler.enable()  # a segfault then shows the kernel's Python line
-    base, isolate = Path(folder), "--isolate" in options
+    base, (options, _) = Path(folder), RunOptions.take_from(words)
     pid, number = os.getpid(), 0
 
     def send(body: Body, loaded: list[bytes]) -> None:
@@ -70,7 +71,7 @@ def serve(connection: socket.socket, name: str, folder: str, *options: str) -> N
 
     try:
         with announcing_imports(lambda news: send(news, [])):
-            subject, provenance = load_traced(name, base, isolate=isolate, private=[connection.fileno()])
+            subject, provenance = load_traced(name, base, options, private=[connection.fileno()])
         send(_describe(subject, provenance.versions()), provenance.new_files())
         for line in connection.makefile("rb"):
             request = msgspec.json.decode(line, type=Request)
@@ -94,8 +95,10 @@ def _describe(subject: Subject, versions: dict[str, str]) -> Description:
         base = 10000 if cudnn >= 90000 else 1000
         versions["cudnn"] = f"{cudnn // base}.{cudnn % base // 100}.{cudnn % 100}"
     warnings = near_misses(subject.function)
+    device = "cuda" if subject.is_simulated_cuda(FmhaArgs()) else device
+    is_simulated = bool(subject.gpu and subject.gpu.simulated)
     return Description(
-        subject.claims.to_json(), subject.has_own_limits, warnings, versions, device, no_device
+        subject.claims.to_json(), subject.has_own_limits, warnings, versions, device, no_device, is_simulated
     )
 
 

@@ -20,10 +20,17 @@ _CHECKS = {Outcome.PASSED: "SUCCESS", Outcome.MISMATCH: "FAILED", Outcome.SANITI
 Lines = list[tuple[str, object]]
 
 
-def verdict(problem: Problem, result: Examination | None, times: Sequence[float], *, verbose: bool) -> Answer:
-    """`result` is None where the checks were off."""
+def verdict(
+    problem: Problem,
+    result: Examination | None,
+    times: Sequence[float],
+    simulated: str | None,
+    *,
+    verbose: bool,
+) -> Answer:
+    """`result` is None where the checks were off. `simulated` names the GPU, if it was."""
     outcome, message = _outcome_of_examination(problem, result)
-    device = device_name(problem.device)
+    device = simulated or device_name(problem.device)
     metrics = _metrics(result) if result else {}
     if result and _has_no_defined_row(problem, result):
         metrics["rows_checked"] = 0
@@ -62,7 +69,7 @@ def _outcome_of_examination(problem: Problem, result: Examination | None) -> tup
         return Outcome.UNVERIFIED, "the checks were off"
     evidence = result.evidence
     if result.fault:
-        outcome = Outcome.SANITIZER if result.fault.is_stray_write else Outcome.MISMATCH
+        outcome = Outcome.SANITIZER if result.fault.is_about_memory else Outcome.MISMATCH
         return outcome, printable(f"probe {evidence.probes[-1]}: {result.fault}").partition("\n")[0]
     if not evidence.tested:
         return (

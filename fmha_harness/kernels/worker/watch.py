@@ -27,12 +27,16 @@ _MOST_STEPS = 200_000
 _ONCE_ONLY = {
     ("importlib._bootstrap", "_find_and_load"),
     ("triton.runtime.autotuner", "_bench"),
+    ("triton.runtime.jit", "create_binder"),
     ("triton.compiler.compiler", "compile"),
+    ("fmha_harness.kernels.worker.autotune", "_tries"),
+    ("fmha_harness.simulator.driver", "compile"),
+    ("fmha_harness.simulator.driver", "run"),
     ("torch._dynamo.convert_frame", "_compile"),
     ("cutlass.base_dsl.compiler", "_compile"),
     ("cutlass.base_dsl.dsl", "compile_and_cache"),
 }
-"""What runs within these depends on what ran before, and not on the case."""
+"""What runs within these depends on what ran before and not on the case, or is the simulator's own work."""
 _TRITON_LAUNCH = ("triton.runtime.jit", "run")
 _FLEX = ("torch.nn.attention.flex_attention", "flex_attention")
 _WATCHED_MODULES = {module for module, _ in (*_ONCE_ONLY, _TRITON_LAUNCH, _FLEX)}
@@ -100,7 +104,7 @@ class _Steps:
         self._ignored: set[str | None] = {None}  # generated code has no module
 
     def enter(self, frame: FrameType, event: str, _: Any) -> Tracer | None:
-        """Triton's interpreter makes millions of calls, so those of a framework must leave at once."""
+        """A compiler makes millions of calls, so those of a framework must leave at once."""
         module = frame.f_globals.get("__name__")
         if module in self._ignored or self._paused_at:
             return None

@@ -106,7 +106,7 @@ class GradientTrial(Trial):
         idle = not any(batch.q.numel() and batch.k.numel() for batch in call.batches)
         gradients: tuple[Tensor | None, ...] = (None,) * len(leaves)
         if out.requires_grad:
-            with self._subject.running(self.problem):
+            with self._subject.running(self.problem, {"the gradient of the output": d_out}):
                 gradients = torch.autograd.grad(out, leaves, d_out, allow_unused=True)
         elif not idle:
             raise KernelRaised from _untraced()

@@ -10,6 +10,7 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.signature import named_parameters
 from fmha_harness.errors import HarnessError, SetupError
+from fmha_harness.kernels.python.options import RunOptions
+from fmha_harness.kernels.python.protocol import GpuNotes
 from fmha_harness.kernels.worker.isolation.memory import Borrower
 from fmha_harness.kernels.worker.isolation.messages import (
     KernelRequest,
@@ -34,7 +37,8 @@ from fmha_harness.kernels.worker.isolation.messages import (
     Returned,
     TensorBytes,
 )
-from fmha_harness.kernels.worker.loader import find_function, loading
+from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
+from fmha_harness.kernels.worker.loader import load_function, loading
 from fmha_harness.kernels.worker.ownership import kernel_trace
 from fmha_harness.kernels.worker.provenance import Provenance
 from fmha_harness.kernels.worker.watch import watching
@@ -42,7 +46,9 @@ from fmha_harness.wording import printable
 
 
 class KernelSide:
-    def __init__(self, connection: Connection, name: str, base: Path) -> None:
+    def __init__(self, connection: Connection, name: str, base: Path, options: RunOptions) -> None:
+        self._options = options
+        self._gpu = KernelGpu(options)
         self._connection, self._name, self._base = connection, name, base
         self._provenance, self._memory, self._pid = Provenance(), Borrower(), os.getpid()
         self._marks: set[str] = set()
@@ -61,7 +67,7 @@ class KernelSide:
     def _respond(self, work: Callable[[], Loaded | Returned | Refused]) -> None:
         self._marks = set()
         try:
-            body: Loaded | Returned | Refused | Raised = work()
+            body: Loaded | Returned | Refused | Raised | GpuNotes = work()
         except BaseException as raised:  # sys.exit too
             error = raised.__cause__ if isinstance(raised, KernelRaised) and raised.__cause__ else raised
             base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
@@ -73,7 +79,9 @@ class KernelSide:
             if stream and not stream.closed:
                 stream.flush()
         versions = self._provenance.versions() if isinstance(body, Loaded) else {}
-        response = Response(body, self._provenance.new_files(), versions, self._memory.take_freed())
+        response = Response(
+            body, self._provenance.new_files(), versions, self._memory.take_freed(), self._gpu.simulated
+        )
         self._connection.send_bytes(msgspec.msgpack.encode(response))
 
     def _answer(self, request: KernelRequest) -> Returned | Refused:
@@ -85,7 +93,7 @@ class KernelSide:
 
     def _load(self) -> Loaded:
         with loading(self._name):
-            self._function = find_function(self._name, self._base)
+            self._function, self._gpu = load_function(self._name, self._base, self._options)
             self._declaration = declaration = declaration_of(self._function)
             objects = dict(declaration.claims.objects)
             if code := [name for name, value in objects.items() if _literal(value) is None]:
@@ -109,12 +117,23 @@ class KernelSide:
         return Refused(printable(str(reason)) if reason else None)
 
     def forward(
-        self, qkv: Sequence[Tensor], features: dict[str, Any], seed: int | None, watch: bool
+        self,
+        qkv: Sequence[Tensor],
+        features: dict[str, Any],
+        seed: int | None,
+        watch: bool,
+        case: FmhaArgs,
+        as_cuda: bool,
     ) -> Returned:
         self._graph, device = ([], []), qkv[0].device
         tensors = {name: value for name, value in features.items() if isinstance(value, Tensor)}
         leaves = [tensor for tensor in (*qkv, *tensors.values()) if tensor.requires_grad]
-        with running_kernel(device, seed), watching(self._marks, device) if watch else nullcontext():
+        self._on_gpu = partial(self._gpu.running, case=case, as_cuda=as_cuda)
+        with (
+            running_kernel(device, seed),
+            self._on_gpu(dict(zip("qkv", qkv, strict=True)) | tensors),
+            watching(self._marks, device) if watch else nullcontext(),
+        ):
             result = self._function(*qkv, **features)
         is_tuple = isinstance(result, tuple | list)
         parts = list(result) if is_tuple else [result]
@@ -125,11 +144,14 @@ class KernelSide:
         self._graph = (traced, leaves)
         return Returned([*map(_plain, parts)], is_tuple, list(tied), self._marks)
 
+    def notes(self) -> GpuNotes:
+        return self._gpu.take_notes()
+
     def backward(self, upstream: Sequence[Tensor | None]) -> Returned:
         traced, leaves = self._graph
         outputs = [output for output, given in zip(traced, upstream, strict=True) if given is not None]
         given = [gradient for gradient in upstream if gradient is not None]
-        with running_kernel(leaves[0].device):
+        with running_kernel(leaves[0].device), self._on_gpu({"the gradient of the output": given[0]}):
             gradients = torch.autograd.grad(outputs, leaves, given, allow_unused=True)
         return Returned([*map(_plain, gradients)])
 

@@ -22,15 +22,17 @@ from torch import Tensor
 
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.processes.process import fork
+from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.worker.isolation.kernel_side import KernelSide
 from fmha_harness.kernels.worker.isolation.memory import Lender
 from fmha_harness.kernels.worker.isolation.messages import KernelRequest, Raised, Response, Returned
+from fmha_harness.simulator.errors import BadAccess, NotSimulated
 
 Wanted = TypeVar("Wanted")
 
 
 class Link:
-    def __init__(self, name: str, base: Path, private: Sequence[int]) -> None:
+    def __init__(self, name: str, base: Path, options: RunOptions, private: Sequence[int]) -> None:
         """Forks, so it comes before the oracle's import. The kernel gets no `private` descriptor."""
         self._connection, theirs = Pipe()
 
@@ -38,7 +40,7 @@ class Link:
             self._connection.close()
             for descriptor in private:
                 os.close(descriptor)
-            KernelSide(theirs, name, base).serve()
+            KernelSide(theirs, name, base, options).serve()
 
         self._process = fork(serve)
         theirs.close()
@@ -47,6 +49,8 @@ class Link:
         self._memory = Lender()
         self._files: list[bytes] = []
         self._versions: dict[str, str] = {}
+        self.simulated: str | None = None
+        """The name of the GPU, if the kernel's process simulates one."""
         self.marks: set[str] | None = None
         """Where the marks go, of a call that is watched."""
 
@@ -94,6 +98,7 @@ class Link:
         self._memory.settle(response.freed)
         self._files += response.files
         self._versions |= response.versions
+        self.simulated = response.simulated
         if self.marks is not None and isinstance(response.body, Returned | Raised):
             self.marks |= response.body.marks
         if isinstance(response.body, Raised):
@@ -133,10 +138,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._memory.lend(value), value._version
 
 
-def _exception(raised: Raised) -> Exception:
+def _exception(raised: Raised) -> BaseException:
     """One that reads as the kernel's did, and is of the same built-in kind where that matters."""
-    if raised.name == SetupError.__name__:
-        return SetupError(raised.text)
+    for ours in (SetupError, BadAccess, NotSimulated):
+        if raised.name == ours.__name__:
+            return ours(raised.text)
     is_telling = raised.base in ("NotImplementedError", "MemoryError")
     base = getattr(builtins, raised.base) if is_telling else RuntimeError
     attributes = {"kernel_trace": raised.trace, "broke_device": raised.broke_device}

@@ -1,6 +1,6 @@
 """What passes between the oracle's process and the kernel's.
 
-The oracle's orders are pickled. What comes back is plain data, since a pickle could run code in the oracle.
+The oracle's requests are pickled. What comes back is plain data, since a pickle could run code in the oracle.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from msgspec import Struct
 from torch import Tensor
+
+from fmha_harness.kernels.python.protocol import GpuNotes
 
 
 class SharedTensor(NamedTuple):
@@ -93,7 +95,8 @@ class Raised(Struct, tag=True):
 
 
 class Response(Struct):
-    body: Loaded | Returned | Refused | Raised
+    body: Loaded | Returned | Refused | Raised | GpuNotes
     files: list[bytes]
     versions: dict[str, str]
     freed: list[int]
+    simulated: str | None

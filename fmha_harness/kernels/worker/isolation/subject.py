@@ -17,6 +17,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import Claims, Declaration
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.python.limits import isolation_refusal
+from fmha_harness.kernels.python.protocol import GpuNotes
 from fmha_harness.kernels.worker.isolation.link import Link
 from fmha_harness.kernels.worker.isolation.messages import Loaded, Other, Refused, Returned, TensorBytes
 from fmha_harness.oracle.problem import Problem
@@ -28,7 +29,7 @@ class IsolatedSubject(Subject):
 
     def __init__(self, link: Link) -> None:
         self._proxy = _Proxy(link, link.receive(Loaded))
-        super().__init__(self._proxy)
+        super().__init__(self._proxy, gpu=self._proxy)
 
     def refusal(self, case: FmhaArgs) -> str | None:
         return isolation_refusal(case) or super().refusal(case)
@@ -56,6 +57,7 @@ class _Proxy:
     def __init__(self, link: Link, loaded: Loaded) -> None:
         self.seed: int | None = None
         self._link = link
+        self._how: tuple[FmhaArgs, bool] = (FmhaArgs(), False)
         parameters = [Parameter(f"_{name}", Parameter.POSITIONAL_ONLY) for name in "qkv"]
         for name, default in loaded.parameters:
             value = Parameter.empty if default is None else ast.literal_eval(default)
@@ -68,7 +70,7 @@ class _Proxy:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, /, **features: Any) -> Any:
         watch = self._link.marks is not None
-        returned = self._link.ask(Returned, "forward", (q, k, v), features, self.seed, watch)
+        returned = self._link.ask(Returned, "forward", (q, k, v), features, self.seed, watch, *self._how)
         parts = [_value(part) for part in returned.parts]
         traced = [
             at
@@ -85,6 +87,18 @@ class _Proxy:
             for name, output in zip(returned.tied, outputs[len(traced) :], strict=True):
                 features[name].copy_(output)
         return tuple(parts) if returned.is_tuple else parts[0]
+
+    @property
+    def simulated(self) -> str | None:
+        return self._link.simulated
+
+    @contextmanager
+    def running(self, tensors: Mapping[str, Tensor], case: FmhaArgs, *, as_cuda: bool) -> Iterator[None]:
+        self._how = case, as_cuda
+        yield
+
+    def take_notes(self) -> GpuNotes:
+        return self._link.ask(GpuNotes, "notes")
 
     @contextmanager
     def watching(self, marks: set[str], device: torch.device) -> Iterator[None]:

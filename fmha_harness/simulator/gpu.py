@@ -1,0 +1,91 @@
+"""The simulated GPU of this process."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from torch import Tensor
+
+from fmha_harness.devices.device import Device
+from fmha_harness.errors import SetupError
+from fmha_harness.simulator.coverage import Coverage
+from fmha_harness.simulator.cuda import CudaMode, applied, patches
+from fmha_harness.simulator.errors import NotSimulated
+from fmha_harness.simulator.model import Model
+from fmha_harness.simulator.state import State
+
+INTERPRET = "TRITON_INTERPRET"
+_OLDEST_TRITON = (3, 7)
+_NEEDS_REAL_CUDA = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|with arguments from the 'CPU' backend|CUDA driver|libcuda\.so"
+    r"|not linked with support for cuda|ATen_cuda|CUDA_HOME"
+)
+_CHECK_IN_CPP = re.compile(r"must be (on|a) CUDA|is_cuda\(\) to be true", re.IGNORECASE)
+
+
+class SimulatedGpu:
+    def __init__(self, device: Device, *, refuses_mixing: bool = False) -> None:
+        """With `refuses_mixing`, an operator of torch's raises if it gets tensors of both the host and the
+        GPU."""
+        self.device, self._state = device, State(Model.of(device))
+        self._mode = CudaMode(self._state, refuses_mixing=refuses_mixing)
+        self._patches = patches(self._mode, self._state.model)
+        if find_spec("triton"):
+            _require_recent(import_triton().__version__)
+            import_module(f"{__package__}.driver").Driver(self._state).install()
+
+    @contextmanager
+    def running(self, tensors: Mapping[str, Tensor], *, as_cuda: bool = True) -> Iterator[None]:
+        """Around a kernel's code, which has been given these tensors. It raises `BadAccess` or
+        `NotSimulated`.
+
+        Unless it runs `as_cuda`, the code sees CPU tensors, as it would under Triton's interpreter.
+        """
+        self._state.known.note_given(tensors)
+        with ExitStack() as stack:
+            stack.callback(setattr, self._state, "is_cuda", self._state.is_cuda)
+            self._state.is_cuda = as_cuda
+            if as_cuda:
+                stack.enter_context(applied(self._patches))
+                stack.enter_context(self._mode)
+            try:
+                yield
+            except Exception as error:
+                text = " ".join(str(error).split())
+                is_check = type(error) is RuntimeError and _CHECK_IN_CPP.search(text)
+                if as_cuda and (is_check or _NEEDS_REAL_CUDA.search(text)):
+                    raise NotSimulated(f"the simulator can't run compiled CUDA code: {text[:200]}") from error
+                raise
+
+    def take_coverage(self) -> Coverage:
+        """Since the last time."""
+        coverage, self._state.coverage = self._state.coverage, Coverage()
+        return coverage
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._state.warnings)
+
+
+def import_triton() -> ModuleType:
+    """Its interpreter stays off, whoever asks for it. The kernel's own code still sees the variable."""
+    asked = os.environ.pop(INTERPRET, None)
+    try:
+        triton = import_module("triton")
+    finally:
+        if asked is not None:
+            os.environ[INTERPRET] = asked
+    vars(triton.knobs.runtime)["interpret"] = False
+    return triton
+
+
+def _require_recent(version: str) -> None:
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        raise SetupError(f"the simulated GPU needs Triton {oldest} or newer; upgrade it from {version}")
