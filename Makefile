@@ -5,11 +5,12 @@ PARALLEL := -n 2 --dist worksteal
 # Spares torch.compile the set-up that pays only over many kernels.
 COMPILES_LITTLE := TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS=0 TORCHINDUCTOR_VEC_ISA_OK=1
 ADAPTER_EXTRAS := onnxruntime,jax,triton,transformers
+OLDER_TRITONS := 3.7.1 3.8.0
 
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs setup run test test-slow test-toolchain test-long last-caught test-adapters test-gpu lint rules bench clean tools
+.PHONY: docs setup run test test-slow test-toolchain test-long last-caught test-adapters test-simulator test-gpu lint rules bench clean tools
 
 run: setup ## Run the debug and smoke sweeps on the bundled kernel
 	$(BIN)/pytest -m "debug or smoke"
@@ -20,7 +21,7 @@ setup: .venv/installed ## Make .venv and build bin/
 	$(BIN)/fmha-harness build
 
 test: setup ## Test the harness itself
-	$(BIN)/pytest $(PARALLEL) -m "not toolchain and not slow" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/gpu
+	$(BIN)/pytest $(PARALLEL) -m "not toolchain and not slow" --ignore tests/sweeps --ignore tests/adapters/libraries --ignore tests/simulator/triton_kernels --ignore tests/gpu
 
 test-slow: setup ## The zoo's runs, and other tests that take five seconds or more
 	$(BIN)/pytest $(PARALLEL) -m slow
@@ -37,6 +38,12 @@ last-caught: setup ## After a change to the search: note which case catches each
 
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
 	OMP_NUM_THREADS=1 $(COMPILES_LITTLE) $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries
+
+test-simulator: $(ENVS)/adapters/installed $(OLDER_TRITONS:%=$(ENVS)/triton-%/installed) ## Test the simulated GPU
+	OMP_NUM_THREADS=1 $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/simulator/triton_kernels
+	for release in $(OLDER_TRITONS); do \
+		OMP_NUM_THREADS=1 $(ENVS)/triton-$$release/bin/python -m pytest $(PARALLEL) tests/simulator/triton_kernels/test_executor*.py || exit; \
+	done
 
 test-gpu: setup ## The tests that need a real NVIDIA GPU
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU here")'
@@ -88,6 +95,9 @@ touch $@
 endef
 
 include field/field.mk field/old_releases.mk
+
+$(ENVS)/triton-%/installed: .venv/installed
+	$(call environment,--no-deps triton==$*)
 
 $(ENVS)/adapters/installed: .venv/installed
 	$(call environment,--editable '.[$(ADAPTER_EXTRAS)]')

@@ -4,9 +4,9 @@ FIELD_executorch := --no-deps executorch==1.6.0
 FIELD_ncnn := --no-deps ncnn==1.0.20261020
 FIELD_mlx := 'mlx[cpu]==0.32.5'
 FIELD_openvino := --no-deps openvino==2026.5.1
-FIELD_vllm := --no-deps --only-binary :all: vllm==0.35.0 triton==3.9.0 ml_dtypes
-FIELD_sglang := --no-deps --only-binary :all: sglang==1.0.1 triton==3.9.0 ml_dtypes
-FIELD_fla := --no-deps fla-core==0.6.2 einops==0.8.1 triton==3.9.0 ml_dtypes
+FIELD_vllm := --no-deps --only-binary :all: vllm==0.35.0 triton==3.9.0
+FIELD_sglang := --no-deps --only-binary :all: sglang==1.0.1 triton==3.9.0
+FIELD_fla := --no-deps fla-core==0.6.2 einops==0.8.1 triton==3.9.0
 FIELD_pallas := jax==0.10.2 absl-py
 FIELD_ggml := llama.cpp=9222=cpu*
 FIELD := onnxruntime executorch ncnn mlx openvino vllm sglang fla pallas ggml

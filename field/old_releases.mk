@@ -20,4 +20,4 @@ $(ENVS)/openvino-%/installed: .venv/installed
 	$(call environment,--no-deps openvino==$*)
 
 $(ENVS)/vllm-%/installed: .venv/installed
-	$(call environment,--no-deps --only-binary :all: vllm==$* triton==3.9.0 ml_dtypes)
+	$(call environment,--no-deps --only-binary :all: vllm==$* triton==3.9.0)

@@ -1,7 +1,7 @@
 """Stands in for what SGLang's Triton kernels import from the engine: a platform with no special tuning."""
 
 import torch
-from _interpreter import load
+from _engine import load
 
 
 class _Architecture:

@@ -5,7 +5,8 @@ import logging
 import math
 
 import torch
-from _interpreter import load
+import triton
+from _engine import load
 
 
 class _Platform:
@@ -21,8 +22,6 @@ def operator(name):
 
 
 def module(name):
-    import triton  # only once the interpreter is chosen
-
     modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
     stubs = {
         "vllm.envs": {"VLLM_BATCH_INVARIANT": False},

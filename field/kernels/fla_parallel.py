@@ -1,8 +1,8 @@
-"""flash-linear-attention's causal softmax attention, forward and backward, in Triton's interpreter."""
+"""flash-linear-attention's causal softmax attention, forward and backward."""
 
 from importlib.metadata import version
 
-from _interpreter import DECLARED, load
+from _engine import DECLARED, load
 
 from fmha_harness import kernel, masking, sequence_groups
 

@@ -19,16 +19,9 @@ def _refusal(case):
     return "it takes one head size" if case.head_dim_v not in (None, case.head_dim) else None
 
 
-# The type and the sizes are for the interpreter, which takes milliseconds for a tile.
 @kernel(
-    precisions="fp32",
-    batches=range(1, 3),
-    kv_heads=range(1, 3),
-    query_lens=range(6),
-    key_lens=range(100),
     page_sizes=(16, 32),
     ignores_masked_nan=True,  # the engine gives the pages behind a window to other sequences
-    devices="cpu",
     differentiable=False,
     refuses=_refusal,
 )

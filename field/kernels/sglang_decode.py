@@ -1,7 +1,7 @@
-"""SGLang's split-KV Triton decode kernels over a pool of slots, in Triton's interpreter."""
+"""SGLang's split-KV Triton decode kernels over a pool of slots."""
 
 import torch
-from _interpreter import DECLARED
+from _engine import DECLARED
 from _sglang import operator, slots_of, starts_of
 
 from fmha_harness import kernel

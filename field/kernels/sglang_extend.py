@@ -1,7 +1,7 @@
-"""SGLang's Triton kernel for a chunk of a prompt on a cached prefix, in Triton's interpreter."""
+"""SGLang's Triton kernel for a chunk of a prompt on a cached prefix."""
 
 import torch
-from _interpreter import DECLARED
+from _engine import DECLARED
 from _sglang import operator, slots_of, starts_of
 
 from fmha_harness import kernel, masking, sequence_groups

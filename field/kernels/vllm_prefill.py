@@ -1,6 +1,6 @@
-"""vLLM's Triton kernel for prompts without a cache, and for encoders, in Triton's interpreter."""
+"""vLLM's Triton kernel for prompts without a cache, and for encoders."""
 
-from _interpreter import DECLARED
+from _engine import DECLARED
 from _vllm import operator
 
 from fmha_harness import kernel, masking, sequence_groups

@@ -1,7 +1,7 @@
-"""vLLM's unified Triton kernel over a paged cache, with its split-KV decode, in Triton's interpreter."""
+"""vLLM's unified Triton kernel over a paged cache, with its split-KV decode."""
 
 import torch
-from _interpreter import DECLARED
+from _engine import DECLARED
 from _vllm import operator
 
 from fmha_harness import kernel, masking, sequence_groups

@@ -17,7 +17,6 @@ EXTRAS = tomli.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
 
 def complaint(monkeypatch, adapter, module):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")  # so that what the adapter sets is undone
     monkeypatch.delitem(sys.modules, f"fmha_harness.adapters.{adapter.replace('-', '_')}", raising=False)
     with pytest.raises(SetupError, match=f"{module} is missing; ") as raised:
         load(adapter, Path.cwd())

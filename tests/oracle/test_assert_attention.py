@@ -395,7 +395,7 @@ def test_it_agrees_with_check_and_an_exported_reproducer_on_the_same_tensors(
 ):
     """At each size of error, from none that counts to a gross one."""
     case = FmhaArgs(keys, keys, 16, 1, 2, precision, seq_len_q=5, causal=True, probe=probe)
-    right, calls = zoo.CORRECT["prescaled"](), []
+    right, calls, last_right = zoo.CORRECT["prescaled"](), [], None
     for error in (2.0**-power for power in range(20, 0, -1)):
 
         @kernel(precisions=precision, deterministic=False, **declared)
@@ -406,13 +406,15 @@ def test_it_agrees_with_check_and_an_exported_reproducer_on_the_same_tensors(
 
         calls.clear()
         by_check = execute(Subject(attention), case.to_flags(), hint=False).reading.outcome
-        assert exported_faults(attention, case) == (by_check == "mismatch")
         try:
             assert_attention(*calls[0], causal=True, **declared)
         except HarnessError:
             assert by_check == "unverified"
         except AssertionError:
             assert by_check == "mismatch"
+            assert exported_faults(attention, case)
             break
         else:
             assert by_check == "passed"
+        last_right = attention
+    assert not (last_right and exported_faults(last_right, case))

@@ -125,7 +125,10 @@ def test_a_kernel_that_keeps_mappings_for_each_shape_gets_a_new_worker_in_time(p
 
 
 def test_a_kernel_that_keeps_memory_for_each_shape_gets_a_new_worker_in_time(project):
-    project.write("small_machine.py", "from fmha_harness.kernels.XXX\nleaks.HOST_MEMORY = 1200 << 20")
+    project.write(
+        "small_machine.py",
+        "from fmha_harness.kernels.python import session\nsession.HOST_MEMORY = 1200 << 20",
+    )
     project.write("mine.py", HOARDER.format(hoard="b'1' * (300 << 20)"))
     cases = sweep(project, "mine.py:attention", THREE_SHAPES, "-p", "small_machine")
     assert [case["outcome"] for case in cases] == ["passed"] * 3

@@ -1,7 +1,5 @@
 """The adapters on the libraries themselves. `make test-adapters` installs those, and runs this."""
 
-import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -45,25 +43,9 @@ def test_a_scale_that_the_library_does_not_take_is_refused(project, adapter, sca
     assert "Unsupported config" in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(("adapter", "step"), [("jax", 14), ("torch-flex", 20), ("triton-flash", 8)])
+@pytest.mark.parametrize(("adapter", "step"), [("jax", 14), ("torch-flex", 20)])
 def test_a_share_of_the_smoke_tier_is_green(project, adapter, step):
     assert len(passed_in_a_share(project, adapter, step)) > 15
-
-
-def test_a_fault_planted_in_the_triton_example_is_found(project):
-    source = (ROOT / "fmha_harness/adapters/triton_flash.py").read_text()
-    project.write("mine.py", source.replace("total * decay +", "total +"))
-    flags = "-x-fp32 -b 1 -h 1 -s 600 -s-q 2 -separate-q-k-v"
-    result = project.cli("run", "mine.py:attention", *flags.split())
-    assert result.returncode == 1
-    assert "FAILED" in result.stdout
-
-
-def test_the_triton_example_compiles_for_a_gpu():
-    script = Path(__file__).with_name("compile_for_sm80.py")
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "mma.sync" in result.stdout
 
 
 @each_reproducer(gpu=False)

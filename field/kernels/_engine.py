@@ -1,0 +1,21 @@
+"""Loads one file of a serving engine, without the engine or its dependencies."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+DECLARED = {"precisions": ("fp32", "fp16_fp32", "bf16"), "differentiable": False}
+
+
+def load(name, stubs):
+    """Imports the module `name` but not its packages. `stubs` has the contents of other modules."""
+    parts = name.split(".")
+    root = Path(importlib.util.find_spec(parts[0]).origin).parent
+    for depth in range(1, len(parts)):
+        package = sys.modules[".".join(parts[:depth])] = ModuleType(".".join(parts[:depth]))
+        package.__path__ = [str(root.joinpath(*parts[1:depth]))]
+    for stub, contents in stubs.items():
+        vars(sys.modules.setdefault(stub, ModuleType(stub))).update(contents)
+    return importlib.import_module(name)
