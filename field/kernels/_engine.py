@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-DECLARED = {"precisions": ("fp32", "fp16_fp32", "bf16"), "differentiable": False}
+DECLARED = {"precisions": ("fp32", "fp16_fp32", "bf16"), "allows": "tf32", "differentiable": False}
+"""`tl.dot` takes fp32 as tf32, unless it is told otherwise."""
 
 
 def load(name, stubs):

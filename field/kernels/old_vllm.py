@@ -20,6 +20,7 @@ def _refusal(case):
 
 
 @kernel(
+    allows="tf32",
     page_sizes=(16, 32),
     ignores_masked_nan=True,  # the engine gives the pages behind a window to other sequences
     differentiable=False,

@@ -55,10 +55,8 @@ class TargetCompiler:
 
     def require_fit(self, source: Any, options: Any, module: Module) -> Resources:
         """Raises what Triton would raise on the model."""
-        kind = (
-            source.fn.cache_key,
-            *(t for t in source.signature.values() if str(t).startswith(("*", "tensord"))),
-        )
+        pointers = (type for type in source.signature.values() if str(type).startswith("*"))
+        kind = (source.fn.cache_key, frozenset(type for type in pointers if "f" in type))
         key: Hashable = (kind, options.hash(), _tiles(module))
         if _most_shared_memory(module, options) > self._model.shared_memory:
             key = (key, _odd_constants(source))  # a size that is a constant bears on the alignment too

@@ -247,7 +247,11 @@ def _answering(answer: Any) -> Callable[..., Any]:
 
 class _Generator(torch.Generator):
     def __new__(cls, device: Any = "cpu") -> Any:
-        return torch._C.Generator("cpu" if _is_gpu(device) else device)
+        return torch._C.Generator.__new__(cls, "cpu") if _is_gpu(device) else torch._C.Generator(device)  # type: ignore[call-arg]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return _GPU
 
 
 def _within(mode: CudaMode, function: Callable[..., Any]) -> Callable[..., Any]:

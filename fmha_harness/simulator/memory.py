@@ -116,15 +116,26 @@ class Access:
         raise BadAccess(f"{who} {side} of {argument.description}, at the offset {index}; {valid}")
 
     def _report(
-        self, race: Race, launch: Launch, argument: Argument, numbers: Array, indices: Array
+        self,
+        race: Race,
+        launch: Launch,
+        argument: Argument,
+        numbers: Array,
+        at: Array,
+        values: Array | None = None,
     ) -> NoReturn:
-        first = argument.allocation.first(self._size) - argument.span.start // self._size
+        """A store has the `values` that it and the other program write."""
+        offset = (
+            int(at[race.lane]) + argument.allocation.first(self._size) - argument.span.start // self._size
+        )
         other = "another program" if race.program is None else launch.describe(race.program)
-        how = "writes another value there" if self.verb == race.did else f"{race.did} it"
+        ours, theirs = self.verb, f"{race.did} it"
+        if values is not None and race.did == self.verb:
+            ours, theirs = f"writes {values[0]:.8g} to", f"writes {values[1]:.8g} there"
         raise BadAccess(
-            f"{self._operation.place}: a race: {launch.describe(int(numbers[race.lane]))} {self.verb} "
-            f"{argument.description} at the offset {int(indices[race.lane]) + first}, and {other} of "
-            f"the same launch {how}, at {launch.sites[race.site].place}; no atomic orders the two"
+            f"{self._operation.place}: a race: {launch.describe(int(numbers[race.lane]))} {ours} "
+            f"{argument.description} at the offset {offset}, and {other} of the same launch {theirs}, "
+            f"at {launch.sites[race.site].place}; no atomic orders the two"
         ) from None
 
     def _synchronize(
@@ -209,14 +220,18 @@ class Store(Access):
         for argument, indices, lanes in self._targets(programs, pointer, mask):
             numbers, at, bits = self._lanes(programs, lanes, indices, encode(values, self._element))
             memory = argument.allocation.elements(self._size)
-            changes = memory[at] != bits
+            before = memory[at]
             memory[at] = bits
+            changes, after = before != bits, memory[at]
             launch.changes += bool(changes.any())
             try:
                 stamps, offsets = stamps_of(numbers, self._site, launch.ordering), self._offsets(argument, at)
-                argument.allocation.shadow.write(offsets, self._size, stamps, changes, memory[at] != bits)
+                argument.allocation.shadow.write(offsets, self._size, stamps, changes, after != bits)
             except Race as race:
-                self._report(race, launch, argument, numbers, at)
+                values = decode(
+                    np.stack([bits, np.where(after != bits, after, before)])[:, race.lane], self._element
+                )
+                self._report(race, launch, argument, numbers, at, values)
             if launch.has_volatile_loads and not self._shape:
                 self._synchronize(
                     launch, argument, numbers, at, observes=False, acquires=False, releases=True

@@ -1,15 +1,24 @@
 """torch with a simulated GPU. None of this needs Triton."""
 
+import sys
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 
-from fmha_harness import FmhaArgs, assert_attention, shadow
-from fmha_harness.adapters import emulated
+from fmha_harness import assert_attention, shadow
+from fmha_harness.adapters import emulated, torch_sdpa
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.search.build import build_tier
 from fmha_harness.simulator.gpu import SimulatedGpu
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
+
+import zoo
+import zoo_serving
 
 SMALL = ["-fp16-fp32", "-b", "1", "-h", "2", "-s", "70", "-d", "32"]
 PLAIN = """
@@ -100,37 +109,45 @@ def test_a_binary_is_never_simulated(project):
     assert (result.returncode, "--device sim is for Python kernels" in result.stderr) == (2, True)
 
 
-def on_cuda(subject, cases):
-    """The harness itself takes the simulated GPU for a real one here, and so runs its own CUDA branches."""
-    answers = [(case, execute(subject, case._replace(torch_device="cuda").to_flags())) for case in cases]
-    assert [(c.id, a.stderr) for c, a in answers if a.reading.outcome.fails] == []
-    assert {answer.reading.device for _, answer in answers} == {"NVIDIA L4"}
-
-
-def small_cases(subject, step, **fixed):
-    cases = build_tier("smoke", subject.claims, lambda case: not subject.refusal(case), fixed=fixed)
-    return [c for c in cases if not subject.refusal(c) and c.batch * c.num_head * c.seq_len < 2000][::step]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["emulated", "serving", "backward"])
-def test_the_oracle_mixes_no_devices(kernel, monkeypatch, request):
+@pytest.mark.parametrize("name", ["emulated", "gradients", "all_dense", *zoo_serving.CORRECT])
+def test_the_oracle_mixes_no_devices(name, monkeypatch):
+    """The harness itself takes the simulated GPU for a real one here, and so runs its own CUDA branches."""
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # so that a replay needs no CUDA graph
-    monkeypatch.syspath_prepend(request.config.rootpath / "tests/oracle")
-    from zoo import CORRECT
-
-    from fmha_harness.adapters import torch_sdpa
-
-    functions = {
-        "emulated": emulated.attention,
-        "serving": CORRECT["paged_cache"](),
-        "backward": torch_sdpa.math,
+    monkeypatch.setattr(
+        torch._C, "_dispatch_key_for_device", lambda device: "CPU"
+    )  # where memory is poisoned
+    others = {
+        "emulated": lambda: emulated.attention,
+        "gradients": lambda: torch_sdpa.math,
+        "all_dense": zoo.dense,
     }
-    subject = Subject(functions[kernel])
-    cases = small_cases(subject, 3, **{"backward": True} if kernel == "backward" else {})
-    assert len(cases) > 20
-    request.getfixturevalue("strict_gpu")
-    on_cuda(subject, [*cases, FmhaArgs(64, 64, 32, 1, 2, "bf16", runs=2)] if kernel == "emulated" else cases)
+    subject = Subject(function := (zoo_serving.CORRECT | others)[name]())
+    subject.claims = replace(subject.claims, devices=())
+    fixed = {"torch_device": "cuda", "backward": name == "gradients"}
+    cases = build_tier("smoke", subject.claims, lambda case: not subject.refusal(case), fixed=fixed)
+    cases = [
+        case
+        for case in cases
+        if not subject.refusal(case) and case.batch * case.num_head * case.seq_len < 2000
+    ]
+    cases = [
+        case for case in cases if name != "gradients" or all(case.kv_lens or [case.seq_len])
+    ]  # torch gives NaN
+    cases = [cases[0]._replace(runs=2), *cases[:: 5 if name in others else 20]]
+
+    def on_the_gpu(*args, **keywords):
+        with torch.device("cuda"):  # the zoo's kernels name no device
+            return function(*args, **keywords)
+
+    subject.function = on_the_gpu
+    with SimulatedGpu(find_device("L4"), refuses_mixing=True).running({}):
+        answers = {case.id: execute(subject, case.to_flags()) for case in cases}
+    failures = {
+        answer.reading.output[-900:]: id for id, answer in answers.items() if answer.reading.outcome.fails
+    }
+    assert not failures, "\n".join(f"{id}: {text}" for text, id in failures.items())
+    assert {answer.reading.device for answer in answers.values()} == {"NVIDIA L4"}
 
 
 def test_the_checks_of_a_users_tensors_mix_no_devices(strict_gpu):

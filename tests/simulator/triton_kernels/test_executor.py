@@ -230,7 +230,7 @@ def neighbours(x, read_from, write_to, value, PADDING: tl.constexpr):
     [
         ([0, 1], [0, 1], [1, 2], None),
         ([2, 2], [0, 0], [1, 1], None),
-        ([2, 2], [0, 0], [1, 2], "writes another value there"),
+        ([2, 2], [0, 0], [1, 2], "writes [12] there"),
         ([1, 2], [0, 1], [1, 2], "reads it"),
         ([2, 0], [0, 1], [1, 2], "(reads|writes) it"),
     ],

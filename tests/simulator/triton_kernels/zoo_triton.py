@@ -10,6 +10,7 @@ import triton.language as tl
 from fmha_harness import kernel
 
 DECLARED = {"precisions": "fp16_fp32", "head_dims": [24, 32], "differentiable": False, "contiguous": True}
+DECLARED |= {"batches": range(1, 4), "heads": range(1, 5), "key_lens": range(400)}
 
 
 @triton.jit
@@ -67,7 +68,7 @@ def dense(fault="", tiles=((32, 32),)):
         configs, ["keys"], reset_to_zero=["out"] if fault == "has_reset_to_zero" else None
     )(prefill)
 
-    @kernel(refuses=_has_other_dv, **DECLARED)
+    @kernel(query_lens=range(400), refuses=_has_other_dv, **DECLARED)
     def attention(q, k, v, scale, causal=False):
         batch, heads, queries, d = q.shape
         out = torch.zeros_like(q, dtype=torch.float32) if "reset" in fault else torch.empty_like(q)
@@ -130,9 +131,9 @@ def decode(q, k, v, out, parts, sums, counters, group, keys, scale, D: tl.conste
         weight = tl.exp(lse - tl.max(every)) / tl.sum(tl.exp(every - tl.max(every)))
         if FAULT == "zeroes_in_the_same_launch":
             tl.store(out + head * D + d, 0.0, (d < D) & (split == 0))
-        tl.atomic_add(
+        tl.atomic_add(  # <- zeroes_in_the_same_launch
             out + head * D + d, result * weight, (d < D) & (lse > float("-inf"))
-        )  # <- zeroes_in_the_same_launch
+        )
     elif FAULT != "empty_split_writes_nothing" or split * share < keys:
         tl.store(sums + slot, lse)
         is_last = False
@@ -156,10 +157,7 @@ def combine(parts, sums, out, splits, D: tl.constexpr, FAULT: tl.constexpr):
 
 
 def split_kv(how, fault=""):
-    # Programs that wait for each other run one at a time.
-    few = {"batches": range(1, 4), "heads": range(1, 5), "key_lens": range(2000)} if how == "lock" else {}
-
-    @kernel(query_lens=1, refuses=_has_other_dv, deterministic=how in ("launch", "last"), **DECLARED, **few)
+    @kernel(query_lens=1, refuses=_has_other_dv, deterministic=how in ("launch", "last"), **DECLARED)
     def attention(q, k, v, scale):
         heads, keys, d, splits = q.shape[0] * q.shape[1], k.shape[2], q.shape[3], 3
         workspace = torch.empty(heads * splits * 33, device=q.device)
