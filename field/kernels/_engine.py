@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from fmha_harness.simulator.gpu import SimulatedGpu
+from fmha_harness.simulator.model import simulated_device
+
 DECLARED = {"precisions": ("fp32", "fp16_fp32", "bf16"), "allows": "tf32", "differentiable": False}
 """`tl.dot` takes fp32 as tf32, unless it is told otherwise."""
 
@@ -20,3 +23,8 @@ def load(name, stubs):
     for stub, contents in stubs.items():
         vars(sys.modules.setdefault(stub, ModuleType(stub))).update(contents)
     return importlib.import_module(name)
+
+
+def simulate_a_gpu():
+    """For the reproducers, which run without the harness."""
+    SimulatedGpu(simulated_device(None))

@@ -13,8 +13,10 @@ except ImportError:  # installed without its dependencies
     for name in [name for name in sys.modules if name.partition(".")[0] == "sglang"]:
         del sys.modules[name]
     sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
+    from _engine import simulate_a_gpu
     from _sglang import operator
 
+    simulate_a_gpu()
     extend_attention_fwd = operator("extend_attention").extend_attention_fwd
 
 k, out, lse = torch.ones(1, 1, 16), torch.zeros(1, 1, 16), torch.zeros(1, 1)

@@ -13,8 +13,10 @@ except ImportError:  # installed without its dependencies
     for name in [name for name in sys.modules if name.partition(".")[0] == "sglang"]:
         del sys.modules[name]
     sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
+    from _engine import simulate_a_gpu
     from _sglang import operator
 
+    simulate_a_gpu()
     decode_attention_fwd = operator("decode_attention").decode_attention_fwd
 
 k, v = torch.zeros(1, 1, 16).half(), torch.ones(1, 1, 16).half()

@@ -13,8 +13,10 @@ except ImportError:  # installed without its dependencies
     for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
         del sys.modules[name]
     sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
+    from _engine import simulate_a_gpu
     from _vllm import operator
 
+    simulate_a_gpu()
     unified_attention = operator("triton_unified_attention").unified_attention
 
 cache, table, keys = torch.ones(1, 16, 1, 16), torch.zeros(1, 1).int(), torch.tensor([2]).int()
