@@ -54,6 +54,27 @@ def vllm_shifts_alibi_against_sinks(case, kernel):
     return None
 
 
+@rule(kernels="*vllm_unified.py:*")
+def vllm_reads_past_the_block_table(case):
+    """The unified kernel looks up the pages of a whole tile of keys with no mask. A tile has 16 or 32."""
+    if (case.tokens_per_block or 16) % 32:
+        reason = "a tile that ends after the last page reads past the block table (seen in 0.35.0)"
+        return XFail(
+            reason, outcome="sanitizer", match="reads past the end of `block_tables_ptr`", strict=False
+        )
+    return None
+
+
+@rule(kernels="*fla_parallel.py:*")
+def fla_outgrows_hoppers_shared_memory(case, hardware):
+    """With rows of 512 bytes, a tile of 128 queries and three stages of 64 keys and values take 256 KiB."""
+    widest = 64 if case.precision == "fp32" else 128
+    if max(case.head_dim, case.head_dim_v or 0) > widest and hardware.compute_cap == 90:
+        reason = "with large heads, its tiles outgrow an H100's shared memory (seen in 0.6.2)"
+        return XFail(reason, outcome="error", match="out of resource: shared memory", strict=False)
+    return None
+
+
 @rule(kernels="*pallas_paged.py:*")
 def pallas_combines_splits_in_16_bits(case):
     """Each split's sum over V is stored in the input type before it is divided, and so is the divisor."""

@@ -43,7 +43,8 @@ _MEANINGS = {
     Outcome.XFAILED: "It failed as a rule said that it would",
     Outcome.MOCKED: "A rule gave it to a stand-in",
     Outcome.DRY_RUN: "Printed, not launched",
-    Outcome.UNVERIFIED: "Launched with the checks off, or under a bound that zeros would pass; or it needs what the simulated GPU lacks",
+    Outcome.UNVERIFIED: "Launched with the checks off, or under a bound that zeros would pass; "
+    "or it needs what the simulated GPU lacks",
     Outcome.MISMATCH: "Wrong numbers, shape or type; a broken promise",
     Outcome.CRASH: "A signal, a CUDA error, or an exit without a verdict",
     Outcome.TIMEOUT: "Out of time",
@@ -51,7 +52,8 @@ _MEANINGS = {
     Outcome.UNSUPPORTED: "The kernel refused what the rules let through, as by `NotImplementedError`",
     Outcome.NO_VERDICT: "Nothing was tested, or the verdict, exit code and counts disagree",
     Outcome.XPASSED: "An `XFail` case passed, so the rule is stale",
-    Outcome.SANITIZER: "A stray write, a changed input, a patch to the harness, or a finding of a wrapper or of the simulated GPU. "
+    Outcome.SANITIZER: "A stray write, a changed input, a patch to the harness, "
+    "or a finding of a wrapper or of the simulated GPU. "
     "Only an `XFail` or waiver that names this outcome excuses it",
     Outcome.ERROR: "A rule, a Python kernel or the oracle raised, or a worker was lost",
 }

@@ -79,9 +79,15 @@ def _select(operation: Operation) -> Function:
 
 
 def dot(operation: Operation, *, has_tf32: bool) -> Function:
-    """It sums in fp32. Tensor cores that take tf32 cut off the lower bits of an fp32 operand."""
+    """Tensor cores that take tf32 cut off the lower bits of an fp32 operand.
+
+    It sums in float64, and rounds once. In fp32, BLAS gives a row other last bits at another place in the
+    tile. A GPU does not, so two programs that compute the same row would wrongly seem to write different
+    values.
+    """
     (left_type, right_type, _), element = operation.operand_types, operation.type.element
     precision = operation.attribute("inputPrecision") if left_type.element == "f32" else None
+    sum_type = np.float64 if element == "f64" else np.float32
     round_result, to_bf16 = rounding(element), rounding("bf16")
 
     def product(left: Array, right: Array) -> Any:
@@ -89,19 +95,22 @@ def dot(operation: Operation, *, has_tf32: bool) -> Function:
             left, right = ((side.view(np.int32) & _TF32_BITS).view(np.float32) for side in (left, right))
         elif precision == "bf16x3":
             (a, a_low), (b, b_low) = ((high := to_bf16(side), to_bf16(side - high)) for side in (left, right))
-            return a_low @ b + a @ b_low + a @ b
-        elif left_type.is_integer:
-            return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)
-        return left @ right
+            return _wide(a_low) @ _wide(b) + _wide(a) @ (_wide(b_low) + b)
+        return _wide(left) @ _wide(right)
 
     def compute(left: Value, right: Value, addend: Value) -> Array:
         result = product(_matrix(dense(left), left_type.shape), _matrix(dense(right), right_type.shape))
+        result = result.astype(np.int64 if left_type.is_integer else sum_type, copy=False)
         addend = dense(addend)
         if addend.size > 1 or addend.any():
             result = np.add(result, addend, out=result if len(result) >= len(addend) else None)
         return round_result(result)
 
     return compute
+
+
+def _wide(values: Array) -> Array:
+    return values.astype(np.float64, copy=False)
 
 
 def _matrix(values: Array, shape: tuple[int, ...]) -> Array:
@@ -123,7 +132,10 @@ def reduction(operation: Operation) -> Callable[[Combine, list[Array]], list[Arr
     )
     if is_plain and not is_scan:
         ufunc: Any = plain_function(first.name)
-        return lambda _, tiles: [ufunc.reduce(whole(tiles[0], shape), axis, tiles[0].dtype)]
+        wide = (
+            np.float64 if first.name == "arith.addf" else None
+        )  # as in `dot`, so that the order can't matter
+        return lambda _, tiles: [np.asarray(ufunc.reduce(whole(tiles[0], shape), axis, wide), tiles[0].dtype)]
 
     def compute(combine: Combine, tiles: list[Array]) -> list[Array]:
         full = (max(map(len, tiles)), *shape)

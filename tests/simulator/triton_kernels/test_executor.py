@@ -73,6 +73,19 @@ def test_tf32_cuts_the_operands(precision, kept_bits):
     assert torch.equal(found, (values.view(torch.int32) & -1 << 23 - kept_bits).view(torch.float32))
 
 
+def test_programs_that_compute_one_row_at_different_places_in_their_tiles_agree():
+    @triton.jit
+    def kernel(a, b, out):
+        rows, columns = tl.program_id(0) * 5 + tl.arange(0, 16)[:, None], tl.arange(0, 64)
+        product = tl.dot(
+            tl.load(a + rows * 64 + columns[None, :]), tl.load(b + columns[:, None] * 64 + columns[None, :])
+        )
+        tl.store(out + rows * 64 + columns[None, :], product / tl.sum(product, 1, keep_dims=True))
+
+    kernel[(20,)](randn(111, 64), randn(64, 64), found := torch.full((111, 64), math.nan))
+    assert found.isfinite().all()
+
+
 def test_libdevice():
     @triton.jit
     def kernel(x, out):
