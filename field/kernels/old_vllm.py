@@ -43,7 +43,9 @@ def attention(
     softcap=None,
     sinks=None,
 ):
-    block_table = torch.nn.functional.pad(block_table, (0, 2))  # it reads a whole tile's entries, with no mask
+    block_table = torch.nn.functional.pad(
+        block_table, (0, 2)
+    )  # it reads a whole tile's entries, with no mask
     left = window[0] if window and window[0] is not None else -1
     _forward(
         *(q, k, v, out, cu_seqlens_q, max_seqlen_q, kv_lens, max_seqlen_kv, scale, True, (left, 0)),

@@ -65,6 +65,20 @@ def vllm_reads_past_the_block_table(case):
     return None
 
 
+@rule(kernels="*vllm_unified.py:*")
+def vllm_tiles_overlap(case):
+    """Where a group of heads does not divide 16 rows, a tile's last rows are also the next tile's first.
+
+    For a split in which such a row sees no key, one program leaves the sum at 1 and the other brings it to 0.
+    """
+    if 16 % (case.num_head // (case.num_kv_heads or case.num_head)) and ("segments", "4") in (
+        case.vary or ()
+    ):
+        reason = "two programs write different sums for one empty split (seen in 0.35.0)"
+        return XFail(reason, outcome="sanitizer", match="a race.*`segm_expsum_ptr`", strict=False)
+    return None
+
+
 @rule(kernels="*fla_parallel.py:*")
 def fla_outgrows_hoppers_shared_memory(case, hardware):
     """With rows of 512 bytes, a tile of 128 queries and three stages of 64 keys and values take 256 KiB."""

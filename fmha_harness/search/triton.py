@@ -58,7 +58,10 @@ class Configurations:
         unused = [name for name in names if name not in self._outcomes]
         lines = [f"  autotune: {len(passed)} of {counted(len(names), 'configuration')} had a passed case"]
         for words, some in (
-            ("too large for this GPU", [name for name in unused if name in self._too_large]),
+            (
+                "too large for this GPU, or refused by the compiler",
+                [name for name in unused if name in self._too_large],
+            ),
             ("never run", [name for name in unused if name not in self._too_large]),
         ):
             more = f"; and {len(some) - _NAMED} more" if len(some) > _NAMED else ""

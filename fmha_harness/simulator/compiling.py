@@ -79,6 +79,11 @@ class TargetCompiler:
                 self._outcomes[key] = self._within_limits(self._cached_resources(source, options))
             except Exception as error:
                 self._outcomes[key] = error
+                if str(error).startswith("PassManager"):  # which names neither the kernel nor the GPU
+                    message = (
+                        f"a pass of Triton's compiler failed on {source.name}, for the {self._model.name}"
+                    )
+                    self._outcomes[key] = RuntimeError(f"{message}; its output says where")
         return self._outcomes[key]
 
     def _cached_resources(self, source: Any, options: Any) -> Resources:

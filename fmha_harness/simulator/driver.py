@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from types import SimpleNamespace
@@ -117,7 +118,11 @@ class SimulatedKernel:
     def metadata(self) -> Any:
         """Raises if the kernel does not fit the model."""
         resources = self._driver.compiler.require_fit(self.src, self._options, self._runnable.module)
-        return SimpleNamespace(**vars(self._options) | resources._asdict(), name=self.name)
+        return SimpleNamespace(
+            **vars(self._options) | resources._asdict(),
+            name=self.name,
+            target=self._driver.get_current_target(),
+        )
 
     @property
     def asm(self) -> Any:
@@ -136,7 +141,7 @@ class SimulatedKernel:
         """It gets the grid, six things that only a real launcher needs, and the kernel's arguments."""
         state, (module, runner, lines) = self._driver.state, self._runnable
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            x, y, z = grid = tuple(map(int, given[:3]))
+            x, y, z = grid = tuple(map(operator.index, given[:3]))
             if state.is_cuda and (scratch := self.metadata.global_scratch_size):
                 with torch._C._EnableTorchFunction():  # without an allocator, Triton raises
                     _allocation._allocator.get()(
@@ -150,10 +155,20 @@ class SimulatedKernel:
                     f"is beyond {_LARGEST_GRID}"
                 )
             arguments: list[tuple[str, Any]] = []
-            for (name, type), value in zip(self.src.signature.items(), given[9:], strict=True):
+            types = list(self.src.signature.values())
+            if len(given[9:]) > len(types) or set(types[len(given[9:]) :]) - {
+                "constexpr"
+            }:  # the last may be left out
+                raise TypeError(
+                    f"{self.name} takes {len(types)} arguments with its constexprs, not {len(given[9:])}"
+                )
+            for (name, type), value in zip(self.src.signature.items(), given[9:], strict=False):
                 arguments += _flattened(name, type, value, module.parameters[len(arguments) :])
             state.note_launch(self.name, arguments)
-            runner.run((x, y, z), arguments, state.known, lambda launch: lines.add(launch, state.coverage))
+            resident = state.model.most_resident(self._options.num_warps)
+            runner.run(
+                (x, y, z), arguments, state.known, resident, lambda launch: lines.add(launch, state.coverage)
+            )
 
 
 def _flattened(name: str, type: Any, value: Any, parameters: list[Type]) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """How a simulated launch ends early.
 
-Neither is an `Exception`, so that a kernel's own `except Exception` can't fall back to other code and hide
-it.
+The first two are no `Exception`, so that a kernel's own `except Exception` can't fall back to other code and
+hide it.
 """
 
 
@@ -11,3 +11,7 @@ class BadAccess(BaseException):
 
 class NotSimulated(BaseException):
     """The kernel needs something that the simulator lacks. That is no fault of the kernel's."""
+
+
+class DeviceAssert(RuntimeError):
+    """A `tl.device_assert` failed."""

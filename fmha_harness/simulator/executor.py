@@ -14,7 +14,7 @@ import numpy as np
 
 from fmha_harness.simulator import addresses, arithmetic, tiles
 from fmha_harness.simulator.arithmetic import Function
-from fmha_harness.simulator.errors import NotSimulated
+from fmha_harness.simulator.errors import DeviceAssert, NotSimulated
 from fmha_harness.simulator.flow import is_spin_loop, used_values
 from fmha_harness.simulator.ir import Block, Module, Operation, symbol_of
 from fmha_harness.simulator.launch import Programs
@@ -38,7 +38,14 @@ _ENDINGS = (
     "cf.br",
     "cf.cond_br",
 )
-_WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume", "tt.print")
+_WITHOUT_EFFECT = (
+    "gpu.barrier",
+    "ttg.barrier",
+    "ttg.local_barrier",
+    "llvm.intr.assume",
+    "tt.print",
+    "tt.grid_dependency_",
+)
 _NAMES = {"tt.elementwise_inline_asm": "inline assembly", "tt.dot_scaled": "tl.dot_scaled"}
 _LEAST_FREED = 512
 """A larger tile is dropped after its last use, so that the next one gets memory that is still in the
@@ -68,7 +75,7 @@ class Executor:
         return bodies[blocks[0].label]
 
     def _block(self, block: Block, bodies: dict[str, Body], kept: set[int]) -> Body:
-        operations = [operation for operation in block.operations if operation.name not in _WITHOUT_EFFECT]
+        operations = [operation for operation in block.operations if not _is_without_effect(operation)]
         ending = operations.pop() if operations and operations[-1].name in _ENDINGS else None
         finish = _ending(ending, bodies)
         large = {
@@ -126,6 +133,9 @@ class Executor:
             return _calling(operation, tiles.dot(operation, has_tf32=self._has_tf32))
         if function := addresses.build(operation, follows_wraps=self._follows_wraps):
             return _calling(operation, function)
+        if name in ("tt.reshape", "tt.split") and operation.type.is_integer and not self._follows_wraps:
+            # Only a tile of two or more axes may stay a `Sum`.
+            return _calling(operation, self._on_arrays(operation, tiles.BUILDERS[name](operation)))
         if name in tiles.BUILDERS:
             return _calling(operation, tiles.BUILDERS[name](operation))
         if name in arithmetic.BUILDERS:
@@ -200,7 +210,7 @@ class Executor:
 
     def _while(self, operation: Operation) -> Callable[[Scope], Sequence[Value]]:
         test, body = map(self._region, operation.regions)
-        needed, waits = used_values(operation.walk()), is_spin_loop(operation)
+        needed, waits = used_values(operation.walk()), is_spin_loop(operation, self._module)
 
         def run(scope: Scope) -> Sequence[Value]:
             loop, carried = _Loop(scope, needed), _get(scope, operation.operands)
@@ -235,6 +245,11 @@ class _Loop:
         return (
             _merged([*self._finished, (self._running, carried)], self._count) if self._finished else carried
         )
+
+
+def _is_without_effect(operation: Operation) -> bool:
+    """Each launch ends before the next begins, so waiting for the last one is free too."""
+    return operation.name.startswith(_WITHOUT_EFFECT) or operation.text.startswith(' "griddepcontrol.')
 
 
 def _get(scope: Scope, values: Iterable[int]) -> list[Value]:
@@ -315,6 +330,6 @@ def _require(operation: Operation, programs: Programs, holds: Array) -> None:
             int(programs.numbers[holds.reshape(len(holds), -1).all(1).argmin()])
         )
         message = operation.text.partition('"')[2].rpartition('" :')[0]
-        raise RuntimeError(
+        raise DeviceAssert(
             f"CUDA error: device-side assert triggered at {operation.place}, in {program}: {message}"
         )

@@ -16,33 +16,50 @@ def used_values(operations: Iterable[Operation]) -> set[int]:
     return {value for operation in operations for value in operation.operands}
 
 
-def is_spin_loop(operation: Operation) -> bool:
-    """Whether it only waits for another program. A loop that takes tiles from a queue also does work."""
+def is_spin_loop(operation: Operation, module: Module) -> bool:
+    """Whether it waits for another program: its condition depends on what it reads with an atomic, or as
+    volatile. A loop that takes tiles from a queue does too, but it has a matrix product and waits for nobody.
+    """
     inner = list(operation.walk()) if operation.name == "scf.while" else []
-    polls = any(op.name in ATOMICS or is_volatile(op) for op in inner)
-    return polls and not any(op.name in ("tt.dot", "tt.store") for op in inner)
+    polled = {op.results[0] for op in inner if op.name in ATOMICS or is_volatile(op)}
+    if not polled or any(op.name == "tt.dot" for op in inner):
+        return False
+    sources = _sources(inner, module)
+    for op in inner[:-1]:
+        for result in op.results:
+            sources[result] |= used_values(op.walk())
+    return bool(polled & _reached(sources, operation.regions[0][0].operations[-1].operands[:1]))
 
 
 def written_parameters(module: Module) -> set[int] | None:
     """The positions of those that it may write through. None if it writes through a pointer made from an
     integer."""
-    sources: defaultdict[int, set[int]] = defaultdict(set)
-    for operation in module.walk():
-        for targets, origins in _flows(operation, module):
-            for target, origin in zip(targets, origins, strict=True):
-                sources[target].add(origin)
-    waiting = [op.operands[0] for op in module.walk() if op.name in ("tt.store", *ATOMICS)]
-    reached = set(waiting)
-    while waiting:
-        new = sources[waiting.pop()] - reached
-        reached |= new
-        waiting += new
+    writes = [op.operands[0] for op in module.walk() if op.name in ("tt.store", *ATOMICS)]
+    reached = _reached(_sources(module.walk(), module), writes)
     parameters = module.entry.regions[0][0].arguments
     return (
         None
         if _FROM_AN_INTEGER in reached
         else {at for at, value in enumerate(parameters) if value in reached}
     )
+
+
+def _sources(operations: Iterable[Operation], module: Module) -> defaultdict[int, set[int]]:
+    sources: defaultdict[int, set[int]] = defaultdict(set)
+    for operation in operations:
+        for targets, origins in _flows(operation, module):
+            for target, origin in zip(targets, origins, strict=True):
+                sources[target].add(origin)
+    return sources
+
+
+def _reached(sources: defaultdict[int, set[int]], values: list[int]) -> set[int]:
+    waiting, reached = list(values), set(values)
+    while waiting:
+        new = sources[waiting.pop()] - reached
+        reached |= new
+        waiting += new
+    return reached
 
 
 def _flows(operation: Operation, module: Module) -> Iterator[tuple[Sequence[int], Sequence[int]]]:

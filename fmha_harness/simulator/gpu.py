@@ -15,10 +15,12 @@ from torch import Tensor
 from fmha_harness.devices.device import Device
 from fmha_harness.errors import SetupError
 from fmha_harness.simulator.coverage import Coverage
-from fmha_harness.simulator.cuda import CudaMode, applied, patches
+from fmha_harness.simulator.cuda import applied, patches
 from fmha_harness.simulator.errors import NotSimulated
 from fmha_harness.simulator.model import Model
+from fmha_harness.simulator.placement import CudaMode
 from fmha_harness.simulator.state import State
+from fmha_harness.wording import shortened
 
 INTERPRET = "TRITON_INTERPRET"
 _OLDEST_TRITON = (3, 7)
@@ -35,7 +37,7 @@ class SimulatedGpu:
         GPU."""
         self.device, self._state = device, State(Model.of(device))
         self._mode = CudaMode(self._state, refuses_mixing=refuses_mixing)
-        self._patches = patches(self._mode, self._state.model)
+        self._patches = patches(self._mode, self._state)
         if find_spec("triton"):
             _require_recent(import_triton().__version__)
             import_module(f"{__package__}.driver").Driver(self._state).install()
@@ -60,7 +62,10 @@ class SimulatedGpu:
                 text = " ".join(str(error).split())
                 is_check = type(error) is RuntimeError and _CHECK_IN_CPP.search(text)
                 if as_cuda and (is_check or _NEEDS_REAL_CUDA.search(text)):
-                    raise NotSimulated(f"the simulator can't run compiled CUDA code: {text[:200]}") from error
+                    raise NotSimulated(
+                        "the simulator can't run compiled CUDA code, or torch's operators for CUDA alone: "
+                        f"{shortened(text)}"
+                    ) from error
                 raise
 
     def take_coverage(self) -> Coverage:

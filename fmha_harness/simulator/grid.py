@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from fmha_harness.simulator.allocations import KnownTensors
-from fmha_harness.simulator.errors import BadAccess
+from fmha_harness.simulator.errors import BadAccess, DeviceAssert, NotSimulated
 from fmha_harness.simulator.executor import Executor
 from fmha_harness.simulator.flow import ATOMICS, is_spin_loop, used_values, written_parameters
 from fmha_harness.simulator.ir import Module, Operation
@@ -26,9 +26,9 @@ from fmha_harness.simulator.values import Sum, Value
 
 _ELEMENTS_AT_ONCE = 1 << 17
 """In the largest tile of all the programs that run together."""
-_MOST_RESIDENT = 4096
-"""About as many programs as a large GPU holds at once."""
-_IDLE_ROUNDS = 8
+_IDLE_ROUNDS, _IDLE_TURNS = 4, 2000
+"""A deadlock is this many rounds of all waiting programs, and this many more turns, with no change to
+memory."""
 _LARGEST_OFFSET = (1 << 31) - 1
 
 
@@ -40,7 +40,7 @@ class GridRunner:
         self._executor = cache(lambda wraps: Executor(module, has_tf32=has_tf32, follows_wraps=wraps))
         self._has_volatile_loads = any(map(is_volatile, operations))
         self._synchronizes = any(op.name in ATOMICS and op.results[0] in used for op in operations)
-        self._waits = any(map(is_spin_loop, operations))
+        self._waits = any(is_spin_loop(operation, module) for operation in operations)
         largest = max((type.size for op in operations for type in op.result_types), default=1)
         self._together = max(_ELEMENTS_AT_ONCE // max(largest, 16), 1)
 
@@ -49,9 +49,11 @@ class GridRunner:
         grid: Grid,
         arguments: Sequence[tuple[str, Any]],
         known: KnownTensors,
+        resident: int,
         finished: Callable[[Launch], None],
     ) -> None:
-        """`arguments` has a name and a value for each of the TTIR function's parameters."""
+        """`arguments` has a name and a value for each of the TTIR function's parameters. The GPU holds up to
+        `resident` programs at once."""
         # Only in a tensor this large can an offset wrap and be meant, so only then is that worth following.
         tensors = [value for _, value in arguments if isinstance(value, Tensor)]
         executor = self._executor(
@@ -67,10 +69,14 @@ class GridRunner:
 
         try:
             if self._waits:
-                _Turns(launch, lambda program: run_programs(program, 1)).run(count)
+                _Turns(launch, lambda program: run_programs(program, 1)).run(count, resident)
             else:
                 for first in range(0, count, self._together):
                     run_programs(first, self._together)
+        except (DeviceAssert, MemoryError):
+            raise
+        except Exception as error:
+            raise NotSimulated(f"the simulator itself failed, with {error!r}") from error
         finally:
             finished(launch)
 
@@ -102,21 +108,25 @@ class _Turns:
         self._error: BaseException | None = None
         launch.wait = self._wait
 
-    def run(self, count: int) -> None:
+    def run(self, count: int, resident: int) -> None:
         started, idle = 0, 0
         while self._waiting or (started < count and not self._error):
             before = (self._launch.changes, len(self._waiting))
-            if started < count and len(self._waiting) < _MOST_RESIDENT and not self._error:
+            if started < count and len(self._waiting) < resident and not self._error:
                 threading.Thread(target=self._work, args=(started,), daemon=True).start()
                 started, idle = started + 1, 0
             else:
                 self._waiting.popleft()[0].release()
             self._returned.acquire()
             idle = idle + 1 if before == (self._launch.changes, len(self._waiting)) else 0
-            if self._waiting and idle > _IDLE_ROUNDS * len(self._waiting) and not self._error:
+            if self._waiting and idle > _IDLE_ROUNDS * len(self._waiting) + _IDLE_TURNS and not self._error:
+                who = (
+                    f"the {resident} programs that the GPU holds at once"
+                    if started < count
+                    else "all programs that are left"
+                )
                 self._error = BadAccess(
-                    f"{self._waiting[0][1].place}: a deadlock: every program that is left waits in a loop "
-                    "for a value that none of them will write"
+                    f"{self._waiting[0][1].place}: a deadlock: {who} wait for a value that none will write"
                 )
         if self._error:
             raise self._error

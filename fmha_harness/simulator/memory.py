@@ -61,6 +61,8 @@ class Access:
         left = _both(mask, np.ones(addresses.shape, bool))
         for argument in programs.launch.reachable():
             start, stop = argument.span
+            if self.verb != "reads" and not argument.allocation.shadow:  # the pointer can't have come from it
+                continue
             if (lanes := left & (addresses * size >= start) & (addresses * size + size <= stop)).any():
                 left = left & ~lanes
                 yield argument, self._indices(programs, argument, addresses, lanes), lanes
@@ -103,7 +105,7 @@ class Access:
         numbers, found, missing = self._lanes(programs, bad, addresses, addresses if lost is None else lost)
         who = f"{self._operation.place}: {programs.launch.describe(int(numbers[0]))} {self.verb}"
         if argument is None:
-            raise BadAccess(f"{who} an address that is in no tensor")
+            raise BadAccess(f"{who} an address that is in no tensor that it could mean")
         index = int(found[0]) - argument.span.start // self._size
         if lost is not None:
             raise BadAccess(

@@ -28,6 +28,8 @@ _AMD = {
     "MI355X": ("gfx950", 256),
     "ROCm": ("gfx942", 304),
 }
+_MOST_BLOCKS, _MOST_THREADS = 32, 2048
+"""On one multiprocessor."""
 _USUAL_MULTIPROCESSORS, _USUAL_SHARED_MEMORY = 132, 64 << 10
 
 
@@ -74,6 +76,10 @@ class Model(NamedTuple):
         if isinstance(self.architecture, str):
             return int(self.architecture[3]), int(self.architecture[4])
         return divmod(self.architecture, 10)
+
+    def most_resident(self, warps: int) -> int:
+        """The programs that it can hold at once, if registers and shared memory don't limit them."""
+        return self.multiprocessors * min(_MOST_BLOCKS, max(_MOST_THREADS // (warps * self.warp_size), 1))
 
     @property
     def has_tf32(self) -> bool:

@@ -98,6 +98,8 @@ class Shadow:
         """The bytes that share a stamp."""
         self._writes: Array = np.empty(0, np.int64)
         self._reads: Array | None = None
+        self._sharers: set[int] = set()
+        """The programs, counted from 1, that have written a value which another wrote too."""
 
     def read(self, offsets: Array, size: int, stamps: Array) -> None:
         """`offsets` are in bytes."""
@@ -105,6 +107,8 @@ class Shadow:
             written = self._writes[at]
             # Programs that all wrote one value may read it, as when each head appends the same key.
             agreed = (written >> _PROGRAM == _SEVERAL) & (written & 1 == 0)
+            if agreed.any():
+                agreed &= np.isin(stamps >> _PROGRAM, list(self._sharers))
             self._require_order(written, stamps, ~agreed, "writes")
             if self._reads is None:
                 self._reads = _zeros(len(self._writes))
@@ -127,15 +131,19 @@ class Shadow:
             if overwritten is not None and overwritten.any():
                 self._writes[at] = stamps
                 self._require_order(self._writes[at], stamps, overwritten, "writes")
-            self._stamp(self._writes, at, stamps, unordered)
+            if self._stamp(self._writes, at, stamps, unordered) and overwritten is not None:
+                shared = self._writes[at] >> _PROGRAM == _SEVERAL
+                self._sharers.update(np.unique(np.stack([stamps, written])[:, shared] >> _PROGRAM).tolist())
 
-    def _stamp(self, table: Array, at: Array, stamps: Array, is_shared: Array | None) -> None:
+    def _stamp(self, table: Array, at: Array, stamps: Array, is_shared: Array | None) -> bool:
+        """Returns whether several programs now share some element."""
         table[at] = stamps
         shared = table[at] != stamps
         if is_shared is not None:
             shared |= is_shared
-        if shared.any():
+        if is_any := bool(shared.any()):
             table[at[shared]] = stamps[shared] | _SEVERAL << _PROGRAM
+        return is_any
 
     def _unordered(self, earlier: Array, stamps: Array) -> Array | None:
         if not earlier.any():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fmha_harness import assert_attention, shadow
 from fmha_harness.adapters import emulated, torch_sdpa
@@ -65,6 +66,17 @@ def test_fresh_memory_holds_nan_and_the_model_answers_queries(strict_gpu):
     with torch.cuda.device(0), torch.cuda.stream(stream), torch.device("cuda"):
         stream.wait_stream(torch.cuda.current_stream())
         assert torch.rand(2, generator=torch.Generator("cuda").manual_seed(1)).is_cuda
+
+
+def test_torchs_other_tools_work_beside_it(strict_gpu):
+    x = torch.ones(2, 2, device="cuda", requires_grad=True)
+    with torch.autocast("cuda"), torch.cuda.nvtx.range("name"):
+        assert (x @ x).dtype == torch.float16
+    checkpoint(torch.compile(torch.sin), x, use_reentrant=False).sum().backward()
+    assert torch.equal(x.grad, x.cos())
+    assert (torch.accelerator.current_accelerator().type, torch.get_device_module()) == ("cuda", torch.cuda)
+    assert isinstance(torch.default_generator, torch.Generator)
+    assert not torch.from_numpy(x.detach().cpu().numpy()).is_cuda
 
 
 @pytest.mark.parametrize(

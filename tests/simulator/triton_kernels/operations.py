@@ -37,6 +37,8 @@ EXACT = {
     **dict.fromkeys(
         ("tl.flip(a, 1)", "tl.sort(a)", "tl.gather(a, b & 31, 1)", "tl.interleave(a, b)"), ("int32",)
     ),
+    "tl.reshape(rows * 32 + columns, 512) < n * 40": ("int32",),
+    "tl.split(tl.arange(0, 256)[:, None] * 2 + tl.arange(0, 2)[None, :])[1] % 7": ("int32",),
     "tl.umulhi(a, b)": ("uint32",),
     "tl.randint(7, a)": ("int32",),
     "tl.rand(7, a)": ("int32",),

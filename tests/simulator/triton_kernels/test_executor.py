@@ -299,3 +299,64 @@ def test_a_flag_that_is_read_as_volatile_orders():
 
     kernel[(5,)](found := torch.empty(5, dtype=torch.int32), torch.zeros(5, dtype=torch.int32))
     assert found.tolist() == [0, 1, 3, 6, 10]
+
+
+def test_only_a_loop_whose_condition_is_polled_waits_for_others():
+    @triton.jit
+    def kernel(peak, flag, tries):
+        i = 0
+        while i < 2100:
+            tl.atomic_max(peak, 1)
+            i += 1
+        if tl.program_id(0) == 0:
+            while tl.atomic_add(flag, 0) == 0:
+                tl.store(tries, 1)
+        else:
+            tl.atomic_xchg(flag, 1)
+
+    kernel[(2,)](*(found := torch.zeros(3, 4, dtype=torch.int32)))
+    assert found[:, 0].tolist() == [1, 1, 1]
+
+
+def test_a_barrier_needs_all_programs_on_the_gpu_at_once():
+    with pytest.raises(BadAccess, match="the 264 programs that the GPU holds at once"):
+        pass_around[(265,)](
+            torch.zeros(265), torch.zeros(265), torch.zeros(1).int(), 265, "acq_rel", num_warps=32
+        )
+
+
+def test_only_those_that_wrote_a_shared_value_may_read_it():
+    @triton.jit
+    def kernel(x, out, writers):
+        if tl.program_id(0) < writers:
+            tl.store(x, 5.0)
+        tl.store(out + tl.program_id(0), tl.load(x))
+
+    kernel[(3,)](torch.zeros(1), torch.zeros(3), 3)
+    with pytest.raises(BadAccess, match=r"a race: program \(2\) reads `x`"):
+        kernel[(3,)](torch.zeros(1), torch.zeros(3), 2)
+
+
+def test_a_store_through_a_chosen_pointer_stays_within_the_choices():
+    @triton.jit
+    def kernel(first, second, read, shift):
+        tl.store(tl.where(tl.arange(0, 2) == 0, first, second) + shift, tl.load(read))
+
+    parts = torch.zeros(4), torch.zeros(4), torch.ones(4)
+    kernel[(1,)](*parts, 3)
+    assert parts[0][3] == parts[1][3] == 1
+    with pytest.raises(BadAccess, match="writes an address that is in no tensor"):
+        kernel[(1,)](*parts, (parts[2].data_ptr() - parts[0].data_ptr()) // 4)
+
+
+def test_a_compiled_kernel_is_launched_without_its_last_constexprs():
+    @triton.jit
+    def kernel(x, VALUE: tl.constexpr):
+        tl.extra.cuda.gdc_wait()
+        tl.store(x, VALUE)
+
+    compiled = kernel[(1,)](torch.zeros(1), 4)
+    compiled[(1, 1, 1)](found := torch.zeros(1))
+    assert found == 4
+    with pytest.raises(TypeError, match="takes 2 arguments"):
+        compiled[(1, 1, 1)]()

@@ -205,7 +205,10 @@ def test_a_configuration_that_does_not_fit_is_passed_over(project):
     )
     result = project.cli("check", "mine.py:attention", "--mock-gpu", "L4")
     assert result.returncode == 0, said(result)
-    assert "too large for this GPU: forward:TILE=128,num_warps=8,num_stages=3" in result.stdout
+    assert (
+        "too large for this GPU, or refused by the compiler: forward:TILE=128,num_warps=8,num_stages=3"
+        in result.stdout
+    )
 
 
 BACKWARD = """
