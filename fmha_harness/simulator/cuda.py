@@ -176,6 +176,10 @@ def _wrappers(mode: CudaMode, state: State) -> list[Patch]:
         (torch, "from_numpy", on_host),
         (torch, "compile", not_compiled),
         (torch.autocast, "__init__", autocast),
+        *(
+            (torch, name, _asking_of_cpu(getattr(torch, name)))
+            for name in ("is_autocast_enabled", "get_autocast_dtype")
+        ),
         (
             hooks,
             "__init__",
@@ -186,6 +190,10 @@ def _wrappers(mode: CudaMode, state: State) -> list[Patch]:
         (torch.autograd, "_engine_run_backward", _within(mode, run_backward)),
         (torch.library.Library, "impl", _registering_for_cpu(mode, torch.library.Library.impl)),
     ]
+
+
+def _asking_of_cpu(query: Callable[[str], Any]) -> Callable[..., Any]:
+    return lambda device_type="cuda": query("cpu" if device_type == "cuda" else device_type)
 
 
 @contextmanager

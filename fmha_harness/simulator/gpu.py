@@ -26,7 +26,7 @@ INTERPRET = "TRITON_INTERPRET"
 _OLDEST_TRITON = (3, 7)
 _NEEDS_REAL_CUDA = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|with arguments from the 'CPU' backend|CUDA driver|libcuda\.so"
-    r"|not linked with support for cuda|ATen_cuda|CUDA_HOME"
+    r"|not linked with support for cuda|ATen_cuda|CUDA_HOME|CPU Generator does not use offset"
 )
 _CHECK_IN_CPP = re.compile(r"must be (on|a) CUDA|is_cuda\(\) to be true", re.IGNORECASE)
 

@@ -74,12 +74,14 @@ class Ordering:
         """The last epoch of each other program that comes before this one's present."""
         known: dict[int, int] = {}
         followed: defaultdict[int, int] = defaultdict(int)
+        taken: defaultdict[int, int] = defaultdict(int)
         waiting = list(self._acquires[program])
         while waiting:
             address, count = waiting.pop()
             for release in self._releases[address][followed[address] : count]:
                 known[release.program] = max(known.get(release.program, -1), release.epoch)
-                waiting += self._acquires.get(release.program, [])[: release.acquired]
+                waiting += self._acquires.get(release.program, [])[taken[release.program] : release.acquired]
+                taken[release.program] = max(taken[release.program], release.acquired)
             followed[address] = max(followed[address], count)
         return known
 
@@ -121,10 +123,11 @@ class Shadow:
         None."""
         for at in self._places(offsets, size):
             written = self._writes[at]
-            unordered = self._unordered(written, stamps)
-            if unordered is not None:
-                matters = changes if overwritten is not None else written & 1 == 0
-                self._require_order(written, stamps, matters, "writes")
+            if overwritten is None:  # atomics never race with each other
+                self._require_order(np.where(written & 1, 0, written), stamps, np.True_, "writes")
+                unordered: Array | None = (written & 1 == 1) & ((written ^ stamps) >> _PROGRAM != 0)
+            elif (unordered := self._unordered(written, stamps)) is not None:
+                _require_none(written, unordered & changes, "writes")
             if self._reads is not None:
                 self._require_order(self._reads[at], stamps, changes, "reads")
                 self._reads[at[changes]] = 0
@@ -153,11 +156,9 @@ class Shadow:
             others[others] = ~self._ordering.is_before(earlier[others], (stamps[others] >> _PROGRAM) - 1)
         return others
 
-    def _require_order(self, earlier: Array, stamps: Array, matters: Array, did: str) -> None:
-        unordered = self._unordered(earlier, stamps)
-        if unordered is not None and (racing := unordered & matters).any():
-            lane = int(racing.argmax())
-            raise Race(lane, int(earlier[lane]), did)
+    def _require_order(self, earlier: Array, stamps: Array, matters: Array | np.bool_, did: str) -> None:
+        if (unordered := self._unordered(earlier, stamps)) is not None:
+            _require_none(earlier, unordered & matters, did)
 
     def _places(self, offsets: Array, size: int) -> list[Array]:
         if not self._unit:
@@ -168,6 +169,12 @@ class Shadow:
             self._unit = size
         first = offsets >> self._unit.bit_length() - 1
         return [first, *(first + part for part in range(1, size // self._unit))]
+
+
+def _require_none(earlier: Array, racing: Array, did: str) -> None:
+    if racing.any():
+        lane = int(racing.argmax())
+        raise Race(lane, int(earlier[lane]), did)
 
 
 def _zeros(count: int) -> Array:

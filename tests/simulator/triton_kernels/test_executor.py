@@ -156,12 +156,9 @@ def test_inline_assembly_is_refused_by_name_and_line_only_if_it_is_reached():
     @triton.jit
     def kernel(x, n):
         if n > 2:
-            tl.store(
-                x,
-                tl.inline_asm_elementwise(
-                    "ex2.approx.f32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1
-                ),
-            )
+            a = tl.load(x)
+            a = tl.inline_asm_elementwise("ex2.approx.f32 $0, $1;", "=r,r", [a], tl.float32, True, 1)
+            tl.store(x, a)
 
     kernel[(1,)](randn(1), 2)
     with pytest.raises(
