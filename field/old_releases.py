@@ -203,7 +203,7 @@ def witnesses(old: Release, faults: list[Fault]) -> dict[str, tuple[int, Line]]:
     with closing(old.smoke()) as lines:
         cases = (line for line in lines if line["type"] == "case" and line["outcome"] != "skipped")
         for place, line in enumerate(cases, 1):
-            case = FmhaArgs.from_flags(line["argv"][len(old.command("run")) :])
+            case = FmhaArgs.from_flags(line["argv"][line["argv"].index(old.subject.kernel) + 1 :])
             if line["outcome"] in NO_FAILURE or case.after:  # a control can't disarm the earlier call
                 continue
             for fault in faults:

@@ -27,8 +27,8 @@ def operator(name):
 
 def slots_of(block_table, page, first, stop):
     """Where the keys from `first` to `stop` of each sequence lie in a pool of single slots."""
-    slots = (block_table[:, :, None].long() * page + torch.arange(page)).flatten(1)
-    keys = torch.arange(slots.shape[1])
+    slots = (block_table[:, :, None].long() * page + torch.arange(page, device=block_table.device)).flatten(1)
+    keys = torch.arange(slots.shape[1], device=slots.device)
     return slots[(first[:, None] <= keys) & (keys < stop[:, None])]
 
 

@@ -40,7 +40,7 @@ def attention(
         slots_of(block_table, k.shape[1], *span) for span in ((0 * cached, cached), (cached, kv_lens))
     )
     k, v = k.flatten(0, 1), v.flatten(0, 1)
-    lse = torch.full(q.shape[:2], torch.nan) if return_lse else None
+    lse = torch.full(q.shape[:2], torch.nan, device=q.device) if return_lse else None
     _forward(
         *(q, k[chunk], v[chunk], out, k, v, cu_seqlens_q, starts_of(cached), prefix),
         *(None, causal, None, max_seqlen_q, 1.0, 1.0, scale, softcap or 0.0),

@@ -19,7 +19,7 @@ except ImportError:  # installed without its dependencies
     simulate_a_gpu()
     unified_attention = operator("triton_unified_attention").unified_attention
 
-cache, table, keys = torch.ones(1, 16, 1, 16), torch.zeros(1, 1).int(), torch.tensor([2]).int()
+cache, table, keys = torch.ones(1, 16, 1, 16), torch.zeros(1, 2).int(), torch.tensor([2]).int()
 for queries in (1, 2):
     q, out = torch.zeros(queries, 1, 16), torch.zeros(queries, 1, 16)
     unified_attention(
