@@ -60,11 +60,13 @@ def twice_the_baseline(problem, found, wanted, baseline):
     return bool((found - wanted).abs().max() <= 2 * (baseline() - wanted).abs().max() + floor)
 
 
-def plain_low_precision(problem, inputs, batch):
+def plain_low_precision(problem, batch, rows):
     """Attention with every step in the input type."""
-    tile, dtype = batch.tile(problem, torch.arange(batch.group.queries)), batch.q.dtype
+    tile, dtype = batch.tile(problem, rows), batch.q.dtype
     k, v = (tensor[:, :, None].float() for tensor in (batch.k, batch.v))
-    scores = ((batch.q * problem.scale).float().unflatten(1, (problem.kv_heads, -1)) @ k.mT).to(dtype)
+    scores = ((batch.q[:, :, rows] * problem.scale).float().unflatten(1, (problem.kv_heads, -1)) @ k.mT).to(
+        dtype
+    )
     scores = tile.scored(scores).to(dtype).where(tile.visible(), -torch.inf)
     scores = torch.cat([scores, tile.extra_logit().to(dtype).expand(*scores.shape[:4], 1)], -1)
     return (scores.softmax(-1).nan_to_num(0)[..., :-1].float() @ v).to(dtype).flatten(1, 2).double()
@@ -120,7 +122,7 @@ def flagged_by_others(kernels):
                             problem,
                             out[:, :, want.rows],
                             want.out,
-                            partial(plain_low_precision, problem, inputs, batch),
+                            partial(plain_low_precision, problem, batch, want.rows),
                         )
                         for out, want, batch in zip(found, expected, inputs.batches, strict=True)
                         if out.numel()

@@ -1,4 +1,5 @@
-"""Faults in current releases. Each has a script of the same name in reproducers/, or a command in the manual."""
+"""Faults in current releases. Each has a script of the same name in reproducers/, or a command in the
+manual."""
 
 from fmha_harness import XFail, rule, sequence_groups
 
