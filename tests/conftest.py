@@ -28,6 +28,7 @@ OWN_FOLDERS = {
         "oracle",
         "released",
         "search",
+        "simulator",
         "stock",
         "triage",
     )

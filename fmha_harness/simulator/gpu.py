@@ -13,7 +13,6 @@ from types import ModuleType
 from torch import Tensor
 
 from fmha_harness.devices.device import Device
-from fmha_harness.errors import SetupError
 from fmha_harness.simulator.coverage import Coverage
 from fmha_harness.simulator.cuda import applied, patches
 from fmha_harness.simulator.errors import NotSimulated
@@ -33,13 +32,11 @@ _CHECK_IN_CPP = re.compile(r"must be (on|a) CUDA|is_cuda\(\) to be true", re.IGN
 
 class SimulatedGpu:
     def __init__(self, device: Device, *, refuses_mixing: bool = False) -> None:
-        """With `refuses_mixing`, an operator of torch's raises if it gets tensors of both the host and the
-        GPU."""
+        """With `refuses_mixing`, an operator raises if it gets tensors of both the host and the GPU."""
         self.device, self._state = device, State(Model.of(device))
         self._mode = CudaMode(self._state, refuses_mixing=refuses_mixing)
         self._patches = patches(self._mode, self._state)
-        if find_spec("triton"):
-            _require_recent(import_triton().__version__)
+        if find_spec("triton") and not outdated_triton():
             import_module(f"{__package__}.driver").Driver(self._state).install()
 
     @contextmanager
@@ -86,11 +83,16 @@ def import_triton() -> ModuleType:
     finally:
         if asked is not None:
             os.environ[INTERPRET] = asked
-    vars(triton.knobs.runtime)["interpret"] = False
+    if hasattr(triton, "knobs"):  # from Triton 3.4
+        vars(triton.knobs.runtime)["interpret"] = False
     return triton
 
 
-def _require_recent(version: str) -> None:
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        oldest = ".".join(map(str, _OLDEST_TRITON))
-        raise SetupError(f"the simulated GPU needs Triton {oldest} or newer; upgrade it from {version}")
+def outdated_triton() -> str | None:
+    """What to tell the user, if the installed Triton is too old to be simulated."""
+    version = getattr(import_triton(), "__version__", "0")
+    if tuple(map(int, version.split(".")[:2])) >= _OLDEST_TRITON:
+        return None
+    return (
+        f"imports Triton {version}, but the simulated GPU needs {'.'.join(map(str, _OLDEST_TRITON))} or newer"
+    )

@@ -25,7 +25,15 @@ def test_plan_shows_recipes_against_devices(project):
 
     assert running(MX) == {"sm100", "sm103", "sm107", "sm110"}
     assert running(BLOCK) == running(MX) | {"sm90", "sm120", "sm121"}
-    assert running(TENSOR) == running(BLOCK) | {"sm89", "Gaudi 2", "Gaudi 3", "Inferentia2", "Trainium"}
+    assert running(TENSOR) == running(BLOCK) | {
+        "sm89",
+        "Gaudi 2",
+        "Gaudi 3",
+        "Inferentia2",
+        "Trainium",
+        "MI300X",
+        "MI355X",
+    }
     assert running("hif8") == {"Ascend"}
     assert running(PLAIN) - running("fp16_mixed") == {"TPU v4", "TPU v5e", "TPU v5p"}
     assert {"sm75", "Intel NPU", "Qualcomm AI 100"} <= running("fp16_mixed") - running(PLAIN)

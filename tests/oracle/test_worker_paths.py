@@ -49,6 +49,7 @@ def test_cases_share_a_path_unless_a_branch_a_specialization_or_an_operator_part
     assert {case["outcome"] for case in cases} == {"passed"}
     paths = [case["path"] for case in cases]
     assert [paths.index(path) for path in paths] == [0, 0, 2, 2, 4, 5, 5, 7]
+    assert "imports Triton 3.4, but the simulated GPU needs 3.7 or newer" in str(cases[0]["warnings"])
     borrows = ["torch's own attention" in str(case["warnings"]) for case in cases]
     assert borrows.index(True) == 5
 

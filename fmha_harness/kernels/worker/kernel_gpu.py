@@ -22,13 +22,14 @@ from torch import Tensor
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
+from fmha_harness.errors import SetupError
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import GpuNotes
 from fmha_harness.kernels.worker.autotune import Autotuning
 from fmha_harness.kernels.worker.ownership import belongs_to_kernel
 from fmha_harness.results.triton import FileCoverage, write_lines
 from fmha_harness.simulator.coverage import Coverage
-from fmha_harness.simulator.gpu import INTERPRET, SimulatedGpu, import_triton
+from fmha_harness.simulator.gpu import INTERPRET, SimulatedGpu, import_triton, outdated_triton
 from fmha_harness.simulator.model import simulated_device
 from fmha_harness.wording import printable
 
@@ -49,6 +50,7 @@ class KernelGpu:
         self._gpu: SimulatedGpu | None = None
         self._autotuning = Autotuning()
         self._uses_triton = False
+        self._warnings: list[str] = []
 
     @property
     def simulated(self) -> str | None:
@@ -112,9 +114,14 @@ class KernelGpu:
     def take_notes(self) -> GpuNotes:
         """Of the calls since the last time."""
         if not self._gpu:
-            return GpuNotes(autotune=self._autotuning.take_configurations())
+            return GpuNotes(autotune=self._autotuning.take_configurations(), warnings=self._warnings)
         coverage = _by_file(self._gpu.take_coverage())
-        return GpuNotes(self.simulated, self._autotuning.take_configurations(), coverage, self._gpu.warnings)
+        return GpuNotes(
+            self.simulated,
+            self._autotuning.take_configurations(),
+            coverage,
+            [*self._warnings, *self._gpu.warnings],
+        )
 
     def _notice_triton(self, importer: Mapping[str, Any]) -> None:
         """torch imports it too, for kernels that never use it."""
@@ -122,18 +129,29 @@ class KernelGpu:
             return
         is_adapter = str(importer.get("__name__")).startswith(_ADAPTERS)
         is_kernels = is_adapter if self._is_adapter else belongs_to_kernel(importer)
-        if is_kernels and (_asks_for_interpreter() or not _has_accelerator()):
+        if is_kernels and self._triton_needs_simulator():
             self._simulate()
         elif _asks_for_interpreter():
             import_triton()
-        self._uses_triton = is_kernels
+        self._uses_triton = is_kernels and not self._warnings
+
+    def _triton_needs_simulator(self) -> bool:
+        """A kernel may import an old Triton and never launch it, so that alone is no error."""
+        is_asked = self._options.simulate or _asks_for_interpreter()
+        if not is_asked and _has_accelerator():
+            return False
+        if outdated := outdated_triton():
+            if is_asked:
+                raise SetupError(f"it {outdated}; upgrade Triton")
+            self._warnings = [outdated]
+        return not outdated
 
     def _source_needs_gpu(self, file: Path | None) -> bool:
         if self._gpu or self._is_adapter or not (file and file.suffix == ".py" and file.is_file()):
             return False
         source = file.read_bytes()
         if _IMPORTS_TRITON.search(source) and find_spec("triton"):
-            return _asks_for_interpreter() or not _has_accelerator()
+            return self._triton_needs_simulator()
         return bool(_NEEDS_CUDA.search(source)) and _HAS_FALLBACK not in source and not _has_accelerator()
 
     def _simulate(self) -> None:

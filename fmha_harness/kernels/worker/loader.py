@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fmha_harness.oracle.subject import Subject
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_KERNEL_GPU = "fmha_harness.kernels.worker.kernel_gpu"
 _NOT_THE_KERNELS = FRAMEWORKS | {"sympy", "fmha_harness"}
 _EXTRAS = {
     "torch": "torch",
@@ -125,6 +126,7 @@ def preload(*, oracle: bool) -> None:
     """A quarter of the import's time would go to the garbage collector, searching objects that never die."""
     limit_spinning()
     if "torch" in sys.modules or not gc.isenabled():
+        importlib.import_module(_KERNEL_GPU)
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # or glibc unmaps each tensor that is freed
         mallopt(_MMAP_THRESHOLD, 32 << 20)
@@ -132,7 +134,7 @@ def preload(*, oracle: bool) -> None:
     gc.disable()
     try:
         importlib.import_module("torch")
-        importlib.import_module("fmha_harness.kernels.worker.kernel_gpu")
+        importlib.import_module(_KERNEL_GPU)
         if oracle:
             importlib.import_module("fmha_harness.kernels.worker.execute")
         gc.freeze()
