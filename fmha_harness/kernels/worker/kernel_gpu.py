@@ -22,7 +22,7 @@ from torch import Tensor
 
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
-from fmha_harness.errors import SetupError
+from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import GpuNotes
 from fmha_harness.kernels.worker.autotune import Autotuning
@@ -76,7 +76,9 @@ class KernelGpu:
             return self.load(find, None)
         with suppress(TypeError):
             file = Path(inspect.getfile(inspect.unwrap(function)))
-        needs_cuda = declaration_of(function).claims.devices == ("cuda",) and not self._is_adapter
+        needs_cuda = False
+        with suppress(HarnessError):  # `adapt` loads functions that are not written for the contract
+            needs_cuda = declaration_of(function).claims.devices == ("cuda",) and not self._is_adapter
         if self._source_needs_gpu(file) or (needs_cuda and not _has_accelerator()):
             self._simulate()
         return function
