@@ -9,7 +9,7 @@ import re
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -94,7 +94,9 @@ class _TopLeft(Problem):
 
 
 def _expect(problem: Problem, batch: Batch) -> Expected:
-    return expect(problem, batch, torch.arange(batch.group.queries, device=batch.q.device), None)
+    """With the worst case as its bound, which holds for any result and needs no costly trials."""
+    expected = expect(problem, batch, torch.arange(batch.group.queries, device=batch.q.device), ())
+    return replace(expected, bound=expected.worst_bound)
 
 
 class _Experiment:
