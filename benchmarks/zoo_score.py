@@ -21,7 +21,7 @@ from fmha_harness.attention.precision.recipes import RECIPES
 from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import Probe, Values, all_probes

@@ -26,8 +26,9 @@ _poisoning: ContextVar[ExitStack] = ContextVar("poisoning")
 class KernelRaised(Exception):
     """Its cause is the kernel's exception, as opposed to one of ours."""
 
-    hint: str | None = None
-    """A declaration under which the case would pass."""
+    hint: Any = None
+    """The oracle's hint at a declaration under which the case would pass."""
+    probe: str | None = None
 
 
 @contextmanager

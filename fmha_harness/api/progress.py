@@ -11,13 +11,14 @@ from fmha_harness.wording import printable
 if TYPE_CHECKING:
     import rich.progress
 
-_LOG_SECONDS = 5.0
+_LOG_SECONDS = 15.0
+"""Until the first count in a log. Each later one waits twice as long, up to a minute."""
 
 
 class Progress:
     def __init__(self, shown: bool) -> None:
         self.total = self._done = 0
-        self._shown = shown
+        self._shown, self._pause = shown, _LOG_SECONDS
         self._said: list[str] = []
         self._bar: rich.progress.Progress | None = None
         self._started = self._logged = time.monotonic()
@@ -49,9 +50,13 @@ class Progress:
         self._done += 1
         if self._bar:
             self._bar.update(self._task, completed=self._done, total=self.total, failed=failed)
-        elif self._shown and (now := time.monotonic()) - self._logged > _LOG_SECONDS:
-            self._logged = now
-            print(f"[{self._done}/{self.total}] {failed} failed, {now - self._started:.0f} s", flush=True)
+        elif self._shown and (now := time.monotonic()) - self._logged > self._pause:
+            self._logged, self._pause = now, min(2 * self._pause, 4 * _LOG_SECONDS)
+            print(
+                f"[{self._done}/{self.total}] {failed} failed, {now - self._started:.0f} s",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def say(self, message: str) -> None:
         """The message is never markup, and never wrapped: it may hold a command to paste."""

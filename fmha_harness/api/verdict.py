@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from fmha_harness.results.finding import Finding
 from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
 from fmha_harness.running.settings import Settings
@@ -26,10 +27,12 @@ class CheckResult:
     """Cases by outcome, as in `counts["passed"]`."""
     failures: list[Result]
     smallest: Result | None
-    """The first failure, shrunk."""
+    """The smallest case of the first finding."""
     verdict: str
     """The last line."""
     text: str
+    findings: list[Finding]
+    """The distinct faults, from the worst."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -54,12 +57,20 @@ def verdict_line(
     most_keys: int,
     complete: bool,
     seconds: float,
+    findings: int,
+    cut_short: str | None,
 ) -> tuple[bool, str]:
-    """Whether the check is green, and the line that says so. `most_keys` is the longest s that passed."""
+    """Whether the check is green, and the line that says so. `most_keys` is the longest s that passed.
+
+    `cut_short` says how far a search came that --max-time stopped.
+    """
     simulated = next((f" on a {device}" for device in tally.simulated), "")
     counts = f"{tally.counts()} in {seconds:.1f} s{simulated}"
-    if tally.failed or not complete:
-        return False, f"{'FAILED' if tally.failed else 'INCOMPLETE'}: {counts}"
+    counts += f"; {cut_short}" if cut_short else ""
+    if tally.failed:
+        return False, f"FAILED: {counted(findings, 'finding')}: {counts}"
+    if not complete:
+        return False, f"INCOMPLETE: {counts}"
     partial = settings.dry_run or settings.shard
     if not partial and (parts := search.unverified_parts()):
         return False, f"UNVERIFIED: {counts}: no case was verified for {'; '.join(parts)}"

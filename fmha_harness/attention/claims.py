@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.precision.recipes import PER_TENSOR
 
 Sizes = tuple[range, ...]
@@ -18,6 +19,21 @@ LIMITS = {
     "kv_heads": "KV heads",
     "group_sizes": "query heads for each KV head",
 }
+ASSUMPTIONS: dict[str, tuple[str, Any]] = {
+    **{name: ("allows", (name,)) for name in ALLOWANCES},
+    "contiguous": ("contiguous", True),
+    "empty_rows": ("empty_rows", "undefined"),
+    "finite_padding": ("finite_padding", True),
+    "top_left": ("alignment", "top_left"),
+    "not_deterministic": ("deterministic", False),
+    "bhsd": ("layout", "bhsd"),
+    "bshd": ("layout", "bshd"),
+    "narrow_softmax": ("level", "O2"),
+    "fp16_sums": ("accumulator", "fp16"),
+    "bf16_sums": ("accumulator", "bf16"),
+}
+"""The declarations that one case may take as made, by `-x-assume`: each is a keyword of `@kernel` with its
+value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +79,11 @@ class Claims:
     scales_weights: bool = False
     compiles: bool = False
     """It builds a kernel for each new combination of types, head shapes and features."""
+    own_checks: bool = False
+    """An `assert` or `raise` in its checks of its arguments is a limit, and not a failure."""
+    read_conventions: bool = False
+    """It is called through the wrapper that reading them gave."""
+    is_declared: bool = True
     on: tuple[tuple[str, str, Any], ...] = ()
     """A device type, a field, and that field's value there."""
     declared: tuple[tuple[str, Any], ...] = ()
@@ -76,6 +97,20 @@ class Claims:
     def on_device(self, device: str) -> Claims:
         changes = {name: value for where, name, value in self.on if where == device}
         return replace(self, **changes) if changes else self
+
+    def assuming(self, names: Iterable[str]) -> Claims:
+        """With these of the `ASSUMPTIONS` declared."""
+        claims = self
+        for keyword, value in map(ASSUMPTIONS.__getitem__, names):
+            if keyword == "allows":
+                claims = replace(claims, allows=tuple(dict.fromkeys((*claims.allows, *value))))
+            elif keyword == "layout":
+                claims = replace(claims, layouts=(value,))
+            elif hasattr(claims, keyword):
+                claims = replace(claims, **{keyword: value})
+            else:
+                claims = replace(claims, declared=tuple((dict(claims.declared) | {keyword: value}).items()))
+        return claims
 
     def to_json(self) -> dict[str, Any]:
         limits = {name: [(r.start, r.stop, r.step) for r in getattr(self, name)] for name in LIMITS}

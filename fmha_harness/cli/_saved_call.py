@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fmha_harness.cli._loading import with_conventions
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.resolve import is_for_oracle
@@ -60,7 +61,7 @@ def _replayed(kernel: str, flags: Sequence[str], options: RunOptions) -> tuple[S
         raise HarnessError(f"{printable(flags[0])} is no file; shadow(save=...) writes a failing call to one")
     if not is_for_oracle(kernel, Path.cwd()):
         raise HarnessError("a binary makes its own inputs; a saved call needs a Python kernel or a library")
-    subject = load(kernel, Path.cwd(), options)
+    subject = with_conventions(kernel, options, lambda: load(kernel, Path.cwd(), options))
     from fmha_harness.tensors import saved
     from fmha_harness.tensors.replay import replay
 

@@ -44,7 +44,8 @@ def execute(args: argparse.Namespace) -> int:
         print(f"fmha-harness: {printable(str(error))}", file=sys.stderr)
         return 1
     _vet(request, args.force)  # the file may have come to be meanwhile
-    replace_file(request.file, [adapted.source.encode()])
+    assert adapted.wrapper
+    replace_file(args.output, [adapted.wrapper.source.encode()])
     for note in adapted.notes:
         print(textwrap.fill(note, 110, initial_indent="- ", subsequent_indent="  "))
     wrapper = shlex.quote(f"{request.file}:attention")
@@ -56,6 +57,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _vet(request: AdaptRequest, force: bool) -> None:
     file = request.file
+    assert file
     if not adapter_target(request.kernel) and not all(request.kernel.rpartition(":")):
         raise HarnessError(
             f"{request.kernel} names no Python function; write file.py:function or module:function"

@@ -5,9 +5,11 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
+from fmha_harness.cli._loading import with_conventions
 from fmha_harness.cli._saved_call import is_saved_call, run_saved
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.binaries.foreground import run_binary
@@ -69,7 +71,8 @@ def _run(args: argparse.Namespace, options: RunOptions, flags: Sequence[str]) ->
 
     with stdout:
         try:
-            subject, provenance = load_traced(args.kernel, Path.cwd(), options, private=[stdout.fileno()])
+            load = partial(load_traced, args.kernel, Path.cwd(), options, private=[stdout.fileno()])
+            subject, provenance = with_conventions(args.kernel, options, load)
             from fmha_harness.kernels.worker.execute import execute as answer_for
 
             answer = answer_for(subject, flags, watch=args.isolate and not args.reply)

@@ -7,7 +7,8 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any, TypeVar, overload
+from functools import partial, update_wrapper
+from typing import Any, TypeVar, cast, overload
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims, Sizes
@@ -15,7 +16,7 @@ from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
 from fmha_harness.attention.formats import KV_PRECISIONS, PRECISIONS
 from fmha_harness.attention.precision.policies import LEVELS
 from fmha_harness.attention.precision.recipes import PER_TENSOR, QUANTIZERS
-from fmha_harness.contract.signature import claimed_parameters, form_of, named_parameters
+from fmha_harness.contract.signature import ForeignSignature, claimed_parameters, form_of, named_parameters
 from fmha_harness.errors import HarnessError, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,6 +40,8 @@ class Declaration:
     refuses: Callable[[Any], str | None] | None = None
     unclaimed: tuple[str, ...] = ()
 
+
+UNDECLARED = Declaration(Claims(own_checks=True, is_declared=False))
 
 Limit = int | range | Iterable[int | range]
 
@@ -78,6 +81,8 @@ def kernel(
     output: str = "bf16",
     scales_weights: bool = False,
     compiles: bool = False,
+    own_checks: bool = False,
+    read_conventions: bool = False,
     on: Mapping[str, Mapping[str, Any]] | None = None,
     refuses: Callable[[Any], str | None] | None = None,
     unclaims: str | Iterable[str] = (),
@@ -108,6 +113,8 @@ def kernel(
     output: What it returns for 8-bit inputs; or `fp16`
     scales_weights: It scales 8-bit weights up to at least half their range, and so may underflow less
     compiles: It compiles for each mix of type, head shape and features, so the search uses few
+    own_checks: An `assert` or `raise` in its checks of its arguments is a limit, as it is without `@kernel`
+    read_conventions: Its conventions are read by experiment, though its signature looks like the contract's
     on: By device type, other values for how it is judged: `{"cpu": {"level": "O2"}}`
     refuses: A function of the case: a reason to skip it, or `None`
     unclaims: Names of the contract that mean something else in this kernel
@@ -143,6 +150,8 @@ def kernel(
         output=_names("output", output, ("bf16", "fp16"))[0],
         scales_weights=bool(scales_weights),
         compiles=bool(compiles),
+        own_checks=bool(own_checks),
+        read_conventions=bool(read_conventions),
         on=_by_device({} if on is None else on),
         declared=tuple(declared.items()),
         objects={name: of_features[name] for name in declared},
@@ -155,6 +164,8 @@ def kernel(
         raise HarnessError(f"@kernel needs at least one precision; choose from {', '.join(PRECISIONS)}")
 
     def declare(target: Function) -> Function:
+        if inspect.ismethod(target):  # such as `Function.apply`, which can't hold an attribute
+            target = cast(Function, update_wrapper(partial(target), target))
         setattr(target, _ATTRIBUTE, Declaration(claims, refuses, unclaimed))
         return target
 
@@ -173,9 +184,35 @@ def declared_claims(**declared: Any) -> Claims:
     return declaration.claims
 
 
+def as_declared(function: Callable[..., Any]) -> Declaration | None:
+    """What `@kernel` says of it, apart from its signature. A class speaks for its `Function.apply`."""
+    holders = (function, getattr(function, "__self__", None))
+    return next(filter(None, (getattr(holder, _ATTRIBUTE, None) for holder in holders)), None)
+
+
+def add_declaration(wrapper: Callable[..., Any], own: Declaration) -> None:
+    """Puts what a function declares on top of the declaration of its wrapper, which keeps its layout."""
+    found: Declaration = getattr(wrapper, _ATTRIBUTE)
+    usual = vars(Claims())
+    changes = {name: value for name, value in vars(own.claims).items() if value != usual[name]}
+    changes |= {
+        "layouts": found.claims.layouts,
+        "read_conventions": True,
+        "allows": tuple(dict.fromkeys(found.claims.allows + own.claims.allows)),
+        "declared": tuple(dict(found.claims.declared + own.claims.declared).items()),
+        "objects": {**found.claims.objects, **own.claims.objects},
+    }
+    both = [refuses for refuses in (found.refuses, own.refuses) if refuses]
+
+    def refusal(case: Any) -> str | None:
+        return next(filter(None, (refuses(case) for refuses in both)), None)
+
+    setattr(wrapper, _ATTRIBUTE, Declaration(replace(found.claims, **changes), refusal if both else None))
+
+
 def declaration_of(function: Callable[..., Any]) -> Declaration:
     """The decorator's declaration, or the default one, completed from the signature."""
-    declared: Declaration = getattr(function, _ATTRIBUTE, Declaration(Claims()))
+    declared: Declaration = as_declared(function) or UNDECLARED
     claimed = claimed_parameters(function, declared.unclaimed)
     own = {p.name: p for p in named_parameters(function) if p.name in _own_parameters(declared.claims)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
@@ -185,13 +222,16 @@ def declaration_of(function: Callable[..., Any]) -> Declaration:
     others = [p for p in named_parameters(function) if p not in claimed.values() and p.name not in own]
     for parameter in others:
         if parameter.default is parameter.empty:
-            raise HarnessError(f"its parameter {parameter.name!r} {_fix(parameter.name, declared)}")
-    features = tuple(claimed)
+            raise ForeignSignature(f"its parameter {parameter.name!r} {_fix(parameter.name, declared)}")
+    features = tuple(
+        dict.fromkeys([*claimed, *(["causal"] if declared.claims.declares("always_causal") else [])])
+    )
     implied = next((name for name in ("paged", "thd") if LAYOUT_PARAMETERS[name][0] in features), "bhsd")
     layouts = declared.claims.layouts or (implied,)
     for layout in layouts:
         if missing := [name for name in LAYOUT_PARAMETERS[layout] if name not in features]:
-            raise HarnessError(f"the layout {layout!r} needs parameters named {' and '.join(missing)}")
+            error = HarnessError if declared.claims.layouts else ForeignSignature
+            raise error(f"the layout {layout!r} needs parameters named {' and '.join(missing)}")
     claims = replace(
         declared.claims,
         features=features,

@@ -11,7 +11,7 @@ def needed_parameters(case: FmhaArgs) -> list[str]:
 
 def refusal(case: FmhaArgs, claims: Claims) -> str | None:
     """Why the kernel does not claim this case, if it does not."""
-    asked = switched_on(case)
+    asked, claims = switched_on(case), claims.assuming(case.assume)
     for feature in in_force(case, claims):
         missing = (
             [name for name in feature.needs(case) if name not in claims.features] if feature in asked else []

@@ -11,17 +11,23 @@ from fmha_harness.attention.parts import Form, Parameter
 from fmha_harness.errors import HarnessError
 
 
+class ForeignSignature(HarnessError):
+    """The kernel can't be called as the contract says."""
+
+
 def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """Those after q, k and v. `**kwargs` claims nothing."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        raise HarnessError(
+        raise ForeignSignature(
             "its signature can't be read; wrap it: def attention(q, k, v, scale): ..."
         ) from None
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if len(positional) < 3:
-        raise HarnessError("its first three parameters must be q, k and v")
+    if len(positional) < 3 or isinstance(function, type):
+        raise ForeignSignature("its first three parameters must be q, k and v")
+    if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in positional[3:]):
+        raise ForeignSignature("it must take keywords after q, k and v")
     return [p for p in parameters[3:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-_WORDS = {"b": "batch", "h": "heads", "s": "seq", "t": "tokens", "d": "dim", "k": "keys"}
+_WORDS = {"b": "batch", "h": "heads", "s": "seq", "t": "tokens", "d": "dim", "k": "keys", "1": "1"}
 _CACHE_WORDS = _WORDS | {"b": "pages", "s": "page_size"}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 import os
-import re
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -18,12 +17,17 @@ from torch import Tensor
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims
-from fmha_harness.attention.tile import Tile
 from fmha_harness.calling import synchronize
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.conventions.arrays import libraries_of
 from fmha_harness.conventions.draft import Draft
 from fmha_harness.conventions.glossary import IMPORTS
 from fmha_harness.conventions.source import decorator, functions
+from fmha_harness.errors import SetupError
+from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
+from fmha_harness.kernels.worker.own_checks import failed_check
+from fmha_harness.kernels.worker.ownership import belongs_to_kernel
+from fmha_harness.kernels.worker.raised_at import kernel_line
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output, comparisons
 from fmha_harness.oracle.expected import Expected, expect
@@ -31,19 +35,19 @@ from fmha_harness.oracle.inputs import Batch, draw_inputs
 from fmha_harness.oracle.layouts import unpack
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem, resolve_case
-from fmha_harness.oracle.subject import Gpu
 from fmha_harness.simulator.errors import BadAccess, NotSimulated
+from fmha_harness.wording import shortened
 
 PRECISIONS = ("fp16_fp32", "bf16", "fp32")
 _ANY_ROUNDING = tuple(ALLOWANCES)
 """A convention is right if any declared rounding would excuse the result. The ones needed are found last."""
-_ACCIDENTS = (IndexError, ArithmeticError, NameError, AttributeError, MemoryError)
-_ACCIDENT = re.compile(
-    r"must match the (size|existing)|is invalid for input|cannot reshape|cannot be multiplied|Expected size"
-    r"|out of (bounds|range|memory)|broadcast|Sizes of tensors|non-zero size|view size|stack expects"
-    r"|multiply up|exceeds dimension|allocate memory|non-empty (list|Tensor)"
-)
+_SHAPING = ("cache", "fused_cache", "mask_axes", "alignment")
+"""The declarations that change an experiment's inputs, or its right answer."""
 _NOTHING = object()
+
+
+class StrayAccess(IndexError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,9 @@ class CallResult:
     raised: BaseException | None = None
     depth: tuple[int, ...] = ()
     """How far the function had come when it raised."""
+    line: str | None = None
+    check: str | None = None
+    """The function's own check, if that is what raised."""
     died: str | None = None
     """How its process ended."""
     malformed: bool = False
@@ -78,19 +85,9 @@ class CallResult:
         return not (self.right or self.refused or self.raised)
 
     @property
-    def deliberate(self) -> bool:
-        """It raised a refusal, and did not merely stumble."""
-        error = self.raised
-        return error is not None and not isinstance(error, _ACCIDENTS) and not _ACCIDENT.search(str(error))
-
-    @property
     def complaint(self) -> str:
-        return f"{type(self.raised).__name__}: {str(self.raised)[:160]}".rstrip(": ")
-
-
-class _TopLeft(Problem):
-    def tile(self, *args: Any, **keywords: Any) -> Tile:
-        return super().tile(*args, **keywords).top_left()
+        text = f"{type(self.raised).__name__}: {shortened(str(self.raised), 160)}".rstrip(": ")
+        return self.check or (f"{self.line}: {text}" if self.line else text)
 
 
 def _expect(problem: Problem, batch: Batch) -> Expected:
@@ -121,11 +118,7 @@ class _Experiment:
     def expected(self) -> list[Expected]:
         return [_expect(self.problem, batch) for batch in self._inputs.batches]
 
-    @cached_property
-    def expected_top_left(self) -> list[Expected]:
-        return [_expect(_TopLeft(**vars(self.problem)), batch) for batch in self._inputs.batches]
-
-    def compare(self, result: Any, expected: list[Expected]) -> CallResult:
+    def compare(self, result: Any) -> CallResult:
         problem, q = self.problem, self._call.arguments["q"]
         output, lse = result if problem.case.save_softmax and isinstance(result, tuple) else (result, None)
         if not isinstance(output, Tensor) or output.shape != (*q.shape[:-1], problem.dv):
@@ -140,7 +133,7 @@ class _Experiment:
             lse = lse.detach().to(problem.oracle_device)
             sums = unpack((lse.T if packed else lse)[..., None], like, "thd" if packed else "bhsd")
         errors, cosines, right, clean = [], [], 0, True
-        for out, sums_of_out, wanted in zip(outputs, sums, expected, strict=True):
+        for out, sums_of_out, wanted in zip(outputs, sums, self.expected, strict=True):
             found = Output(out.double(), None if sums_of_out is None else sums_of_out[..., 0].double())
             is_empty = wanted.keys_seen[..., 0] == 0
             is_right = torch.stack([c.ratio.amax(-1) <= 1 for c in comparisons(found, wanted)]).all(0)
@@ -166,19 +159,20 @@ class Bench:
         function: Callable[..., Any],
         fatal: Mapping[str, str] | None = None,
         announce: Callable[[str, str], None] = lambda key, case: None,
-        gpu: Gpu | None = None,
+        gpu: KernelGpu | None = None,
     ) -> None:
         """`fatal` has the experiments that ended an earlier process. `announce` hears of each first."""
         self._function, self._fatal, self.announce = function, fatal or {}, announce
         self.device, self._gpu = torch.device("cpu"), gpu
         self.is_simulated = bool(gpu and gpu.simulated)
+        self.libraries = libraries_of(function)
         self.result: Any = None
         """What the function itself last returned."""
         self.output: Any = None
         """What the wrapper made of that."""
         self.calls = 0
         self._experiments = lru_cache(maxsize=24)(_Experiment)
-        self._imported: dict[str, Any] = {}
+        self._imported: dict[str, Any] = {"__name__": __name__}
         exec("\n".join(IMPORTS.values()), self._imported)
 
     def sizes(self, draft: Draft, case: FmhaArgs) -> dict[str, int]:
@@ -194,8 +188,18 @@ class Bench:
         return attention
 
     def refuses(self, draft: Draft, case: FmhaArgs) -> bool:
-        has_limits = any(finding.refuses for finding in draft.findings.values())
+        has_limits = any(convention.refuses for convention in draft.conventions.values())
+        if draft.declares.get("always_causal") and not case.causal:
+            return True
         return has_limits and bool(self._define(draft, self._function)["refusal"](case))
+
+    def try_simulator(self, complaint: str) -> bool:
+        """Returns whether the simulated GPU has now been turned on, since the function asks for CUDA."""
+        if is_wanted := bool(self._gpu and self._gpu.would_mend(complaint)):
+            assert self._gpu
+            self._gpu.simulate()
+            self.is_simulated = True
+        return is_wanted
 
     def previous_crash(self, draft: Draft, case: FmhaArgs) -> str | None:
         """None if the experiment may go ahead, or else how it ended a process before."""
@@ -209,7 +213,6 @@ class Bench:
         draft: Draft,
         case: FmhaArgs,
         *,
-        top_left: bool = False,
         again: bool = False,
         compare: bool = True,
     ) -> CallResult:
@@ -236,17 +239,21 @@ class Bench:
         given["causal"] = given.get("causal", False)
         try:
             self.output = scope["attention"](**{name: given[name] for name in taken if name in given})
+        except SetupError:
+            raise
         except (Exception, SystemExit) as error:
             self._leave_if_broken()
             if returned[0] is not _NOTHING:
                 return CallResult(malformed=True)
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            return CallResult(raised=error.with_traceback(None), depth=tuple(f.f_lasti for f in frames[3:6]))
+            depth = tuple(frame.f_lasti for frame in frames if belongs_to_kernel(frame.f_globals))[:4]
+            line, check = kernel_line(error), failed_check(error)
+            return CallResult(
+                raised=error.with_traceback(None), depth=depth, line=line and str(line), check=check
+            )
         if not compare:
             return CallResult(error=0, share=1)
-        return experiment.compare(
-            self.output, experiment.expected_top_left if top_left else experiment.expected
-        )
+        return experiment.compare(self.output)
 
     def _call(self, *args: Any, **keywords: Any) -> Any:
         """A wrong guess may make even a correct kernel access memory that is not its own."""
@@ -254,12 +261,13 @@ class Bench:
             with self._gpu.running({}, FmhaArgs(), as_cuda=self.is_simulated) if self._gpu else nullcontext():
                 return self._function(*args, **keywords)
         except BadAccess as error:
-            raise IndexError(str(error)) from None
+            raise StrayAccess(str(error)).with_traceback(error.__traceback__) from None
         except NotSimulated as error:
             raise NotImplementedError(str(error)) from None
 
     def _experiment(self, draft: Draft, case: FmhaArgs) -> _Experiment:
-        names, layouts, declared = draft.form.parameters, (draft.form.layout,), tuple(draft.in_memory.items())
+        names, layouts = draft.form.parameters, (draft.form.layout,)
+        declared = tuple((name, value) for name, value in draft.declares.items() if name in _SHAPING)
         claims = Claims(
             features=names,
             required=names,

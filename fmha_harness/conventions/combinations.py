@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import combinations
 
 from fmha_harness.attention.parts import Setting
-from fmha_harness.conventions.draft import WRONG, Finding
+from fmha_harness.conventions.draft import WRONG, Convention
 from fmha_harness.conventions.inquiry import Inquiry, lengths, ragged
 from fmha_harness.conventions.roles import role_of
 
-_FOLDED = Finding(
+_FOLDED = Convention(
     "It applies no causal mask beside a mask of ours, so the two are joined.",
     first=(
         "if causal and mask is not None:\n"
@@ -43,13 +43,11 @@ def try_pairs(inquiry: Inquiry) -> None:
             and all(inquiry.try_call(s, _FOLDED).right for s in settings)
         ):
             found = _FOLDED
-        elif raised and raised.deliberate and not any(verdict.wrong for verdict in verdicts):
-            both = f"`{pair[0]}` beside `{pair[1]}`"
-            refuses = {f"{pair[0]!r} in asked and {pair[1]!r} in asked": f"it takes no {both}"}
-            found = Finding(f"It refuses {both} ({raised.complaint}).", refuses=refuses)
+        elif all(verdict.right or verdict.refused or verdict.check for verdict in verdicts):
+            continue
         else:
             setting = next(s for s, verdict in zip(settings, verdicts, strict=True) if not verdict.right)
-            found = Finding(
+            found = Convention(
                 f"`{pair[0]}` and `{pair[1]}` together fail, on {inquiry.case(setting).id}.", WRONG
             )
         inquiry.learn(" and ".join(pair), found)
@@ -67,13 +65,15 @@ def try_empty_rows(inquiry: Inquiry) -> None:
         emptying += [setting | hiding for setting in examples.values()]
     emptying = [setting | examples.get("return_lse", {}) for setting in emptying]
 
-    def is_clean(supposing: Finding | None = None) -> bool:
+    def is_clean(supposing: Convention | None = None) -> bool:
         return all(inquiry.try_call(setting, supposing).clean_empty_rows for setting in emptying)
 
     if is_clean():
         return
-    flipped = Finding("The LSE of a row that sees no key is +inf.", lse=(_POSITIVE_INFINITY,))
-    anything = Finding("A row that sees no key does not get zeros and an LSE of -inf, so it is not compared.")
+    flipped = Convention("The LSE of a row that sees no key is +inf.", lse=(_POSITIVE_INFINITY,))
+    anything = Convention(
+        "A row that sees no key does not get zeros and an LSE of -inf, so it is not compared."
+    )
     if "return_lse" in examples and is_clean(flipped):
         inquiry.learn("empty rows", flipped)
     else:

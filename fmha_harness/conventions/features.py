@@ -11,7 +11,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from fmha_harness.attention.parts import Setting
-from fmha_harness.conventions.draft import REVIEW, UNSURE, WRONG, Finding
+from fmha_harness.conventions.draft import REVIEW, UNSURE, WRONG, Convention
 from fmha_harness.conventions.inquiry import Inquiry
 from fmha_harness.conventions.plain_values import is_off
 from fmha_harness.conventions.readings import (
@@ -23,8 +23,7 @@ from fmha_harness.conventions.readings import (
     fixed_conventions,
     other_topics,
 )
-from fmha_harness.conventions.roles import role_of
-from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.roles import Slot, role_of
 from fmha_harness.conventions.windows import window_topic
 
 _CONSTANTS = {"scale": "dim**-0.5", "causal": "False"}
@@ -45,7 +44,7 @@ def drop_unread_guesses(inquiry: Inquiry) -> None:
     """Most keywords that `**kwargs` might take, it ignores or rejects. One absurd value shows which."""
 
     def is_read(slot: Slot) -> bool:
-        absurd = Finding(passes={slot.name: "torch.ones(7, 7, 7, device=q.device)"})
+        absurd = Convention(passes={slot.name: "torch.ones(7, 7, 7, device=q.device)"})
         verdict = inquiry.try_call(inquiry.examples.get("causal", {}), absurd)
         return not verdict.right and "keyword argument" not in str(verdict.raised)
 
@@ -58,8 +57,12 @@ def find_features(inquiry: Inquiry) -> None:
     topics = [MASK, window_topic(inquiry), *other_topics()]
     for topic in [topic for topic in topics if not _find(inquiry, topic)]:
         _find_nearly(inquiry, topic)
-    if (both := added_mask(inquiry)) and _holds(inquiry, *both):
-        _accept(inquiry, *both)
+    if both := added_mask(inquiry):
+        topic, reading = both
+        if _holds(inquiry, topic, reading):
+            _accept(inquiry, topic, reading)
+        elif _gain(inquiry, topic, reading) > 0.4:
+            _accept_wrong(inquiry, topic, [reading])
 
 
 def _find(inquiry: Inquiry, topic: Topic) -> bool:
@@ -78,7 +81,7 @@ def _find(inquiry: Inquiry, topic: Topic) -> bool:
 
 def _find_nearly(inquiry: Inquiry, topic: Topic) -> bool:
     slots = inquiry.unexplained(topic.name)
-    if topic.name in inquiry.draft.findings:
+    if topic.name in inquiry.draft.conventions:
         return False
     near = [r for slot in slots for r in topic.readings(inquiry, slot) if _gain(inquiry, topic, r) > 0.4]
     return bool(near) and _accept_wrong(inquiry, topic, near)
@@ -89,7 +92,7 @@ def _guessed(inquiry: Inquiry, topic: Topic) -> list[Slot]:
     return [slot for slot in inquiry.unexplained(topic.name) if slot.guessed]
 
 
-def _holds(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
+def _holds(inquiry: Inquiry, topic: Topic, reading: Convention) -> bool:
     admitted = 0
     for setting in (*topic.settings, {}):
         verdict = inquiry.try_call(setting, reading)
@@ -99,7 +102,7 @@ def _holds(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
     return admitted > 1
 
 
-def _gain(inquiry: Inquiry, topic: Topic, reading: Finding) -> float:
+def _gain(inquiry: Inquiry, topic: Topic, reading: Convention) -> float:
     """The share of the error that the reading removes, on the first experiment that has any."""
     for setting in topic.settings:
         without = inquiry.try_call(setting)
@@ -123,12 +126,12 @@ def _insist(inquiry: Inquiry, topic: Topic, slot: Slot) -> bool:
     complaint = next((f" ({v.complaint})" for verdicts in on for v in verdicts if v.raised), "")
     text = f"`{slot.name}` took `{topic.name}` in no known form{complaint}, so that is not tested."
     passes = {slot.name: _CONSTANTS[topic.name]} if topic.name in _CONSTANTS else {}
-    inquiry.learn(topic.name, Finding(text, UNSURE, passes))
+    inquiry.learn(topic.name, Convention(text, UNSURE, passes))
     return False
 
 
-def _accept_wrong(inquiry: Inquiry, topic: Topic, readings: list[Finding]) -> bool:
-    def error(reading: Finding) -> float:
+def _accept_wrong(inquiry: Inquiry, topic: Topic, readings: list[Convention]) -> bool:
+    def error(reading: Convention) -> float:
         verdicts = [inquiry.try_call(setting, reading) for setting in topic.settings]
         return round(fmean([verdict.error for verdict in verdicts if not verdict.refused] or [1]), 2)
 
@@ -142,7 +145,7 @@ def _accept_wrong(inquiry: Inquiry, topic: Topic, readings: list[Finding]) -> bo
     return _accept(inquiry, topic, nearest)
 
 
-def _accept(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
+def _accept(inquiry: Inquiry, topic: Topic, reading: Convention) -> bool:
     inquiry.learn(topic.name, reading)
     admitted: Iterator[Setting] = (
         s for s in topic.settings if not inquiry.try_call(s, compare=False).refused
@@ -152,19 +155,21 @@ def _accept(inquiry: Inquiry, topic: Topic, reading: Finding) -> bool:
 
 
 def _find_default_scale(inquiry: Inquiry) -> None:
-    found = inquiry.draft.findings.get("scale")
+    found = inquiry.draft.conventions.get("scale")
     if found is None:
         base_2 = [slot.name for slot in inquiry.draft.slots if role_of(slot) == "scale in base 2"]
         text = f"`{base_2[0]}` is the scale times log2(e)." if base_2 else "The scale is always dim ** -0.5."
-        inquiry.learn("scale", Finding(text))
+        inquiry.learn("scale", Convention(text, is_usual=not base_2))
         return
     slot = next((slot for slot in inquiry.draft.slots if slot.name in found.passes), None)
     if slot is None or slot.default != "None" or found.flag or slot.guessed:
         return
-    left_out = Finding(passes={slot.name: "None"})
+    left_out = Convention(passes={slot.name: "None"})
     if inquiry.try_call({}, left_out).right:
         passes = {slot.name: f"None if scale == dim**-0.5 else {found.passes[slot.name]}"}
-        found = Finding(f"{found.text} None means dim ** -0.5, and is tested too.", passes=passes)
+        found = Convention(
+            f"{found.text} None means dim ** -0.5, and is tested too.", passes=passes, is_usual=True
+        )
     elif inquiry.try_call({"scale_bmm1": 1.0}, left_out).right:
         found = replace(found, text=f"{found.text} None means 1, not dim ** -0.5.", flag=REVIEW)
     else:

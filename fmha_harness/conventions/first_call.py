@@ -18,17 +18,16 @@ from typing import Any, NamedTuple
 from fmha_harness.attention.parts import shape
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.conventions.bench import Bench, CallResult
-from fmha_harness.conventions.draft import Draft, Finding, OutputConvention
+from fmha_harness.conventions.draft import Convention, Draft, OutputConvention
 from fmha_harness.conventions.forms import DENSE, PACKED, PAGED, InputLayout
 from fmha_harness.conventions.outputs import outputs_in
 from fmha_harness.conventions.plain_values import must_be_given, plain_values
-from fmha_harness.conventions.roles import BUFFER, role_of
-from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.roles import BUFFER, Slot, role_of
 from fmha_harness.conventions.source import functions
 from fmha_harness.errors import HarnessError
 
 PLAIN = "plain"
-"""The topic of the finding that holds the values for plain attention."""
+"""The topic of the convention that holds the values for plain attention."""
 _MOST_TRIES, _MOST_SECONDS, _TRIES_ONCE_NEAR = 3000, 120, 150
 _SHAPES = [
     shape(queries, keys, 2, head_dim=dim, num_head=heads, num_kv_heads=kv_heads)
@@ -99,19 +98,21 @@ class _Family:
 
     def at(self, point: Point) -> tuple[Draft, FmhaArgs]:
         chosen = {name: values[at] for (name, values), at in zip(self.axes.items(), point, strict=True)}
-        form, (tensors, joint) = chosen.pop(" form"), chosen.pop(" tensors")
+        form, (tensors, joint), arrays = chosen.pop(" form"), chosen.pop(" tensors"), chosen.pop(" arrays")
         setting = {
             name: value for axis in list(chosen) if axis[0] == " " for name, value in chosen.pop(axis).items()
         }
         passes = {name: code for name, code in chosen.items() if code is not None and name not in tensors}
         output = OutputConvention(BUFFER if BUFFER in passes.values() else "result", form.q)
-        draft = Draft(self.slots, form, tensors, joint, output, {PLAIN: Finding(passes=passes)})
+        draft = Draft(
+            self.slots, form, tensors, joint, output, {PLAIN: Convention(passes=passes)}, arrays=arrays
+        )
         return draft, _fitted(setting, form)
 
 
 def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
     """The first right one, or else the best."""
-    families = list(_families(slots, "cuda" if bench.is_simulated else bench.device.type))
+    families = list(_families(slots, bench.libraries, "cuda" if bench.is_simulated else bench.device.type))
     if not families:
         raise HarnessError("none of its parameters can take a tensor; name a function of Q, K and V")
     tried: dict[tuple[str, str, FmhaArgs], Attempt] = {}
@@ -197,7 +198,7 @@ def _attempt(bench: Bench, draft: Draft, case: FmhaArgs) -> Attempt:
     return found
 
 
-def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
+def _families(slots: tuple[Slot, ...], libraries: list[str], device: str) -> Iterator[_Family]:
     roles = {role_of(slot) for slot in slots}
     required = {role_of(slot) for slot in slots if slot.required}
     is_paged, is_packed = bool(roles & _PAGING), bool(required & _PACKING)
@@ -214,6 +215,7 @@ def _families(slots: tuple[Slot, ...], device: str) -> Iterator[_Family]:
             forms = sorted(forms, key=lambda form: form.packed != bool(roles & _PACKING))
         axes: dict[str, Sequence[Any]] = {  # a space, which no parameter's name has
             " form": forms,
+            " arrays": libraries,
             " tensors": _tensors(slots),
             " type": [{"precision": precision} for precision in precisions],
             " shape": _SHAPES,

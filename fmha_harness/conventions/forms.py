@@ -20,6 +20,8 @@ class InputLayout:
     k_in_blocks: bool = False
     padded: bool = False
     """K and V have more room than `kv_lens` says is in use."""
+    grouped: bool = False
+    """Q's heads are two axes: the KV heads, and the heads of each one's group."""
 
     @property
     def takes_lengths(self) -> bool:
@@ -73,6 +75,8 @@ class InputLayout:
     def tensors(self, count: int, joint: int | None, *, copy: bool) -> list[str]:
         """Code for its `count` tensors. Fewer than three are stacked at the axis `joint`, or else joined."""
         q = to_theirs("q", self.q_order, self.q, copy=copy)
+        if self.grouped:
+            q += f".unflatten({self.q.split().index('h')}, (kv_heads, heads // kv_heads))"
         k, v = (
             to_theirs(n, self.k_order, p, copy=copy and count == 3) for n, p in (("k", self.k), ("v", self.v))
         )
@@ -93,6 +97,7 @@ class InputLayout:
 
     def describe(self) -> str:
         q, k, v = described(self.q), described(self.k, paged=self.paged), described(self.v, paged=self.paged)
+        q = q.replace("heads", "kv_heads, group") if self.grouped else q
         if self.k_in_blocks:
             k = "[pages, heads, dim / x, page_size, x]"
         if k != v:
@@ -105,7 +110,9 @@ def _alike(*patterns: str) -> list[InputLayout]:
 
 
 DENSE = [
-    *_alike("b h s d", "b s h d", "s b h d", "bh s d", "b s hd", "s b hd", "s bh d", "h b s d", "b h d s"),
+    *_alike("b h s d", "b s h d", "s b h d", "bh s d", "b s hd"),
+    *(InputLayout(pattern, pattern, pattern, grouped=True) for pattern in ("b s h d", "b h s d")),
+    *_alike("s b hd", "s bh d", "h b s d", "b h d s"),
     InputLayout("b h s d", "b h d s", "b h s d"),
     InputLayout("b s h d", "b h s d", "b h s d"),
     InputLayout("b h s d", "b s h d", "b s h d"),

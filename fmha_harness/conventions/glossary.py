@@ -20,6 +20,8 @@ IMPORTS = {
     "torch": "import torch",
     "pad": "from torch.nn.functional import pad",
     "kernel": "from fmha_harness import kernel",
+    "as_function": "from fmha_harness.conventions.entry import as_function",
+    "with_arrays": "from fmha_harness.conventions.arrays import with_arrays",
     "masking": "from fmha_harness.cases.geometry import masking",
     "sequence_groups": "from fmha_harness.cases.geometry import sequence_groups",
     "needed_parameters": "from fmha_harness.contract.limits import needed_parameters",
@@ -95,6 +97,7 @@ def glossary_of(form: InputLayout) -> Glossary:
         "ones": "torch.ones(1, device=q.device)",
         "no_bias": "q.new_zeros(batch, heads, queries, keys)",
         "all_visible": "q.new_ones(batch, heads, queries, keys, dtype=torch.bool)",
+        "all_keys": "q.new_ones(batch, keys, dtype=torch.bool)",
         "buffer": blank,
         "lse_buffer": f"torch.full({rows}, torch.nan, device=q.device)",
     }

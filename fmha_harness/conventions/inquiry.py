@@ -9,10 +9,9 @@ from fmha_harness.attention.parts import Setting
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
 from fmha_harness.conventions.bench import Bench, CallResult
-from fmha_harness.conventions.draft import Draft, Finding
+from fmha_harness.conventions.draft import Convention, Draft
 from fmha_harness.conventions.first_call import PLAIN
-from fmha_harness.conventions.roles import role_of
-from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.roles import Slot, role_of
 
 
 def lengths(queries: int, keys: int) -> Setting:
@@ -44,12 +43,12 @@ class Inquiry:
     def case(self, setting: Setting) -> FmhaArgs:
         return self.plain._replace(**setting)
 
-    def try_call(self, setting: Setting, supposing: Finding | None = None, **how: Any) -> CallResult:
+    def try_call(self, setting: Setting, supposing: Convention | None = None, **how: Any) -> CallResult:
         draft = self.draft if supposing is None else self.draft.knowing("supposed", supposing)
         return self.bench.try_call(draft, self.case(setting), **how)
 
-    def learn(self, topic: str, finding: Finding) -> None:
-        self.draft = self.draft.knowing(topic, finding)
+    def learn(self, topic: str, convention: Convention) -> None:
+        self.draft = self.draft.knowing(topic, convention)
 
     def grouped(self, group: int) -> Setting:
         kv_heads = self.plain.num_kv_heads or self.plain.num_head
@@ -57,6 +56,8 @@ class Inquiry:
 
     def unexplained(self, role: str | None) -> list[Slot]:
         """The parameters in this role that no feature has taken."""
-        explained = {name for topic, f in self.draft.findings.items() if topic != PLAIN for name in f.passes}
+        explained = {
+            name for topic, f in self.draft.conventions.items() if topic != PLAIN for name in f.passes
+        }
         explained.update(self.draft.tensors)
         return [slot for slot in self.draft.slots if slot.name not in explained and role_of(slot) == role]

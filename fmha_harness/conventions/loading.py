@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.names import absolute, adapter_target
+from fmha_harness.kernels.worker.importing import place_of
 
 _HERE = "Path(__file__).resolve().parent"
 
@@ -27,8 +28,7 @@ def source_file(name: str, base: Path) -> Path | None:
     return base.joinpath(*where.split(".")).with_suffix(".py") if spec else None
 
 
-def import_lines(name: str, base: Path, wrapper: Path, suffix: str) -> str:
-    """`suffix` follows the name, to get from a class to what is called."""
+def import_lines(name: str, base: Path, wrapper: Path) -> str:
     where, _, attribute = (adapter_target(name) or name).rpartition(":")
     first, *rest = attribute.split(".")
     if not all(map(is_name, (first, *rest))):
@@ -36,17 +36,16 @@ def import_lines(name: str, base: Path, wrapper: Path, suffix: str) -> str:
     file, module = source_file(name, base), where
     folder = file.parent if file and where.endswith(".py") else base
     if file and where.endswith(".py"):
-        module = file.stem if is_name(file.stem) and _is_free(file) else ""
+        module = file.stem if is_name(file.stem) and _is_free(file) and place_of(file)[0] == folder else ""
     relative = os.path.relpath(folder.resolve(), wrapper.resolve().parent)
     place = _HERE if relative == "." else f"{_HERE} / {relative!a}"
     if not all(map(is_name, module.split("."))) or module.partition(".")[0] == wrapper.stem:
         target = f"{file.name if file and where.endswith('.py') else where}:{attribute}"
-        return f"theirs = find_function({target!a}, {place}){suffix}"
+        return f"theirs = find_function({target!a}, {place})"
     lines = [f"sys.path.insert(0, str({place}))"] if file else []
     late = "  # noqa: E402" if lines else ""
     lines.append(f"from {module} import {first} as theirs{late}")
-    steps = "".join(f".{step}" for step in rest) + suffix
-    return "\n".join(lines + ([f"theirs = theirs{steps}"] if steps else []))
+    return "\n".join(lines + ([f"theirs = theirs.{'.'.join(rest)}"] if rest else []))
 
 
 def _is_free(file: Path) -> bool:

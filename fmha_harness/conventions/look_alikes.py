@@ -9,7 +9,8 @@ from dataclasses import replace
 from itertools import islice, product
 
 from fmha_harness.attention.parts import Setting
-from fmha_harness.conventions.draft import Finding
+from fmha_harness.conventions.alignment import TOP_LEFT
+from fmha_harness.conventions.draft import Convention
 from fmha_harness.conventions.first_call import PLAIN
 from fmha_harness.conventions.inquiry import Inquiry, lengths, ragged
 from fmha_harness.conventions.plain_values import SIZES, is_defined
@@ -35,22 +36,24 @@ def tell_sizes_apart(inquiry: Inquiry) -> None:
     for setting in settings if choices else ():
         for codes in islice(product(*choices.values()), _MOST_TRIES):
             passes = {name: code for name, code in zip(choices, codes, strict=True) if code}
-            if all(_is_right(inquiry, one, Finding(passes=passes)) for one in (setting, *held)):
-                plain = inquiry.draft.findings[PLAIN]
+            if all(_is_right(inquiry, one, Convention(passes=passes)) for one in (setting, *held)):
+                plain = inquiry.draft.conventions[PLAIN]
                 inquiry.learn(PLAIN, replace(plain, passes={**plain.passes, **passes}))
                 held.append(setting)
                 break
 
 
-def _is_right(inquiry: Inquiry, setting: Setting, supposing: Finding) -> bool:
+def _is_right(inquiry: Inquiry, setting: Setting, supposing: Convention) -> bool:
     verdict = inquiry.try_call(setting, supposing)
-    return verdict.right or (verdict.answered and inquiry.try_call(setting, supposing, top_left=True).right)
+    return verdict.right or (
+        verdict.answered and inquiry.try_call(setting, replace(supposing, declares=TOP_LEFT.declares)).right
+    )
 
 
 def _equivalents(inquiry: Inquiry) -> dict[str, list[str | None]]:
     """For each parameter in doubt, the values that are right on the plain case. None leaves it as it is."""
     choices: dict[str, list[str | None]] = {}
-    passes = inquiry.draft.findings[PLAIN].passes
+    passes = inquiry.draft.conventions[PLAIN].passes
     for slot in inquiry.draft.slots:
         role, code, others = role_of(slot), passes.get(slot.name), list[str]()
         if slot not in inquiry.unexplained(role):
@@ -60,7 +63,7 @@ def _equivalents(inquiry: Inquiry) -> dict[str, list[str | None]]:
                 others = [size for size in sizes if role not in ROLES or size in ROLES[role].values]
         others = [other for other in others if other != code and is_defined(other, inquiry.draft.form)]
         if right := [
-            other for other in others if inquiry.try_call({}, Finding(passes={slot.name: other})).right
+            other for other in others if inquiry.try_call({}, Convention(passes={slot.name: other})).right
         ]:
             choices[slot.name] = [None, *right]
     return choices

@@ -8,12 +8,11 @@ from itertools import permutations
 
 from fmha_harness.attention.parts import Setting
 from fmha_harness.conventions.axes import described, shape_of, to_ours
-from fmha_harness.conventions.draft import UNSURE, WRONG, Draft, Finding
+from fmha_harness.conventions.draft import UNSURE, WRONG, Convention, Draft
 from fmha_harness.conventions.glossary import SIZES
 from fmha_harness.conventions.inquiry import Inquiry, lengths
 from fmha_harness.conventions.outputs import outputs_in, tensors_in
-from fmha_harness.conventions.roles import LSE_BUFFER, role_of
-from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.roles import LSE_BUFFER, Slot, role_of
 
 _ON: Setting = {"save_softmax": True}
 _DENSE = ("b h s", "b s h", "s b h", "h b s", "bh s", "h bs", "bs h", "b h", "h s", "s h", "s", "h")
@@ -39,12 +38,12 @@ def find_lse(inquiry: Inquiry) -> None:
                 nearest.append((round(sum(verdict.error for verdict in verdicts), 1), draft))
     if nearest:
         inquiry.draft, inquiry.examples["return_lse"] = min(nearest, key=lambda pair: pair[0])[1], _ON
-        found = inquiry.draft.findings["return_lse"]
+        found = inquiry.draft.conventions["return_lse"]
         text = f"{found.text} That is the nearest known convention, but it fails. If that is no LSE, drop it."
         inquiry.learn("return_lse", replace(found, text=text, flag=WRONG))
     elif asking := [slot.name for slot in named if not slot.guessed]:
         inquiry.learn(
-            "return_lse", Finding(f"`{asking[0]}` gave no LSE of a known shape; it is not tested.", UNSURE)
+            "return_lse", Convention(f"`{asking[0]}` gave no LSE of a known shape; it is not tested.", UNSURE)
         )
 
 
@@ -54,10 +53,13 @@ def _drafts(inquiry: Inquiry, slot: Slot | None) -> Iterator[Draft]:
         for base, meaning in _BASES.items():
             text = f"`{slot.name}` is a buffer for the LSE, which is {meaning}."
             yield draft.knowing(
-                "return_lse", Finding(text, "", {slot.name: LSE_BUFFER}, lse=(f"lse = {LSE_BUFFER}{base}",))
+                "return_lse",
+                Convention(text, "", {slot.name: LSE_BUFFER}, lse=(f"lse = {LSE_BUFFER}{base}",)),
             )
     passes = {slot.name: "return_lse"} if slot else {}
-    verdict = bench.try_call(draft.knowing("return_lse", Finding(passes=passes, lse=("lse = None",))), case)
+    verdict = bench.try_call(
+        draft.knowing("return_lse", Convention(passes=passes, lse=("lse = None",))), case
+    )
     if verdict.raised or verdict.died:
         return
     sizes, result, before = bench.sizes(draft, case), bench.result, draft.output
@@ -84,4 +86,4 @@ def _drafts(inquiry: Inquiry, slot: Slot | None) -> Iterator[Draft]:
                         f"{occasion} returns {what}, {described(pattern)}{', padded' * bool(cut)}: {meaning}."
                     )
                     line = f"lse = {to_ours(code + cut, pattern, ours, SIZES)}{base}"
-                    yield draft.knowing("return_lse", Finding(text, passes=passes, lse=(line,)))
+                    yield draft.knowing("return_lse", Convention(text, passes=passes, lse=(line,)))

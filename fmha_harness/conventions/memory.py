@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
+from torch.autograd import Function
 
-from fmha_harness.conventions.bench import CallResult
-from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
+from fmha_harness.conventions.draft import REVIEW, Convention
 from fmha_harness.conventions.inquiry import Inquiry
 from fmha_harness.conventions.roles import BUFFER
-
-_STRIDED = {"probe": "strided"}
 
 
 def try_padded_cache(inquiry: Inquiry) -> None:
@@ -20,7 +19,7 @@ def try_padded_cache(inquiry: Inquiry) -> None:
     padded = replace(inquiry.draft, form=replace(inquiry.draft.form, padded=True))
     for slot in (slot for slot in inquiry.unexplained("kv_lens") if slot.kind in (None, "tensor")):
         text = f"K and V are padded, and `{slot.name}` has the lengths in use."
-        draft = padded.knowing("kv_lens", Finding(text, passes={slot.name: "kv_lens"}))
+        draft = padded.knowing("kv_lens", Convention(text, passes={slot.name: "kv_lens"}))
         if inquiry.bench.try_call(draft, inquiry.plain).answered:
             inquiry.draft = draft
             return
@@ -30,31 +29,20 @@ def try_views(inquiry: Inquiry) -> None:
     views = replace(inquiry.draft, copies=False)
     if (
         views.passes != inquiry.draft.passes
-        and (verdict := inquiry.bench.try_call(views, inquiry.plain)).raised
+        and not (verdict := inquiry.bench.try_call(views, inquiry.plain)).right
     ):
-        inquiry.learn(
-            "copies", Finding(f"It takes no transposed view ({verdict.complaint}), so it gets copies.")
+        why = (
+            f"takes no transposed view ({verdict.complaint})"
+            if verdict.raised
+            else "is wrong on a transposed view"
         )
+        inquiry.learn("copies", Convention(f"It {why}, so it gets copies.", "" if verdict.check else REVIEW))
     else:
         inquiry.draft = views
     if len(inquiry.draft.tensors) < 3 and not inquiry.draft.in_memory:
         inquiry.learn(
-            "fused", Finding("The fused tensor is a copy, so a read outside it goes unseen.", REVIEW)
+            "fused", Convention("The fused tensor is a copy, so a read outside it goes unseen.", REVIEW)
         )
-    settings = [{}, *inquiry.examples.values()]
-    verdicts = [
-        (s, inquiry.try_call(s | _STRIDED | {"seed": seed})) for seed, s in enumerate([{}, {}, *settings])
-    ]
-    if raised := next((verdict for _, verdict in verdicts if verdict.raised), None):
-        text = f"It takes only contiguous tensors ({raised.complaint})."
-        inquiry.learn("strides", Finding(text, declares={"contiguous": True}))
-    elif any(verdict.wrong for setting, verdict in verdicts if not setting):
-        on_copies = inquiry.bench.try_call(replace(inquiry.draft, copies=True), inquiry.plain)
-        if on_copies.right and not (
-            inquiry.draft.form.paged or inquiry.draft.form.padded
-        ):  # those hold poison
-            text = "It is wrong on strided views. If it is not meant for them, declare contiguous=True."
-            inquiry.learn("strides", Finding(text, WRONG))
 
 
 def hand_over_buffer(inquiry: Inquiry) -> None:
@@ -64,15 +52,15 @@ def hand_over_buffer(inquiry: Inquiry) -> None:
     optional = [slot.name for slot in inquiry.unexplained("out") if not slot.required and not slot.guessed]
     if filled:
         inquiry.learn(
-            "out", Finding(f"`{filled[0]}` is a buffer for the output.", passes={filled[0]: BUFFER})
+            "out", Convention(f"`{filled[0]}` is a buffer for the output.", passes={filled[0]: BUFFER})
         )
     is_as_given = (
         draft.output.pattern == draft.form.q == " ".join(draft.form.q_order) and not draft.output.cast
     )
-    if not (filled or optional) or not is_as_given or any(f.after for f in draft.findings.values()):
+    if not (filled or optional) or not is_as_given or any(f.after for f in draft.conventions.values()):
         return
     [name, *_] = filled or optional
-    found = Finding(
+    found = Convention(
         f"`{name}` is a buffer for the output.", passes={name: "out"}, takes={"out": None} if filled else {}
     )
     pick = "out" if filled else f"({draft.output.pick} if out is None else out)"
@@ -82,15 +70,24 @@ def hand_over_buffer(inquiry: Inquiry) -> None:
 
 
 def try_gradients(inquiry: Inquiry) -> None:
+    """The backward pass is not run: what it raises is for `check --backward` to report."""
+    if inquiry.draft.arrays != "torch":
+        return
     verdict = inquiry.try_call({"backward": True}, compare=False)
     output = inquiry.bench.output
-    try:
-        if verdict.answered and isinstance(output, Tensor):
-            output.sum().backward()
-            return
-        reason = verdict.complaint if verdict.raised else "it fails when its inputs need gradients"
-    except Exception as error:
-        reason = CallResult(raised=error).complaint
-    inquiry.learn(
-        "gradients", Finding(f"autograd can't go through it ({reason}).", declares={"differentiable": False})
-    )
+    if not (verdict.answered and isinstance(output, Tensor) and _has_backward(output.grad_fn)):
+        found = Convention("autograd can't go through it.", declares={"differentiable": False}, is_usual=True)
+        inquiry.learn("gradients", found)
+
+
+def _has_backward(node: Any) -> bool:
+    """Of this node of autograd's graph. A `Function` may define only its forward pass."""
+    waiting, seen = [node], set()
+    while node and waiting:
+        if (step := waiting.pop()) and step not in seen:
+            seen.add(step)
+            own = getattr(step, "_forward_cls", None)
+            if own and own.backward is Function.backward and own.vjp is Function.vjp:
+                return False
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return node is not None

@@ -36,6 +36,9 @@ def tensors_in(value: Any, code: str = "result", depth: int = 2) -> Iterator[tup
 def outputs_in(result: Any, form: InputLayout, sizes: Mapping[str, int]) -> Iterator[OutputConvention]:
     patterns = dict.fromkeys((form.q, *(_PACKED if form.packed else _DENSE)))
     for pick, tensor in tensors_in(result):
+        if form.grouped and tensor.dim() == 5:
+            axis = form.q.split().index("h")
+            pick, tensor = f"{pick}.flatten({axis}, {axis + 1})", tensor.flatten(axis, axis + 1)
         for pattern in patterns:
             is_whole = pattern == form.q or form.packed or "s" in pattern or "s" not in form.q
             if is_whole and tensor.shape == shape_of(pattern, sizes):

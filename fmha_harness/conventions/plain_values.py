@@ -5,8 +5,7 @@ from __future__ import annotations
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.conventions.forms import InputLayout
 from fmha_harness.conventions.glossary import IMPORTS, glossary_of, names_in
-from fmha_harness.conventions.roles import ROLES, role_of
-from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.roles import ROLES, Slot, role_of
 
 SIZES = {
     "tensor": (
@@ -24,6 +23,7 @@ OFF_BY_HEAD = (
 )
 OFF_NUMBERS = ("None", "0.0", "-1", "1e30")
 _ALWAYS = {"scale", "scale in base 2", "causal", "grouping", "group", "heads", "kv_heads", "offset"}
+_ALWAYS |= {"dim", "value dim", "width", "type", "device"}
 """Their defaults, if they have any, can't suit every case."""
 _OF_LAYOUT = {
     *("cu_seqlens_q", "cu_seqlens_kv", "queries", "keys", "kv_lens"),
@@ -56,10 +56,10 @@ def plain_values(slot: Slot, form: InputLayout) -> list[str | None]:
     if not slot.required:
         of_layout = _OF_LAYOUT if form.paged else _OF_LAYOUT - {"kv_lens", "block_table", "page_size"}
         named = [*named, None] if role in {*_ALWAYS, *of_layout, "dropout_p"} else [None, *named]
-    elif role not in ("scale", "causal"):  # a constant in their place would hide what they do wrong
+    elif role not in ("scale", "causal", "offset"):  # a constant in their place would hide what they do wrong
         named += [code for kind, code in _OFF_VALUES if slot.kind in (None, kind) or kind is None]
     return [code for code in dict.fromkeys(named) if code is None or is_defined(code, form)]
 
 
 def is_defined(code: str, form: InputLayout) -> bool:
-    return names_in(code) <= {"q", "scale", "causal", *IMPORTS, *form.parameters, *glossary_of(form)}
+    return names_in(code) <= {"q", "v", "scale", "causal", *IMPORTS, *form.parameters, *glossary_of(form)}

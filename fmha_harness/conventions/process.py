@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
-import socket
 import time
-import traceback
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
-from fmha_harness.conventions.loading import import_lines
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
 from fmha_harness.kernels.processes.reaper import Reaper
-from fmha_harness.kernels.python.options import SIMULATOR, RunOptions
 from fmha_harness.kernels.python.protocol import Loading, Unusable
-from fmha_harness.kernels.worker.loader import announcing_imports, load_function, loading, preload
-from fmha_harness.wording import printable
+from fmha_harness.kernels.python.wrappers import SavedWrapper
 
 _MOST_CRASHES, _MOST_HANGS = 24, 2
 _START_SECONDS = 120
@@ -33,26 +29,31 @@ _LAST_WORDS = 600
 class AdaptRequest:
     kernel: str
     base: Path
-    file: Path
+    file: Path | None = None
+    """Where the wrapper will lie, if it is to import the kernel itself."""
     device: str | None = None
     timeout: float = 60
+    mock_gpu: str | None = None
+    only_if: Literal["", "call", "features"] = ""
+    """A kernel with the contract's signature gets a wrapper only if it differs from the contract in this."""
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 class Adapted(msgspec.Struct, frozen=True, tag=True):
-    source: str
-    notes: list[str]
-    is_wrong: bool
+    wrapper: SavedWrapper | None
+    notes: list[str] = []
+    is_wrong: bool = False
     """Whether the kernel gave an answer that no known convention explains."""
 
 
-class _Calling(msgspec.Struct, frozen=True, tag=True):
+class Calling(msgspec.Struct, frozen=True, tag=True):
     """The child is about to make this experiment."""
 
     key: str
     case: str
 
 
-_Message = Loading | _Calling | Adapted | Unusable
+Message = Loading | Calling | Adapted | Unusable
 
 
 class KernelDied(HarnessError):
@@ -72,8 +73,12 @@ class _Death:
 def adapt(request: AdaptRequest) -> Adapted:
     """After a death the inquiry starts anew, and counts that experiment as a wrong answer."""
     deaths: list[_Death] = []
-    arguments = [request.kernel, str(request.base), str(request.file), request.device or ""]
-    with closing(Reaper()) as reaper, closing(ForkServer(__name__, arguments, reaper)) as server:
+    fields = (request.kernel, request.base, request.file, request.device, request.mock_gpu, request.only_if)
+    arguments = [str(value or "") for value in fields]
+    with (
+        closing(Reaper()) as reaper,
+        closing(ForkServer(f"{__package__}.child", arguments, reaper, request.variables)) as server,
+    ):
         while True:
             ending = _attempt(
                 server, {death.key: death.how for death in deaths if death.key}, request.timeout
@@ -105,13 +110,13 @@ def _attempt(server: ForkServer, fatal: dict[str, str], timeout: float) -> Adapt
         try:
             while True:
                 message = msgspec.json.decode(
-                    channel.exchange(line, time.monotonic() + seconds), type=_Message
+                    channel.exchange(line, time.monotonic() + seconds), type=Message
                 )
                 line = None
                 if isinstance(message, Adapted | Unusable):
                     channel.end(grace=_EXIT_SECONDS)
                     return message
-                if isinstance(message, _Calling):
+                if isinstance(message, Calling):
                     key, case = message.key, message.case
                 seconds = ample if isinstance(message, Loading) and message.imported else timeout
         finally:
@@ -123,37 +128,3 @@ def _attempt(server: ForkServer, fatal: dict[str, str], timeout: float) -> Adapt
             how = f"{'crashes' if code < 0 else 'ends'} its process ({describe_exit(code)})"
         printed = f"{lost.completed.stdout}\n{lost.completed.stderr}".strip()
         return _Death(key, case, how, code is None, printed[-_LAST_WORDS:])
-
-
-def before_forks(*arguments: str) -> None:
-    preload(oracle=True)
-    importlib.import_module(f"{__package__}.study")
-
-
-def serve(connection: socket.socket, kernel: str, folder: str, file: str, device: str) -> None:
-    """The child's side of an attempt."""
-
-    def send(message: _Message) -> None:
-        connection.sendall(msgspec.json.encode(message) + b"\n")
-
-    fatal = msgspec.json.decode(connection.makefile("rb").readline(), type=dict[str, str])
-    try:
-        with loading(kernel):
-            from fmha_harness.conventions import bench, signature, source, study
-            from fmha_harness.conventions.draft import WRONG
-
-            with announcing_imports(send):
-                found, gpu = load_function(kernel, Path(folder), RunOptions(simulate=device == SIMULATOR))
-                function, suffix = signature.entry_of(found)
-            lines = import_lines(kernel, Path(folder), Path(file), suffix)
-        experiments = bench.Bench(function, fatal, lambda key, case: send(_Calling(key, case)), gpu)
-        draft = study.study(function, experiments, device or None)
-        notes = list(map(source.one_line, study.notes(draft)))
-        is_wrong = any(finding.flag == WRONG for finding in draft.findings.values())
-        send(Adapted(source.wrapper(draft, notes, lines), notes, is_wrong))
-    except HarnessError as error:
-        send(Unusable(printable(str(error))))
-    except Exception:
-        send(
-            Unusable(printable(f"adapt failed, which is no verdict on the kernel:\n{traceback.format_exc()}"))
-        )

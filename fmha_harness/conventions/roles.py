@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from fmha_harness.attention.features import PARAMETERS
-from fmha_harness.conventions.signature import Slot
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of the function's parameters, or an attribute that it reads from one, as in `module.training`."""
+
+    name: str
+    required: bool = True
+    default: str | None = None
+    """As code, if it is plain data."""
+    kind: str | None = None
+    by_position: bool = False
+    by_keyword: bool = False
+    guessed: bool = False
+    """It is not declared, but `**kwargs` may take it."""
 
 
 class ParameterRole(NamedTuple):
@@ -20,6 +35,7 @@ _TENSOR = r"(_(states?|layer|tensor|input|in|cache|pages|buffer|pool|data|packed
 _Q, _K = r"(q|qo|query|queries)", r"(k|kv|key|keys|context|ctx|cache)"
 _LEN = r"(seq_?)?len(gth)?"
 _COUNT = r"(n|num)_?"
+KEY_MASK = r"(src_)?((k|kv|keys?)_(pad(ding)?_)?|pad(ding)?_)mask"
 BUFFER, LSE_BUFFER = "buffer", "lse_buffer"
 
 ROLES = {
@@ -30,7 +46,7 @@ ROLES = {
     "qkv": ParameterRole(rf"(packed_|fused_)?qkv{_TENSOR}"),
     "out": ParameterRole(r"(attn_)?(o|out|output|dst|result)(_(buf|buffer|tensor))?", (BUFFER, "None")),
     "return_lse": ParameterRole(
-        r"(return|need|with|compute|output|save|store|want|get)s?_\w*(lse|log_?sum_?exp|stats|residuals)\w*"
+        r"(return|need|with|compute|output|save|store|want|get)s?_\w*(lse|log_?sum_?exp|log_?norm|stats|residuals)\w*"
         r"|return_attn_probs",
         ("False",),
     ),
@@ -53,7 +69,8 @@ ROLES = {
         ("None", "(-1, -1)", "-1", "0", "(None, None)", "queries + keys"),
     ),
     "mask": ParameterRole(
-        r"(attn_|attention_|custom_|bool_|additive_)?mask", ("None", "no_bias", "all_visible")
+        rf"(attn_|attention_|custom_|bool_|additive_)?mask|{KEY_MASK}",
+        ("None", "no_bias", "all_visible", "all_keys", "~all_keys"),
     ),
     "dropout_p": ParameterRole(r"(attn_|attention_)?(p_)?drop(out)?(_(p|prob|rate))?", ("0.0",)),
     "training": ParameterRole(r"(is_)?train(ing)?", ("False",)),
@@ -66,7 +83,12 @@ ROLES = {
         rf"({_COUNT})?(kv|k|key_value)_heads?|({_COUNT})?h(eads?)?_?kv?", ("kv_heads",)
     ),
     "heads": ParameterRole(rf"({_COUNT})?((q|qo|query|attention)_)?heads?(_q|_num)?", ("heads",)),
-    "dim": ParameterRole(r"head_?(dim|size)|d_(head|k)|dim_head", ("dim",)),
+    "dim": ParameterRole(r"(qk?_)?head_?(dim|size)(_qk?)?|d_(head|k|qk)|dim_head", ("dim",)),
+    "value dim": ParameterRole(r"v_head_?(dim|size)|head_?(dim|size)_vo?|d_?v|v_dim", ("v.shape[-1]",)),
+    "width": ParameterRole(r"d|dim|(embed|hidden|model)_(dim|size)|d_model|n_embd", ("dim", "heads * dim")),
+    "type": ParameterRole(r"((q|kv)_)?(dtype|data_type)", ("q.dtype",)),
+    "device": ParameterRole(r"device", ("q.device",)),
+    "workspace": ParameterRole(r"\w*workspace\w*", ("q.new_zeros(128 << 20, dtype=torch.uint8)", "None")),
     "batch": ParameterRole(rf"batch(_size)?|bsz|{_COUNT}seqs", ("batch",)),
     "page_size": ParameterRole(r"page_size|(page_|kv_)?block_size", ("page_size", "64")),
     "last_page": ParameterRole(r"\w*last_(page|block)_len\w*", ("last_page_lens",)),
@@ -84,7 +106,12 @@ ROLES = {
     "q_lens": ParameterRole(rf"{_Q}_{_LEN}s?|{_LEN}s?_?{_Q}", ("q_lens", "queries")),
     "kv_lens": ParameterRole(rf"(b_)?({_K}_)?{_LEN}s?(_?{_K})?", ("kv_lens", "keys")),
     "offset": ParameterRole(
-        rf"{_Q}_(offset|start|pos)|start_(pos|q)|past_{_LEN}|causal_offset", ("keys - queries", "0")
+        rf"{_Q}_(offset|start|pos)|start_(pos|q)|past_{_LEN}|causal_offset",
+        (
+            "keys - queries",
+            "torch.tensor([keys - queries], dtype=torch.int32, device=q.device)",
+            "kv_lens - q_lens",
+        ),
     ),
     "layout": ParameterRole(r"\w*(layout|format)", ("'bhsd'", "'bshd'", "'thd'", "'NHD'", "'HND'")),
     "cache type": ParameterRole(r"\w*cache_dtype", ("'auto'",)),

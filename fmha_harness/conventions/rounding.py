@@ -8,22 +8,25 @@ from typing import Any
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.parts import Setting
 from fmha_harness.calling import KernelRaised
-from fmha_harness.conventions.draft import REVIEW, WRONG, Finding
+from fmha_harness.conventions.draft import REVIEW, WRONG, Convention
 from fmha_harness.conventions.inquiry import Inquiry, lengths
+from fmha_harness.kernels.worker.own_checks import failed_check
 from fmha_harness.oracle.examine import examine
 from fmha_harness.oracle.subject import Subject
 
+_MOST_UNEXPLAINED = 3
+
 
 def find_allowances(inquiry: Inquiry) -> None:
-    if any(finding.flag == WRONG for finding in inquiry.draft.findings.values()):
-        return  # a known fault comes first
+    unexplained = 0
     for precision in inquiry.draft.declares["precisions"]:
         for choices in _settings(inquiry):
             subject = Subject(inquiry.bench.kernel(inquiry.draft))
-            subject.claims = replace(subject.claims, devices=(inquiry.bench.device.type,))
+            subject.claims = replace(subject.claims, devices=(inquiry.bench.device.type,), contiguous=True)
             settings = (setting | {"precision": precision} for setting in choices)
             setting = next((s for s in settings if not subject.refusal(inquiry.case(s))), None)
-            if setting and not _passes(inquiry, subject, setting):
+            unexplained += bool(setting and not _passes(inquiry, subject, setting))
+            if unexplained >= _MOST_UNEXPLAINED:
                 return
 
 
@@ -51,25 +54,29 @@ def _passes(inquiry: Inquiry, subject: Subject, setting: Setting) -> bool:
             found = examine(subject, subject.problem(case))
             fault, proposed = str(found.fault or ""), found.hint.keywords if found.hint else {}
     except KernelRaised as raised:
+        error = raised.__cause__ or raised
         fault = (
-            None if isinstance(raised.__cause__, NotImplementedError) else f"it raised {raised.__cause__!r}"
+            None if isinstance(error, NotImplementedError) or failed_check(error) else f"it raised {error!r}"
         )
     if not fault:
         return True
     if "empty_rows" in proposed:
         text = "A row that sees no key is not always zeros, so it is not compared."
-        inquiry.learn("empty rows", Finding(text, declares={"empty_rows": "undefined"}))
+        inquiry.learn("empty rows", Convention(text, declares={"empty_rows": "undefined"}))
+    if "finite_padding" in proposed:
+        text = "It loads a cache's unused slots, so they must be finite."
+        inquiry.learn("padding", Convention(text, REVIEW, declares={"finite_padding": True}))
     if names := tuple(name for name in ALLOWANCES if name in proposed.get("allows", ())):
         text = (
             f"It is within the bound only if {', and if '.join(ALLOWANCES[name].meaning for name in names)}."
         )
         inquiry.learn(
             "allowances",
-            Finding(f"{text} If that is not meant, drop `allows`.", REVIEW, declares={"allows": names}),
+            Convention(text, REVIEW, declares={"allows": names}),
         )
-    if names or "empty_rows" in proposed:
+    if names or proposed.keys() & {"empty_rows", "finite_padding"}:
         return True
     inquiry.learn(
-        "oracle", Finding(f"The oracle fails it on {inquiry.case(setting).id}: {fault[:200]}", WRONG)
+        "oracle", Convention(f"The oracle fails it on {inquiry.case(setting).id}: {fault[:200]}", WRONG)
     )
     return False

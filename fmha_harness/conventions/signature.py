@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 import inspect
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 
 from fmha_harness.conventions.loading import is_name
-from fmha_harness.errors import HarnessError
+from fmha_harness.conventions.roles import Slot
 
 _KINDS = {
     "Tensor": "tensor",
@@ -26,42 +26,18 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One of the function's parameters, or an attribute that it reads from one, as in `module.training`."""
-
-    name: str
-    required: bool = True
-    default: str | None = None
-    """As code, if it is plain data."""
-    kind: str | None = None
-    by_position: bool = False
-    by_keyword: bool = False
-    guessed: bool = False
-    """It is not declared, but `**kwargs` may take it."""
-
-
-@dataclass(frozen=True)
 class Signature:
     slots: tuple[Slot, ...]
     open_ended: bool = False
     """It has `**kwargs`."""
 
 
-def entry_of(found: Any) -> tuple[Callable[..., Any], str]:
-    """What to call, and the code that follows its name to get that."""
-    if not isinstance(found, type):
-        return found, ""
-    if issubclass(found, torch.autograd.Function):
-        return found.apply, ".apply"
-    try:
-        return cast(Any, found)(), "()"
-    except Exception as error:
-        raise HarnessError(
-            f"it is a class that can't be made without arguments ({error}); make an instance, and name that"
-        ) from None
-
-
-def signature_of(function: Any) -> Signature:
+def signature_of(function: Any, otherwise: Signature | None = None) -> Signature:
+    """One that can't be read is taken to have Q, K and V, unless `otherwise` says."""
+    if isinstance(known := getattr(function, "signature", None), Signature):
+        return known
+    if isinstance(function, partial) and hasattr(function, "__wrapped__"):  # as `@kernel` leaves a method
+        function = function.__wrapped__
     owner = getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         has_context = owner.setup_context is torch.autograd.Function.setup_context
@@ -74,7 +50,7 @@ def signature_of(function: Any) -> Signature:
             found = read(function)
             if found.slots and all(is_name(slot.name) for slot in found.slots):
                 return found
-    return Signature(tuple(Slot(name, by_position=True) for name in "qkv"), open_ended=True)
+    return otherwise or Signature(tuple(Slot(name, by_position=True) for name in "qkv"), open_ended=True)
 
 
 def _declared(function: Any) -> Signature:

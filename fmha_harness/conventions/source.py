@@ -14,7 +14,9 @@ from fmha_harness.conventions.glossary import IMPORTS, OF_CASE, SIZES, definitio
 from fmha_harness.wording import printable
 
 _WIDTH = 110
-_OPENING = '"""Written by `fmha-harness adapt`. Review each finding: a fault can look like a convention."""'
+_OPENING = (
+    '"""Written by `fmha-harness adapt`. Review each convention: a fault can look like a convention."""'
+)
 
 
 def functions(draft: Draft) -> str:
@@ -60,11 +62,12 @@ def _comment(text: str) -> str:
 
 
 def _attention(draft: Draft) -> str:
-    findings, (output, form) = draft.findings.values(), (draft.output, draft.form)
-    call = _call("theirs", _arguments(draft), room=_WIDTH - len("    result = "))
+    conventions, (output, form) = draft.conventions.values(), (draft.output, draft.form)
+    name = "theirs" if draft.arrays == "torch" else f"with_arrays(theirs, {json.dumps(draft.arrays)})"
+    call = _call(name, _arguments(draft), room=_WIDTH - len("    result = "))
     read = to_ours(output.pick, output.pattern, form.q_order, SIZES) + (".to(q.dtype)" if output.cast else "")
     read = read[1:-1] if read == output.pick and read[0] == "(" else read
-    after, lse = [s for f in findings for s in f.after], [s for f in findings for s in f.lse]
+    after, lse = [s for f in conventions for s in f.after], [s for f in conventions for s in f.lse]
     if lse:
         ending = [
             f"output = {read}",
@@ -79,13 +82,13 @@ def _attention(draft: Draft) -> str:
     if ending == ["return result"]:
         calling = [f"return {call}"]
     glossary = glossary_of(form)
-    rest = [*(s for f in findings for s in f.before), *calling]
-    body = [*(s for f in findings for s in f.first), *definitions(glossary, rest), *rest]
+    rest = [*(s for f in conventions for s in f.before), *calling]
+    body = [*(s for f in conventions for s in f.first), *definitions(glossary, rest), *rest]
     used = set().union(*map(names_in, body)) - glossary.keys()
     taken: dict[str, str | None] = dict.fromkeys(("q", "k", "v", *form.parameters))
     taken |= {name: repr(p.off) for name, p in PARAMETERS.items() if name in used and name not in taken}
     taken |= {"scale": None} if "scale" in taken else {}
-    taken |= {name: default for finding in findings for name, default in finding.takes.items()}
+    taken |= {name: default for convention in conventions for name, default in convention.takes.items()}
     parameters = [name for name, default in taken.items() if default is None]
     parameters += [f"{name}={default}" for name, default in taken.items() if default is not None]
     return _function(_call("def attention", parameters, room=_WIDTH - 1), body)
@@ -109,7 +112,9 @@ def _arguments(draft: Draft) -> list[str]:
 
 
 def _refusal(draft: Draft) -> str:
-    reasons = {when: why for finding in draft.findings.values() for when, why in finding.refuses.items()}
+    reasons = {
+        when: why for convention in draft.conventions.values() for when, why in convention.refuses.items()
+    }
     body = [f"if {when}:\n    return {_literal(one_line(why))}" for when, why in reasons.items()]
     return _function("def refusal(case)", [*definitions(OF_CASE, body), *body, "return None"]) if body else ""
 

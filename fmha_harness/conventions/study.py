@@ -1,4 +1,4 @@
-"""The whole inquiry into one function, from its signature to the findings."""
+"""The whole inquiry into one function, from its signature to the conventions."""
 
 from __future__ import annotations
 
@@ -12,21 +12,22 @@ from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.conventions.alignment import find_alignment
 from fmha_harness.conventions.axes import described
-from fmha_harness.conventions.bench import Bench
+from fmha_harness.conventions.bench import Bench, StrayAccess
 from fmha_harness.conventions.combinations import try_empty_rows, try_pairs
-from fmha_harness.conventions.draft import UNSURE, WRONG, Draft, Finding
+from fmha_harness.conventions.draft import UNSURE, WRONG, Convention, Draft
 from fmha_harness.conventions.features import drop_unread_guesses, find_features, find_scale_and_causal
 from fmha_harness.conventions.first_call import PLAIN, Attempt, first_call, lacking_attribute
+from fmha_harness.conventions.heads import find_head_order
 from fmha_harness.conventions.inquiry import Inquiry
-from fmha_harness.conventions.limits import find_sizes, find_types
 from fmha_harness.conventions.loading import is_name
 from fmha_harness.conventions.look_alikes import tell_sizes_apart
 from fmha_harness.conventions.lse import find_lse
 from fmha_harness.conventions.memory import hand_over_buffer, try_gradients, try_padded_cache, try_views
 from fmha_harness.conventions.readings import other_topics
-from fmha_harness.conventions.roles import role_of
+from fmha_harness.conventions.roles import Slot, role_of
 from fmha_harness.conventions.rounding import find_allowances
-from fmha_harness.conventions.signature import Slot, signature_of
+from fmha_harness.conventions.signature import signature_of
+from fmha_harness.conventions.types import find_types
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.python.options import SIMULATOR
 from fmha_harness.oracle.subject import Subject
@@ -38,10 +39,10 @@ _STEPS = (
     tell_sizes_apart,
     find_features,
     find_lse,
-    try_pairs,
+    find_head_order,
     find_alignment,
+    try_pairs,
     find_types,
-    find_sizes,
     try_empty_rows,
     hand_over_buffer,
     try_views,
@@ -57,7 +58,14 @@ _OTHER_SPELLINGS = ("sliding_window", "window_size", "window_left", "attention_m
 
 
 def study(function: Callable[..., Any], bench: Bench, device: str | None = None) -> Draft:
-    first = _first_on_any_device(bench, _slots(function), device)
+    return study_from(first_attention(function, bench, device), bench)
+
+
+def first_attention(function: Callable[..., Any], bench: Bench, device: str | None) -> Attempt:
+    return _first_on_any_device(bench, _slots(function), device)
+
+
+def study_from(first: Attempt, bench: Bench) -> Draft:
     inquiry = Inquiry(bench, first.draft, first.case)
     _describe_call(inquiry, first)
     for step in _STEPS:
@@ -67,11 +75,23 @@ def study(function: Callable[..., Any], bench: Bench, device: str | None = None)
 
 
 def notes(draft: Draft) -> list[str]:
-    """The findings in words, with those that need a look last."""
-    findings = sorted(draft.findings.values(), key=lambda finding: (finding.flag == WRONG, finding.flag))
-    echoes = [finding for finding in findings if finding.flag == WRONG][_MOST_WRONG:]
-    findings = [finding for finding in findings if finding not in echoes]
-    return [f"{f.flag}: {f.text}" if f.flag else f.text for f in findings if f.text]
+    """The conventions in words, with those that need a look last."""
+    conventions = sorted(
+        draft.conventions.values(), key=lambda convention: (convention.flag == WRONG, convention.flag)
+    )
+    echoes = [convention for convention in conventions if convention.flag == WRONG][_MOST_WRONG:]
+    conventions = [convention for convention in conventions if convention not in echoes]
+    return [f"{f.flag}: {f.text}" if f.flag else f.text for f in conventions if f.text]
+
+
+def brief_notes(draft: Draft) -> list[str]:
+    """Those that the contract would not lead one to expect. What is wrong is for the search to report."""
+    return [f.text for f in draft.conventions.values() if f.text and not f.is_usual and f.flag != WRONG]
+
+
+def untested(draft: Draft) -> list[str]:
+    passes = draft.passes
+    return [s.name for s in draft.slots if s.name not in passes and not s.guessed and role_of(s) != "owner"]
 
 
 def _slots(function: Callable[..., Any]) -> tuple[Slot, ...]:
@@ -101,15 +121,18 @@ def _first_on_any_device(bench: Bench, slots: tuple[Slot, ...], device: str | No
     for bench.device in dict.fromkeys([usual] if device else [usual, torch.device("cpu")]):
         first = _first_with_attributes(bench, slots)
         is_named = all(role_of(slot) for slot in first.draft.slots if slot.required)
-        if first.near or (first.verdict.answered and is_named):
+        if first.verdict.raised and not device and bench.try_simulator(first.verdict.complaint):
+            return _first_on_any_device(bench, slots, "cuda")
+        is_plainest = first.draft.form.layout != "paged" and isinstance(first.verdict.raised, StrayAccess)
+        if first.near or ((first.verdict.answered or is_plainest) and is_named):
             if device or bench.device != usual:
                 where, name = ("simulated GPU", "cuda") if bench.is_simulated else (bench.device.type,) * 2
-                found = Finding(f"It ran on the {where}.", declares={"devices": name})
+                found = Convention(f"It ran on the {where}.", declares={"devices": name}, is_usual=True)
                 first = first._replace(draft=first.draft.knowing("device", found))
             return first
         failed.append(first)
     verdict, passes = failed[0].verdict, failed[0].draft.passes
-    how = f"raised {verdict.complaint}" if verdict.raised else verdict.died or "returned something else"
+    how = f"raised: {verdict.complaint}" if verdict.raised else verdict.died or "returned something else"
     names = [
         f"`{s.name}`"
         for s in slots
@@ -144,24 +167,25 @@ def _describe_call(inquiry: Inquiry, first: Attempt) -> None:
         2: f"Q is {''.join(others)}, and {last} holds K and V, {joined}.",
         1: f"{last} holds Q, K and V, {joined}.",
     }
-    text = f"{tensors[len(draft.tensors)]} {form.describe()}."
+    is_obvious = [role_of(slot) for slot in draft.slots if slot.name in draft.tensors] == ["q", "k", "v"]
+    text = f"{form.describe()}." if is_obvious else f"{tensors[len(draft.tensors)]} {form.describe()}."
+    if draft.arrays != "torch":
+        text += f" They are arrays of {draft.arrays}."
     if draft.output.pattern != form.q:
         text += f" The output is {described(draft.output.pattern)}."
-    inquiry.learn(PLAIN, replace(draft.findings[PLAIN], text=text))
+    inquiry.learn(PLAIN, replace(draft.conventions[PLAIN], text=text))
     if not first.verdict.right:
         text = f"No call gave plain attention. This one came nearest, but fails on {inquiry.case({}).id}."
-        inquiry.learn("first call", Finding(text, WRONG))
+        inquiry.learn("first call", Convention(text, WRONG))
 
 
 def _describe_rest(inquiry: Inquiry) -> None:
     passes, slots = inquiry.draft.passes, inquiry.draft.slots
     if owner := next((slot.name for slot in slots if role_of(slot) == "owner"), None):
-        inquiry.learn("owner", Finding(f"`{owner}` gets a stand-in with the attributes that it reads."))
+        inquiry.learn("owner", Convention(f"`{owner}` gets a stand-in with the attributes that it reads."))
     if guessed := [f"`{s.name}` = {passes[s.name]}" for s in inquiry.unexplained(None) if s.name in passes]:
         text = f"Parameters with unknown names were turned off: {'; '.join(guessed)}."
-        inquiry.learn("guessed", Finding(text, UNSURE))
-    left = [f"`{s.name}`" for s in slots if s.name not in passes and not s.guessed and role_of(s) != "owner"]
-    if left:
-        inquiry.learn(
-            "left", Finding(f"Left at their defaults, and so not tested: {', '.join(left)}.", UNSURE)
-        )
+        inquiry.learn("guessed", Convention(text, UNSURE))
+    if left := untested(inquiry.draft):
+        text = f"Left at their defaults, and so not tested: {', '.join(f'`{name}`' for name in left)}."
+        inquiry.learn("left", Convention(text, UNSURE, is_usual=True))

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fmha_harness.attention.parts import Setting, each
-from fmha_harness.conventions.draft import REVIEW, Finding
+from fmha_harness.conventions.draft import REVIEW, Convention
 from fmha_harness.conventions.inquiry import Inquiry
 from fmha_harness.conventions.readings import Topic, off_value, unless_off
-from fmha_harness.conventions.roles import role_of
-from fmha_harness.conventions.signature import Slot
+from fmha_harness.conventions.roles import Slot, role_of
 
 _WIDE = "queries + keys"
 _COUNTS = {
@@ -33,7 +32,7 @@ def window_topic(inquiry: Inquiry) -> Topic:
     return Topic("window", settings, lambda _, slot: _readings(inquiry, slot, settings))
 
 
-def _readings(inquiry: Inquiry, slot: Slot, settings: list[Setting]) -> Iterator[Finding]:
+def _readings(inquiry: Inquiry, slot: Slot, settings: list[Setting]) -> Iterator[Convention]:
     for found in _both_sides(inquiry, slot):
         yield found
         verdicts = (inquiry.try_call(setting, found) for setting in settings)
@@ -45,7 +44,7 @@ def _readings(inquiry: Inquiry, slot: Slot, settings: list[Setting]) -> Iterator
         yield from _one_number(inquiry, slot)
 
 
-def _both_sides(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
+def _both_sides(inquiry: Inquiry, slot: Slot) -> Iterator[Convention]:
     def side(name: str, open_side: str) -> str:
         return unless_off(name, name, open_side)
 
@@ -54,28 +53,32 @@ def _both_sides(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
             pair = f"({side('left', open_side)}, {side('right', open_side)})"
             code = pair if off == f"({open_side}, {open_side})" else unless_off("window", pair, off)
             text = f"`{slot.name}` is a window, (left, right), without the query's own key."
-            yield Finding(text, passes={slot.name: code})
+            yield Convention(text, passes={slot.name: code})
     other = next(iter(inquiry.unexplained("window right")), None)
     if slot.kind != "pair" and other and other.kind in (None, "int"):
         offs = [off_value(inquiry, one, ("-1", "None", _WIDE)) for one in (slot, other)]
         if offs[0] and offs[1]:
             text = f"`{slot.name}` and `{other.name}` are a window's two sides, without the query's own key."
-            yield Finding(text, passes={slot.name: side("left", offs[0]), other.name: side("right", offs[1])})
+            yield Convention(
+                text, passes={slot.name: side("left", offs[0]), other.name: side("right", offs[1])}
+            )
 
 
-def _one_number(inquiry: Inquiry, slot: Slot) -> Iterator[Finding]:
+def _one_number(inquiry: Inquiry, slot: Slot) -> Iterator[Convention]:
     if not (off := off_value(inquiry, slot, ("None", "-1", "0", _WIDE))):
         return
-    alone = inquiry.try_call({"causal": False}, Finding(passes={slot.name: "5"}))
+    alone = inquiry.try_call({"causal": False}, Convention(passes={slot.name: "5"}))
     reaches = _REACHES | (_ONLY_CAUSAL if "causal" in inquiry.examples and not alone.wrong else {})
     for at, (reach, behaviour) in enumerate(reaches.items()):
         counts = _COUNTS | (_BOTH_SIDES if at == 1 else {})
         if role_of(slot) and "left" in slot.name.lower():  # the name has one meaning wherever it is used
             counts = {"left": counts["left"]}
+        if slot.name == "sliding_window":  # likewise, it is Hugging Face's
+            counts = {"left + 1": counts["left + 1"]}
         for count, meaning in counts.items():
             no_zero = " or left == 0" if count == "left" and off == "0" else ""
             is_visible = not inquiry.plain.causal and inquiry.queries > 1
-            yield Finding(
+            yield Convention(
                 f"`{slot.name}` is a window that {meaning}.{f' {behaviour}.' * is_visible}",
                 REVIEW * (reach in _ONLY_CAUSAL),
                 passes={slot.name: f"{off} if left is None else {count}"},

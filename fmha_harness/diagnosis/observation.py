@@ -10,7 +10,7 @@ from torch import Tensor
 from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.comparison import Output, excess, lse_excess
 from fmha_harness.oracle.expected import Expected, expect
-from fmha_harness.oracle.finding import Fault
+from fmha_harness.oracle.fault import Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.probes import Probe
 from fmha_harness.oracle.problem import Problem

@@ -134,6 +134,10 @@ class Kernel(ABC):
         """Makes every launch that the case's verdict needs. `launch` is this kernel's own, or a wrapper's."""
         return launch(case)
 
+    def own_limit(self, case: Case) -> str | None:
+        """The check in the kernel's own code that would refuse the case, if that can be told beforehand."""
+        return None
+
     def why_absent(self, case: Case, compute_cap: int, launch: Callable[[Case], Reading]) -> str | None:
         """Why this build may refuse a case that its table lists. It may take launches to find out."""
         return None

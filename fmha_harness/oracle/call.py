@@ -14,7 +14,7 @@ from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.attention.parts import Parameter
 from fmha_harness.attention.views import Cache
 from fmha_harness.oracle.comparison import Output
-from fmha_harness.oracle.finding import Fault
+from fmha_harness.oracle.fault import Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.layouts import pack, padded, stored, unpack
 from fmha_harness.oracle.memory import (

@@ -14,7 +14,7 @@ from fmha_harness.oracle.bound import spread
 from fmha_harness.oracle.comparison import Comparison, Output, comparisons
 from fmha_harness.oracle.draw import spreads_weights
 from fmha_harness.oracle.expected import Expected
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.problem import Problem
 
 _SHOWN = 4

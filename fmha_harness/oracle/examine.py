@@ -17,7 +17,7 @@ from fmha_harness.errors import CaseError, suggest
 from fmha_harness.oracle.backward.trial import GradientTrial
 from fmha_harness.oracle.dropout.recovery import MASK_PROBE, recover_mask
 from fmha_harness.oracle.expected import Expected
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.probes import Probe, all_probes
 from fmha_harness.oracle.probes.peaks import PEAKS
@@ -54,15 +54,20 @@ def is_large(problem: Problem) -> bool:
 
 def probes_for(problem: Problem) -> list[Probe]:
     probes, named, backward = all_probes(), problem.case.probe, problem.case.backward
+    skipped = problem.case.skipped_probes
+    for name in skipped:
+        if name not in (optional := [other for other in probes if other != "noise"]):
+            raise CaseError(f"-x-skip-probe can't skip {name}; {suggest(name, optional)}")
     if named in (None, QUICK):
         usual = [probe for probe in probes.values() if not probe.on_request and probe.applies(problem)]
+        usual = [probe for probe in usual if probe.name not in skipped]
         always = [probe for probe in usual if probe.always]
         if is_large(problem) or named is None:
             return always if is_large(problem) else usual
         others = [probe for probe in usual if not probe.always and (probe.gradients or not backward)]
         luck = random.Random(problem.case.seed or 0)
-        third = luck.choice(others)
-        return [*always, third] if luck.random() < _QUICK_THIRD_PROBE else always
+        third = [luck.choice(others)] if others else []
+        return always + third if luck.random() < _QUICK_THIRD_PROBE else always
     if named == MASK_PROBE.name and problem.case.dropout_p:  # it runs first in every such case
         return [probes["noise"]]
     if named not in probes:
@@ -80,8 +85,7 @@ def examine(subject: Subject, problem: Problem, *, hints: bool = True) -> Examin
         if hints and not isinstance(
             raised.__cause__, MemoryError | NotImplementedError | NotSimulated | torch.cuda.OutOfMemoryError
         ):
-            hint = hint_for(subject, problem, passes, raised=True)
-            raised.hint = hint.text if hint else None
+            raised.hint = hint_for(subject, problem, passes, raised=True)
         raise
     if found.fault:
         if stray := found.fault if found.fault.is_about_memory else _stray_write(subject, problem, found):
@@ -123,10 +127,14 @@ def _examine(subject: Subject, problem: Problem, probes: list[Probe]) -> Examina
         for probe in probes:
             if not (probe.singles_out_keys and evidence.each_key_counted):
                 _try(subject, problem, probe, masks, evidence)
-        if not evidence.is_decisive and problem.case.probe in (None, QUICK) and PEAKS not in probes:
+        has_peaks = PEAKS in probes or PEAKS.name in problem.case.skipped_probes
+        if not evidence.is_decisive and problem.case.probe in (None, QUICK) and not has_peaks:
             _try(subject, problem, PEAKS, masks, evidence)
     except Fault as fault:
         return Examination(evidence, fault.with_traceback(None))  # the frames hold the tensors
+    except KernelRaised as raised:
+        raised.probe = evidence.probes[-1]
+        raise
     return Examination(evidence)
 
 

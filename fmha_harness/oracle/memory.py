@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fmha_harness.calling import POISON
 from fmha_harness.devices.memcheck import has_guard_bands
-from fmha_harness.oracle.finding import Fault
+from fmha_harness.oracle.fault import Fault
 
 POISON_BITS = -1
 """An element that is all poison, as `bits` shows it."""

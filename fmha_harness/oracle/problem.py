@@ -63,7 +63,7 @@ class Problem(views.ProblemView):
             arguments=arguments,
             rows=rows,
             key=torch.arange(group.keys, device=rows.device),
-            offset=group.keys - group.queries,
+            offset=0 if self.claims.declares("alignment") else group.keys - group.queries,
             sequences=slice(0, group.sequences),
             kv_heads=slice(0, self.kv_heads),
             group=self.heads // self.kv_heads,
@@ -72,7 +72,7 @@ class Problem(views.ProblemView):
 
 
 def resolve_case(case: FmhaArgs, claims: Claims, device: torch.device) -> Problem:
-    groups, claims = _runs(sequence_groups(case)), claims.on_device(device.type)
+    groups, claims = _runs(sequence_groups(case)), claims.on_device(device.type).assuming(case.assume)
     arguments, applying = (
         {"scale": case.head_dim**-0.5, **plain_arguments(case, claims)},
         in_force(case, claims),

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fmha_harness.attention.allowances import ALLOWANCES
-from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.claims import ASSUMPTIONS, Claims
 from fmha_harness.attention.features import FEATURES
 from fmha_harness.attention.parts import Setting, each, shape
 from fmha_harness.cases.args import FmhaArgs
@@ -22,7 +22,7 @@ Passes = Callable[..., bool | None]
 """Of a problem, and with `only_failed_probe` of just that probe. None where the kernel raised."""
 
 _EMPTY_ROWS, _FINITE_PADDING = "empty_rows", "finite_padding"
-_DECLARED: dict[str, object] = {_EMPTY_ROWS: "undefined", _FINITE_PADDING: True}
+_DECLARED = dict(ASSUMPTIONS[name] for name in (_EMPTY_ROWS, _FINITE_PADDING))
 _MEANINGS = {
     _EMPTY_ROWS: "a row that sees no key may hold anything",
     _FINITE_PADDING: "the unused slots of a cache are finite",
@@ -35,12 +35,15 @@ _OF_A_CORRECT_KERNEL = 0.9
 _LAYOUTS = {"bhsd": "[batch, heads, seq, dim]", "bshd": "[batch, seq, heads, dim]"}
 _SIDES = (4, 2, 16, 64)
 _KEPT = "precision head_dim head_dim_v num_head num_kv_heads causal tokens_per_block force_cpu torch_device"
+_KEPT += " assume skipped_probes autotune"
 
 
 class Hint(NamedTuple):
     text: str
     keywords: dict[str, Any]
     """Those of `@kernel` that the text proposes."""
+    assumptions: Sequence[str]
+    """The same, as values of `-x-assume`."""
 
 
 def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool = False) -> Hint | None:
@@ -58,7 +61,7 @@ def hint_for(subject: Subject, problem: Problem, passes: Passes, *, raised: bool
         ):
             line = f'@kernel(layout="{other}")'
             text = f"this passes if the tensors are {_LAYOUTS[other]}. If they are, declare {line}"
-            return Hint(text, {"layout": other})
+            return Hint(text, {"layout": other}, [other])
     return None
 
 
@@ -84,7 +87,8 @@ def propose(names: Sequence[str], allowed: tuple[str, ...]) -> Proposal:
 def _hint(subject: Subject, names: Sequence[str]) -> Hint:
     proposal = propose(names, subject.claims.allows)
     advice = f"If that is meant, declare @kernel({proposal.code})"
-    return Hint(f"this failure and similar ones disappear if {proposal.meaning}. {advice}", proposal.keywords)
+    text = f"this failure and similar ones disappear if {proposal.meaning}. {advice}"
+    return Hint(text, proposal.keywords, names)
 
 
 def _is_confirmed(subject: Subject, failing: Problem, excused: Problem, passes: Passes) -> bool:
@@ -221,8 +225,4 @@ def can_apply(name: str, problem: Problem) -> bool:
 
 
 def _under(problem: Problem, names: Sequence[str], claims: Claims) -> Problem:
-    allows = (*claims.allows, *(name for name in names if name in ALLOWANCES))
-    declared = (*claims.declared, *((name, value) for name, value in _DECLARED.items() if name in names))
-    return resolve_case(
-        problem.case, replace(claims, allows=allows, declared=declared, on=()), problem.device
-    )
+    return resolve_case(problem.case, replace(claims.assuming(names), on=()), problem.device)

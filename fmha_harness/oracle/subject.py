@@ -19,7 +19,7 @@ from fmha_harness.contract.limits import refusal
 from fmha_harness.contract.signature import claimed_parameters, form_of
 from fmha_harness.devices.memcheck import caches_cuda_memory
 from fmha_harness.errors import SetupError
-from fmha_harness.oracle.finding import Fault
+from fmha_harness.oracle.fault import Fault
 from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.simulator.errors import BadAccess
 
@@ -134,7 +134,7 @@ class Subject:
                 yield
         except KernelRaised as raised:
             if isinstance(raised.__cause__, BadAccess):
-                raise Fault("access", str(raised.__cause__)) from None
+                raise Fault("access", str(raised.__cause__), line=raised.__cause__.line) from None
             raise
 
     def capture(

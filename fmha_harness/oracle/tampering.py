@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fmha_harness.oracle.finding import Fault
+from fmha_harness.oracle.fault import Fault
 from fmha_harness.oracle.probes import all_probes
 
 _PACKAGE = __name__.partition(".")[0]

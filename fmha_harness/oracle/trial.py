@@ -14,7 +14,7 @@ from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.memory import bits, same_bits
 from fmha_harness.oracle.problem import Problem

@@ -11,7 +11,7 @@ from torch import Tensor
 from fmha_harness.oracle.compare import ZerosTest, check_bias, check_range, compare
 from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected, expect
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.sampling import affordable_rows, sample_rows

@@ -93,7 +93,7 @@ class Controller:
             with self._recording():
                 self._add(result := Result.from_json(body))
                 self._checks[result.test] = self._checks.get(result.test) or result.outcome.fails
-        elif subject == "shrunk":
+        elif subject in ("shrunk", "finding"):
             with self._recording():
                 self._recorder.note(subject, body)
         elif self._prober:

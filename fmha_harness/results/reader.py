@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from fmha_harness.errors import SetupError
+from fmha_harness.results.finding import Finding
 from fmha_harness.results.result import Result
 from fmha_harness.results.shards import ShardRecord
 from fmha_harness.results.writer import OPENING, SCHEMA
@@ -62,6 +63,9 @@ class ReportReader:
 
     def shard(self, line: dict[str, Any]) -> ShardRecord:
         return self._typed(lambda fields: msgspec.convert(fields, ShardRecord), line)
+
+    def finding(self, line: dict[str, Any]) -> Finding:
+        return self._typed(lambda fields: msgspec.convert(fields, Finding), line)
 
     def _typed(self, convert: Callable[[Any], _Record], line: dict[str, Any]) -> _Record:
         try:

@@ -60,6 +60,14 @@ class Result:
     """The oracle's kind of fault, such as `nan` or `guard`."""
     probe: str | None = None
     """The probe that showed it."""
+    line: str | None = None
+    """Where the kernel raised, or made a stray access: `file.py:41`."""
+    hostile: bool = False
+    """Whether that probe's values are far from any that a model has."""
+    assumptions: list[str] = field(default_factory=list)
+    """What the hint proposes, as values of `-x-assume`."""
+    limit: str | None = None
+    """The kernel's own check of its arguments that refused this case, or its strided views."""
     intermittent: bool = False
     """Whether the same launch has also passed, and no earlier calls make it fail reliably."""
     torch_attention: str | None = None

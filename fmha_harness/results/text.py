@@ -9,10 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from fmha_harness.results.finding import Finding
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.results.tally import Tally
-from fmha_harness.wording import counted, printable
+from fmha_harness.wording import counted, printable, shortened
 
 STOPPED_AT_THE_START = "INCOMPLETE: the run was stopped before its first case"
 _SHOWN_LINES = 80
@@ -93,6 +94,26 @@ def failure(result: Result, cwd: Path, *, several_gpus: bool = False) -> str:
     return printable("\n".join([*lines, *(f"  | {line}" for line in output), *findings, *hint]))
 
 
+def finding(found: Finding, cwd: Path) -> list[str]:
+    """The first line is its heading."""
+    case = found.case
+    where = [
+        line for line in (case.diagnosis["lines"] if case.diagnosis else ()) if line.startswith("what: ")
+    ]
+    evidence = f" ({found.evidence})" if found.evidence else ""
+    details = {
+        "cause": found.cause or next((line.partition(": ")[2] for line in where), None),
+        "when": found.condition + evidence,
+        "seen": shortened(case.message, 240),
+        "line": None if not found.line or found.line in case.message else found.line,
+        "rerun": reproducer(case, cwd),
+        "if meant": found.declaration and f"declare {found.declaration}",
+    }
+    heading = f"{found.severity}: {found.title} ({counted(found.count, 'case')})"
+    lines = [heading, *(f"  {f'{label}:':<6} {value}" for label, value in details.items() if value)]
+    return list(map(printable, lines))
+
+
 def summary(tally: Tally) -> list[str]:
     outcomes = [(outcome, tally.outcomes[outcome]) for outcome in Outcome if tally.outcomes[outcome]]
     lines = table(["outcome", "cases"], outcomes)
@@ -106,7 +127,7 @@ def summary(tally: Tally) -> list[str]:
     return [*map(printable, lines), *notes(tally)]
 
 
-def notes(tally: Tally) -> list[str]:
+def notes(tally: Tally, *, brief: bool = False) -> list[str]:
     """What a run's counts don't say: shared launches, shared causes, idle allowances and warnings."""
     launches = (
         (tally.reused, "reused", "an identical launch in this run gave the outcome"),
@@ -116,6 +137,7 @@ def notes(tally: Tally) -> list[str]:
     )
     lines = [f"{word} {count}: {meaning}" for count, word, meaning in launches if count]
     lines += [f"{counted(count, 'failure')}, one hint: {hint}" for hint, count in tally.hints.most_common()]
+    lines = [line for line in lines if line.startswith("resumed")] if brief else lines
     if idle := tally.idle_allowances:
         lines.append(f"allowed, but needed by no case of this run: {', '.join(idle)}")
     return [printable(line) for line in (*lines, *(f"warning: {warning}" for warning in tally.warnings))]

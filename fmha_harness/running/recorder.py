@@ -20,7 +20,7 @@ class Recorder:
         """Refuses at once a report that can't be written, or that another run is writing."""
         self.tally = Tally()
         self._runner = runner
-        self._warn(*runner.earlier.notices)
+        self.warn(*runner.earlier.notices)
         self._heard: set[str] = set()
         """The rules that had an opinion on some case."""
         self._run = _describe(runner) if report or runner.settings.resume else {}
@@ -64,18 +64,18 @@ class Recorder:
         """`complete` is false for a run that was stopped before its last case."""
         runner, tally = self._runner, self.tally
         if len(runner.earlier) and tally.executed and not tally.resumed:
-            self._warn(f"nothing was resumed: {runner.earlier.changes(self._run, self._builds)}")
+            self.warn(f"nothing was resumed: {runner.earlier.changes(self._run, self._builds)}")
         if tally.outcomes and not runner.settings.disable_rules:
-            self._warn(*idle_notices(runner.waivers, self._heard))
+            self.warn(*idle_notices(runner.waivers, self._heard))
         writer, self._writer = self._writer, None
         if writer:
             with writer:
                 if self._opening:
-                    self._warn(f"nothing was run, so {writer.path} still holds the earlier run")
+                    self.warn(f"nothing was run, so {writer.path} still holds the earlier run")
                 else:
                     writer.write("summary", {**tally.to_json(), "complete": complete})
 
-    def _warn(self, *warnings: str) -> None:
+    def warn(self, *warnings: str) -> None:
         self.tally.warnings.update(dict.fromkeys(warnings))
 
 

@@ -107,6 +107,7 @@ def _as_launch(result: Result) -> Launch:
             metrics=result.metrics,
             exit_code=result.exit_code,
             path=result.path,
+            limit=result.limit,
             allows=result.allows,
             needed=result.needed,
             torch_attention=result.torch_attention,

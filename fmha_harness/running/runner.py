@@ -13,6 +13,7 @@ from typing import Any
 
 from fmha_harness.attention.precision.recipes import with_recipe
 from fmha_harness.cases.args import Case
+from fmha_harness.conventions.reading import read_if_needed
 from fmha_harness.devices.device import Device
 from fmha_harness.devices.nvml import Machine
 from fmha_harness.errors import HarnessError, SetupError
@@ -26,7 +27,7 @@ from fmha_harness.kernels.processes.reaper import Reaper
 from fmha_harness.kernels.processes.wrapper import Wrapper
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.saved import SavedFunctions
-from fmha_harness.kernels.python.warm import WarmKernel
+from fmha_harness.kernels.python.warm import OWN_CHECKS_RULE, WarmKernel
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
 from fmha_harness.kernels.stock.optional import OPTIONAL_RULE
 from fmha_harness.kernels.stock.table import read_table
@@ -34,6 +35,7 @@ from fmha_harness.project import rules_folder, waiver_file
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.running.broker import Broker, Connection, LocalConnection
+from fmha_harness.running.fingerprint import harness_digest
 from fmha_harness.running.launcher import Launcher
 from fmha_harness.running.resume import EarlierPasses
 from fmha_harness.running.settings import Settings
@@ -69,6 +71,8 @@ class Runner:
         self.broker = Broker(self.earlier.records())
         self.listeners: list[Callable[[Question, Decision], None]] = []
         """Told of each decision that `run` is about to carry out."""
+        self.on_failure: Callable[[Case, Reading], None] = lambda case, reading: None
+        """Hears of a Python kernel's unexpected failure at once, before the launches that explain it."""
         self._launcher = Launcher(line or LocalConnection(self.broker), self.wrapper, reuse=settings.reuse)
         self._kernels: dict[tuple[str, Path, bool, Device], Kernel] = {}
         self._automatic: dict[Kernel, list[Rule]] = {}
@@ -141,6 +145,10 @@ class Runner:
         if len(self._functions) > _WARM_FUNCTIONS:
             self._functions.pop(0).close()  # it starts again if it is asked for
         return kernel
+
+    def read_conventions(self, kernel: Kernel, announce: Callable[[], None] = lambda: None) -> bool:
+        """Returns whether that has changed how the kernel is called."""
+        return isinstance(kernel, WarmKernel) and read_if_needed(kernel, harness_digest(), announce)
 
     def device(self, kernel: Kernel, case: Case) -> Device:
         """The device that the rules start with."""
@@ -231,10 +239,11 @@ class Runner:
             return result
 
         xfails = [xfail for _, xfail in decision.xfails]
-        with kernel.expecting(xfails) if isinstance(kernel, WarmKernel) else nullcontext():
+        with kernel.expecting(xfails, self.on_failure) if isinstance(kernel, WarmKernel) else nullcontext():
             launch = self._launcher.launch(kernel, case, alone=alone)
-        if skip := self._excuse(decision, kernel, launch.reading.outcome):
+        if skip := self._excuse(decision, kernel, launch.reading):
             message, steps = f"{skip.rule}: {skip.reason}", [*result.rules, skip._asdict()]
+            result = replace(result, limit=launch.reading.limit)
             return replace(
                 result, outcome=Outcome.SKIPPED, message=message, rules=steps, seconds=launch.seconds
             )
@@ -267,6 +276,10 @@ class Runner:
             hint=launch.reading.hint,
             fault=launch.reading.fault,
             probe=launch.reading.probe,
+            line=launch.reading.line,
+            hostile=launch.reading.hostile,
+            assumptions=launch.reading.assumptions,
+            limit=launch.reading.limit,
             intermittent=launch.reading.intermittent,
             torch_attention=launch.reading.torch_attention,
             autotune=launch.reading.autotune,
@@ -278,8 +291,12 @@ class Runner:
         """The reproducer, with the wrapper if there is one."""
         return self._launcher.command(kernel, case)
 
-    def _excuse(self, decision: Decision, kernel: Kernel, outcome: Outcome) -> RuleStep | None:
-        """The skip that a refused launch comes to: a rule allowed for it, or the kernel is optional."""
+    def _excuse(self, decision: Decision, kernel: Kernel, reading: Reading) -> RuleStep | None:
+        """The skip that a refused launch comes to: it met the kernel's own check, a rule allowed for it, or
+        the kernel is optional."""
+        outcome = reading.outcome
+        if outcome is Outcome.UNSUPPORTED and reading.limit and not decision.stand_in:
+            return RuleStep(OWN_CHECKS_RULE, "skip", reading.limit)
         if outcome is Outcome.UNSUPPORTED and not (decision.stand_in or decision.excuse(outcome)):
             reason = kernel.why_absent(
                 decision.case,
@@ -297,6 +314,8 @@ class Runner:
                 self.wrapper.require_program()
             options = RunOptions(self.settings.isolate, self.settings.simulate, self.settings.mock)
             self._kernels[key] = kernel = resolve(name, base, self.host, dry_run=dry_run, options=options)
+            if not self.settings.reads_later:
+                self.read_conventions(kernel)
             enabled = [] if self.settings.disable_rules else self.project_rules
             self._automatic[kernel] = [rule for rule in enabled if rule.applies_to(kernel.names)]
         return self._kernels[key]

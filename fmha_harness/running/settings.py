@@ -36,6 +36,8 @@ class Settings:
     """Set on every case before its rules see it."""
     simulate: bool = False
     """Whether `--device sim` was given."""
+    reads_later: bool = False
+    """Whether the caller says when a kernel's conventions are read."""
 
     kernel: Annotated[
         str | None, Option("test this kernel in place of each test's own", "KERNEL", cli=())

@@ -103,8 +103,13 @@ class TableSearch:
         self._coverage.note(self._runner.decide(case, self.rules, self._kernel).case.as_fmha(), result)
 
     def closing_lines(self) -> list[str]:
-        unseen = unseen_on(self._kernel.hardware(FmhaArgs()), self._runner.settings.wrap)
-        return self._coverage.lines(dry_run=self._kernel.dry_run, unseen=unseen)
+        return self._coverage.lines(dry_run=self._kernel.dry_run, unseen=self._unseen())
+
+    def summary(self) -> dict[str, list[str]]:
+        return self._coverage.summary(dry_run=self._kernel.dry_run, unseen=self._unseen())
+
+    def _unseen(self) -> str:
+        return unseen_on(self._kernel.hardware(FmhaArgs()), self._runner.settings.wrap)
 
     def unverified_parts(self) -> list[str]:
         return self._coverage.unverified_parts()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from statistics import median
+from typing import Any
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.cases.args import FmhaArgs
@@ -47,6 +48,15 @@ class Coverage:
             self._margins.append(result.metrics["margin"])
         self._rows.update({name: int(result.metrics.get(name, 0)) for name in ("rows", "rows_checked")})
 
+    def summary(self) -> list[str]:
+        verified = self._verified
+        if not verified:
+            return []
+        named = [", ".join(sorted(map(str, verified[name]))) for name in ("precisions", "features")]
+        sizes = [f"{_extent(verified[name])} {name}" for name in ("queries", "keys")]
+        types = named[0].replace("fp16_fp32", "fp16") if "fp16" not in verified["precisions"] else named[0]
+        return list(filter(None, (types, named[1], *sizes, f"head size {_extent(verified['head sizes'])}")))
+
     def lines(self) -> list[str]:
         lines = []
         if self._verified:
@@ -60,6 +70,10 @@ class Coverage:
                 typical = median(self._recipe_errors)
                 lines.append(f"  error from quantizing the inputs, not charged to the kernel: {typical:.1%}")
         return lines
+
+
+def _extent(values: set[Any]) -> str:
+    return f"{min(values):,} to {max(values):,}" if len(values) > 1 else f"{min(values):,}"
 
 
 def _listing(values: set[object]) -> str:

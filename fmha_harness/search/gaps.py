@@ -122,6 +122,34 @@ class Gaps:
             lines.append(f"not claimed: it has no parameter named {', '.join(unclaimed)}")
         return ["Not tested:", *(f"  {printable(line)}" for line in (*lines, self._unseen))]
 
+    def summary(self, *, whole: bool) -> list[str]:
+        """The last is what the device can't show."""
+        names = (*(regime.name for regime in REGIMES), *self._offered)
+        missing = [name for name in names if not self._has_pass(name) and name != "precision"]
+        failed = [name for name in missing if any(outcome.fails for outcome in self._outcomes.get(name, ()))]
+        refused = [
+            name for name in missing if name not in failed and any(name in s.reasons for s in self._spaces)
+        ]
+        parts = {
+            "the parameters {}": list(self._idle_parameters()),
+            "{}, where every case failed": failed,
+            "{}, which it does not take": [name for name in refused if name != "shared prefix pages"],
+            "{}" if whole else "{}, which were not reached": [
+                n for n in missing if n not in (*failed, *refused)
+            ],
+        }
+        summary = [words.format(", ".join(some)) for words, some in parts.items() if some]
+        if self._declared and "scale" not in self._claims.features:
+            summary.append("other scales than d ** -0.5")
+        if self._declared and self._claims.differentiable and "gradients" not in self._outcomes:
+            summary.append("gradients (--backward)")
+        if tiers := _TIERS[_TIERS.index(self._tier) + 1 :]:
+            summary.append(f"the largest sizes and offsets (--tier {' or '.join(tiers)})")
+        return [
+            *summary,
+            self._unseen.replace(": ", ", as ", 1) if "--wrap" not in self._unseen else self._unseen,
+        ]
+
     def unverified_regimes(self) -> list[str]:
         return [f"the regime {name}" for name in self._only(Outcome.UNVERIFIED, (r.name for r in REGIMES))]
 
@@ -130,7 +158,7 @@ class Gaps:
         parts = (*self._offered, *self._claims.precisions, "gradients", *(regime.name for regime in REGIMES))
         features = [name for name in parts if name not in (regime.name for regime in REGIMES)]
         listed = {
-            "these parameters were never passed": list(self._idle_parameters()),
+            "these parameters were never given a value": list(self._idle_parameters()),
             "these only xfailed": self._only(Outcome.XFAILED, parts),
             "these have only unverified cases": self._only(Outcome.UNVERIFIED, features),
         }
@@ -144,11 +172,11 @@ class Gaps:
     def _idle_parameters(self) -> dict[str, str]:
         if not self._declared:
             return {}
-        idle = dict.fromkeys(self._claims.unknown, "never passed, as the contract lacks it")
+        idle = dict.fromkeys(self._claims.unknown, "left at its default, as the contract lacks it")
         for feature in _ATTENTION:
             names = [p.name for p in feature.parameters if p.name in self._claims.features]
             is_offered = feature.name in self._offered
-            why = "never passed" if is_offered else "never passed, as no case here calls for it"
+            why = "no case gave it a value" if is_offered else "no case here calls for it"
             idle |= {name: why for name in names if name not in self._given}
         return idle
 

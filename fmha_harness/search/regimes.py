@@ -59,7 +59,7 @@ REGIMES = (
     Regime("many short sequences", 2, keys=range(1, 65), batch=range(24, _END)),
     Regime("more tiles than SMs", 2, queries=_MANY, keys=_MANY, tiles=_MOST_SMS + 1),
     Regime("chunked prefill", 6, queries=_MANY, keys=range(256, _END), cached=True),
-    Regime("training", 2, queries=range(128, _END), batch=_SEVERAL, cached=False),
+    Regime("batched prefill", 2, queries=range(128, _END), batch=_SEVERAL, cached=False),
     Regime("prefill", 8, queries=_SEVERAL, cached=False),
     Regime("cross attention", 5),
 )

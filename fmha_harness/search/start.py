@@ -55,6 +55,9 @@ class Search(Protocol):
     def closing_lines(self) -> list[str]:
         """What was verified, and what was not."""
 
+    def summary(self) -> dict[str, list[str]]:
+        """The same in a few words, under the labels `verified` and `not tested`."""
+
     def unverified_parts(self) -> list[str]:
         """The parts of the job, such as `the regime long decode`, that have no verified pass and need one."""
 
@@ -85,7 +88,7 @@ def start_search(
 
     def ask(case: FmhaArgs) -> str | None:
         stop = runner.decide(case, (), kernel).stop
-        return stop and stop.reason
+        return stop.reason if stop else kernel.own_limit(case)
 
     claims, oracle = kernel.claims or _BINARY_CLAIMS, kernel.kind != "binary"
     kinds = Layers(layers, claims)
@@ -157,6 +160,12 @@ class _Fitted:
         triton = [*self._configurations.lines(), *self._lines.lines()]
         return [*verified, *((*paths, *triton) if verified else ()), *self._gaps.lines(whole=whole)]
 
+    def summary(self) -> dict[str, list[str]]:
+        verified = self._coverage.summary()
+        of_triton = [*self._configurations.gaps(), *self._lines.gaps()] if verified else []
+        gaps = self._gaps.summary(whole=self._seen.issuperset(self._tier))
+        return {"verified": verified, "not tested": [*gaps[:-1], *of_triton, gaps[-1]]}
+
     def unverified_parts(self) -> list[str]:
         return [
             *self._layers.unverified(),
@@ -194,7 +203,11 @@ class _Timed:
     def __init__(self, search: Search, deadline: float | None) -> None:
         self._rounds, self._deadline = search.rounds(), deadline
         self.rules, self.note, self.closing_lines = search.rules, search.note, search.closing_lines
-        self.unverified_parts, self.caveats = search.unverified_parts, search.caveats
+        self.unverified_parts, self.caveats, self.summary = (
+            search.unverified_parts,
+            search.caveats,
+            search.summary,
+        )
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         yield next(self._rounds)

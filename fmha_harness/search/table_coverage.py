@@ -60,14 +60,28 @@ class TableCoverage:
             ]
         if not dry_run:
             lines += ["Not tested:", *(f"  {line}" for line in (*self._untested(), printable(unseen)))]
+        return [*lines, *self._table_lines(dry_run=dry_run)]
+
+    def summary(self, *, dry_run: bool, unseen: str) -> dict[str, list[str]]:
+        *missed, reached = self._table_lines(dry_run=dry_run)
+        verified = (
+            [", ".join(sorted(self._passed)), f"up to {max(self._lengths):,} keys"] if self._passed else []
+        )
+        return {
+            "table": [reached.removeprefix("Kernel table: ")],
+            "verified": [*verified, "by the binary's own check"] if verified else [],
+            "not tested": [*missed, *([] if dry_run else [*self._untested(), printable(unseen)])],
+        }
+
+    def _table_lines(self, *, dry_run: bool) -> list[str]:
         name, arch = printable(self._table.name), self._device.arch
         if not self._rows:
             fix = "" if self._device.is_gpu else "; name the GPU with --mock-gpu"
-            return [*lines, f"Kernel table: {name} has no rows for {arch}, so none was required{fix}"]
+            return [f"Kernel table: {name} has no rows for {arch}, so none was required{fix}"]
         reached = {row for row, _ in self._reached}
         explained = reached.union(*self._absent.values())
         missed = [row for row in self._rows if row not in explained]
-        lines += [f"Not reached: {_describe(row)}" for row in missed[:_LISTED_ROWS]]
+        lines = [f"Not reached: {_describe(row)}" for row in missed[:_LISTED_ROWS]]
         verb = "would reach" if dry_run else "reached"
         sizes = sum(len(row.head_sizes) for row in self._rows)
         return [

@@ -68,6 +68,11 @@ class Configurations:
             lines += [printable(f"    {words}: {'; '.join(some[:_NAMED])}{more}")] if some else []
         return lines if names else []
 
+    def gaps(self) -> list[str]:
+        names = self._names()
+        missing = sum(Outcome.PASSED not in self._outcomes.get(name, ()) for name in names)
+        return [f"{missing} of {counted(len(names), 'autotune configuration')}"] if missing else []
+
     def unverified(self) -> list[str]:
         names = [name for name, outcomes in self._outcomes.items() if outcomes == {Outcome.UNVERIFIED}]
         return [printable(f"the configuration {name}") for name in names[:_NAMED]]
@@ -114,6 +119,10 @@ class KernelLines:
             if always_true
             else "  every mask was false in some case",
         ]
+
+    def gaps(self) -> list[str]:
+        unrun = self._missing("statements", "ran")
+        return [f"lines that no case ran: {unrun}"] if unrun else []
 
     def _missing(self, possible: str, reached: str) -> str:
         by_file = []

@@ -20,6 +20,7 @@ __all__ = [
     "Dimension",
     "fewer_sequences",
     "simplifications",
+    "with_lengths",
 ]
 
 _SIZES = "seq_len min_seq_len head_dim batch num_head seq_len_q seq_len_kv q_lens kv_lens"
@@ -93,7 +94,7 @@ def _keys(case: Case) -> int:
     return case.as_fmha().seq_len
 
 
-def _capped(case: Case, cap: Callable[[int, int], tuple[int, int]]) -> Changes:
+def with_lengths(case: Case, cap: Callable[[int, int], tuple[int, int]]) -> Changes:
     """`cap` takes a sequence's queries and keys to new ones."""
     if isinstance(case, FmhaArgs) and (case.q_lens or case.kv_lens):
         return _with_members(case, [cap(*member) for member in _members(case)])
@@ -116,7 +117,7 @@ def _both(case: Case, most: int) -> Changes:
             keys, shorter if keys < queries else most
         )
 
-    return _capped(case, cap)
+    return with_lengths(case, cap)
 
 
 def _is_cross(case: Case) -> bool:
@@ -136,11 +137,11 @@ LENGTHS = (
     Dimension(lambda case: max(_queries(case), _keys(case)), _both),
     Dimension(
         lambda case: _queries(case) if _is_cross(case) else None,
-        lambda case, most: _capped(case, lambda queries, keys: (min(queries, most), keys)),
+        lambda case, most: with_lengths(case, lambda queries, keys: (min(queries, most), keys)),
     ),
     Dimension(
         lambda case: _keys(case) if _is_cross(case) else None,
-        lambda case, most: _capped(case, lambda queries, keys: (queries, min(keys, most))),
+        lambda case, most: with_lengths(case, lambda queries, keys: (queries, min(keys, most))),
     ),
 )
 REACHES = tuple(size for feature in FEATURES for size in feature.sizes)

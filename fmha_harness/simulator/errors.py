@@ -8,6 +8,13 @@ hide it.
 class BadAccess(BaseException):
     """The kernel accessed memory that is not its own, or raced with itself."""
 
+    def __init__(self, line: str, text: str) -> None:
+        super().__init__(line, text)
+        self.line, self.text = line, text
+
+    def __str__(self) -> str:
+        return f"{self.line}: {self.text}"
+
 
 class NotSimulated(BaseException):
     """The kernel needs something that the simulator lacks. That is no fault of the kernel's."""

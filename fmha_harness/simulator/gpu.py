@@ -22,7 +22,7 @@ from fmha_harness.simulator.state import State
 from fmha_harness.wording import shortened
 
 INTERPRET = "TRITON_INTERPRET"
-_OLDEST_TRITON = (3, 7)
+OLDEST_TRITON = (3, 7)
 _NEEDS_REAL_CUDA = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|with arguments from the 'CPU' backend|CUDA driver|libcuda\.so"
     r"|not linked with support for cuda|ATen_cuda|CUDA_HOME|CPU Generator does not use offset"
@@ -91,8 +91,8 @@ def import_triton() -> ModuleType:
 def outdated_triton() -> str | None:
     """What to tell the user, if the installed Triton is too old to be simulated."""
     version = getattr(import_triton(), "__version__", "0")
-    if tuple(map(int, version.split(".")[:2])) >= _OLDEST_TRITON:
+    if tuple(map(int, version.split(".")[:2])) >= OLDEST_TRITON:
         return None
     return (
-        f"imports Triton {version}, but the simulated GPU needs {'.'.join(map(str, _OLDEST_TRITON))} or newer"
+        f"imports Triton {version}, but the simulated GPU needs {'.'.join(map(str, OLDEST_TRITON))} or newer"
     )

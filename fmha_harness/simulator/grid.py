@@ -126,7 +126,7 @@ class _Turns:
                     else "all programs that are left"
                 )
                 self._error = BadAccess(
-                    f"{self._waiting[0][1].place}: a deadlock: {who} wait for a value that none will write"
+                    str(self._waiting[0][1].place), f"a deadlock: {who} wait for a value that none will write"
                 )
         if self._error:
             raise self._error

@@ -103,19 +103,20 @@ class Access:
         lost: Array | None = None,
     ) -> NoReturn:
         numbers, found, missing = self._lanes(programs, bad, addresses, addresses if lost is None else lost)
-        who = f"{self._operation.place}: {programs.launch.describe(int(numbers[0]))} {self.verb}"
+        line, who = str(self._operation.place), f"{programs.launch.describe(int(numbers[0]))} {self.verb}"
         if argument is None:
-            raise BadAccess(f"{who} an address that is in no tensor that it could mean")
+            raise BadAccess(line, f"{who} an address that is in no tensor that it could mean")
         index = int(found[0]) - argument.span.start // self._size
         if lost is not None:
             raise BadAccess(
+                line,
                 f"{who} {argument.description} at the offset {index}, which wrapped in 32 bits from "
-                f"{index + int(missing[0])}; convert the index to tl.int64 before it is multiplied"
+                f"{index + int(missing[0])}; convert the index to tl.int64 before it is multiplied",
             )
         count = (argument.span.stop - argument.span.start) // self._size
         side = "before the start" if index < 0 else "past the end"
         valid = f"its offsets are 0 to {count - 1}" if count else "it is empty"
-        raise BadAccess(f"{who} {side} of {argument.description}, at the offset {index}; {valid}")
+        raise BadAccess(line, f"{who} {side} of {argument.description}, at the offset {index}; {valid}")
 
     def _report(
         self,
@@ -135,9 +136,10 @@ class Access:
         if values is not None and race.did == self.verb:
             ours, theirs = f"writes {values[0]:.8g} to", f"writes {values[1]:.8g} there"
         raise BadAccess(
-            f"{self._operation.place}: a race: {launch.describe(int(numbers[race.lane]))} {ours} "
+            str(self._operation.place),
+            f"a race: {launch.describe(int(numbers[race.lane]))} {ours} "
             f"{argument.description} at the offset {offset}, and {other} of the same launch {theirs}, "
-            f"at {launch.sites[race.site].place}; no atomic orders the two"
+            f"at {launch.sites[race.site].place}; no atomic orders the two",
         ) from None
 
     def _synchronize(

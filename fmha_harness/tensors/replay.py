@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fmha_harness.attention.features import FEATURES
 from fmha_harness.calling import KernelRaised
 from fmha_harness.errors import HarnessError
-from fmha_harness.oracle.finding import Fault
+from fmha_harness.oracle.fault import Fault
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 from fmha_harness.tensors.call import UserCall

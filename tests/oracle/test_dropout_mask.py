@@ -12,7 +12,7 @@ from zoo_backward_kernel import Dropout, training
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.oracle.dropout.randomness import check_randomness
 from fmha_harness.oracle.dropout.recovery import recover_mask
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.subject import Subject
 
 CASE = FmhaArgs(seq_len=50, min_seq_len=50, head_dim=16, batch=2, num_head=4, precision="bf16", dropout_p=0.3)
@@ -83,7 +83,7 @@ import torch
 from zoo_backward_kernel import training
 from fmha_harness import FmhaArgs
 from fmha_harness.oracle.dropout.randomness import check_randomness
-from fmha_harness.oracle.finding import Evidence
+from fmha_harness.oracle.fault import Evidence
 from fmha_harness.oracle.subject import Subject
 torch.manual_seed(0)
 for shape in [(1, 24, 40, 40), (1, 4, 924, 25)] * 10:

@@ -14,11 +14,15 @@ from fmha_harness.attention.parts import (
     Arguments,
     Field,
     Fields,
+    Keyword,
     Mistake,
     Parameter,
     Setting,
     Tensor,
     each,
+    first_reason,
+    one_of,
+    true_or_false,
 )
 from fmha_harness.attention.spelling import (
     Switch,
@@ -40,6 +44,17 @@ class Causal(Feature):
         ),
     )
     parameters = (Parameter("causal", "Visible: `j <= p`", off=False, spellings=("is_causal",)),)
+    keywords = (
+        Keyword(
+            "always_causal",
+            False,
+            "It is only for causal attention, and needs no parameter `causal`",
+            true_or_false,
+        ),
+    )
+
+    def refusal(self, case: Fields, claims: Claims) -> str | None:
+        return first_reason((not self.is_on(case), "it is always causal"))
 
     def arguments(self, case: Fields, claims: Claims) -> Arguments:
         return {"causal": True}
@@ -75,3 +90,25 @@ class Causal(Feature):
         )
         later = {"span": lambda tile: (tile.position, None)}
         yield Mistake("causal_reversed", "the causal mask hides earlier keys, not later ones", instead=later)
+
+
+class TopLeft(Feature):
+    name, stage = "top-left alignment", 30.5
+    keywords = (
+        Keyword(
+            "alignment",
+            "bottom_right",
+            'With `"top_left"`, as in torch\'s `is_causal`, row `i` is at position `i`',
+            one_of("bottom_right", "top_left"),
+        ),
+    )
+
+    def refusal(self, case: Fields, claims: Claims) -> str | None:
+        needs_last_keys = case.append or case.rotary or case.tree_mask or "k_new" in claims.required
+        return first_reason(
+            (
+                (needs_last_keys or "rotary_cos" in claims.required)
+                and any(group.queries != group.keys for group in sequence_groups(case)),
+                "it aligns at the top left, but here the queries belong to the last keys",
+            )
+        )

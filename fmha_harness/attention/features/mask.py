@@ -12,12 +12,15 @@ from fmha_harness.attention.parts import (
     Arguments,
     Field,
     Fields,
+    Keyword,
     Mistake,
     Parameter,
     Setting,
     Tensor,
     broadcast_mistakes,
     each,
+    first_reason,
+    one_of,
 )
 from fmha_harness.attention.spelling import (
     Name,
@@ -84,6 +87,22 @@ class Mask(Feature):
             neutral=True,
         ),
     )
+    keywords = (
+        Keyword(
+            "mask_axes",
+            "bhqk",
+            'Those along which `mask` varies: also `"bqk"`, `"qk"`, or `"bk"` for a mask of keys. '
+            "It keeps its shape",
+            one_of("bhqk", "bqk", "qk", "bk"),
+        ),
+    )
+
+    def is_always_on(self, claims: Claims) -> bool:
+        return False
+
+    def refusal(self, case: Fields, claims: Claims) -> str | None:
+        has_rows = "q" in (claims.declares("mask_axes") or "q")
+        return first_reason((pattern_of(case) == "causal" and not has_rows, "its mask has no axis for rows"))
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("mask_pattern", "random", "empty_rows", "blocks", *["prefix"] if wide else [])
@@ -94,8 +113,11 @@ class Mask(Feature):
             raise CaseError(f"-x-mask {name} is not known; {suggest(name, PATTERNS)}")
         batch, queries, keys = draw.group
         size = (batch, draw.problem.heads, queries, keys)
-        drawn = size if math.prod(size) <= _LARGEST_DISTINCT else (1, 1, queries, keys)
-        return {"mask": PATTERNS[name](drawn, draw).expand(size)}
+        axes = draw.problem.claims.declares("mask_axes") or "bhqk"
+        if math.prod(size) > _LARGEST_DISTINCT and "q" in axes:
+            axes = "qk"
+        b, h, q, k = (n if axis in axes else min(n, 1) for n, axis in zip(size, "bhqk", strict=True))
+        return {"mask": PATTERNS[name]((b, h, q, k), draw).expand(size)}
 
     def visible(self, tile: Tile) -> Tensor:
         return tile["mask"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.claims import ASSUMPTIONS, Claims
 from fmha_harness.attention.feature import Feature, Role
 from fmha_harness.attention.features.paging import is_paged
 from fmha_harness.attention.parts import (
@@ -19,6 +19,12 @@ from fmha_harness.attention.spelling import (
     Real,
     Switch,
 )
+from fmha_harness.errors import suggest
+
+
+def _known_assumptions(case: Fields) -> str | None:
+    unknown = (name for name in case.assume if name not in ASSUMPTIONS)
+    return next((f"-x-assume {name} is not known; {suggest(name, ASSUMPTIONS)}" for name in unknown), None)
 
 
 class Run(Feature):
@@ -35,6 +41,8 @@ class Run(Feature):
         Field(73, "extra_flags", PassThrough(), ()),
         Field(74, "after", Commands("-x-after", "after"), ()),
         Field(88, "autotune", Commands("-x-autotune", "autotune"), ()),
+        Field(89, "assume", Commands("-x-assume", "assume"), (), check=_known_assumptions),
+        Field(90, "skipped_probes", Commands("-x-skip-probe", "skip"), ()),
     )
     parameters = (Parameter("out", "A buffer to fill. Return it, or `None`", spellings=("output",)),)
 

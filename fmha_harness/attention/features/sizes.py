@@ -11,7 +11,10 @@ from fmha_harness.attention.lengths import sequence_groups
 from fmha_harness.attention.parts import (
     Field,
     Fields,
+    Keyword,
     Parameter,
+    first_reason,
+    true_or_false,
 )
 from fmha_harness.attention.spelling import (
     Integer,
@@ -33,6 +36,12 @@ def _fits_batch(name: str, case: Fields) -> str | None:
     if len(lengths) != case.batch:
         return f"{name} holds {len(lengths)} lengths, but must hold batch={case.batch}"
     return f"{name} holds {max(lengths)}, which is above {limit}={most}" if max(lengths) > most else None
+
+
+def _tile_size(value: object) -> object:
+    if value is not None and (type(value) is not int or value < 2):
+        raise ValueError("the size of a tile, such as 64")
+    return value
 
 
 class Sizes(Feature):
@@ -58,6 +67,11 @@ class Sizes(Feature):
         ),
         Parameter("cu_seqlens_kv", "Likewise for `k` and `v`", spellings=("cu_seqlens_k", "cu_seq_k")),
     )
+    keywords = (
+        Keyword("equal_lengths", False, "Each sequence has as many queries as keys", true_or_false),
+        Keyword("equal_head_dims", False, "V has the head size of Q and K", true_or_false),
+        Keyword("whole_tiles", None, "All lengths are multiples of this size", _tile_size),
+    )
 
     def is_on(self, case: Fields) -> bool:
         return True
@@ -69,7 +83,23 @@ class Sizes(Feature):
             taken = getattr(claims, name)
             if taken and not all(any(size in span for span in taken) for size in _sizes(case)[name]):
                 return f"the number of {what} is not among those that it declares"
-        return None
+        if not claims.declared:
+            return None
+        lengths, tile = [group[1:] for group in sequence_groups(case)], claims.declares("whole_tiles")
+        return first_reason(
+            (
+                claims.declares("equal_lengths") and any(queries != keys for queries, keys in lengths),
+                "it takes only as many queries as keys",
+            ),
+            (
+                claims.declares("equal_head_dims") and case.head_dim_v not in (None, case.head_dim),
+                "it takes only a V with the head size of Q",
+            ),
+            (
+                tile and any(length % tile for pair in lengths for length in pair),
+                f"it takes only lengths that are multiples of {tile}",
+            ),
+        )
 
 
 def _sizes(case: Fields) -> dict[str, Iterable[int]]:

@@ -21,6 +21,8 @@ class RunOptions:
     """Whether the GPU is simulated even for a kernel that does not seem to need it."""
     mocked: Device | None = None
     """The model to simulate."""
+    adapt: bool = False
+    """Whether its conventions are read even if its signature is the contract's."""
 
     @staticmethod
     def declare(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,11 @@ class RunOptions:
         add("--isolate", action="store_true", help="run the kernel in a process without the oracle")
         add("--device", choices=[SIMULATOR], help="run on the simulated GPU, even if there is a real one")
         add("--mock-gpu", metavar="NAME", help="the model to simulate (default: H100)")
+        add(
+            "--adapt",
+            action="store_true",
+            help="read its conventions, though it has the contract's signature",
+        )
 
     @classmethod
     def take_from(
@@ -41,11 +48,12 @@ class RunOptions:
         except argparse.ArgumentError as error:
             raise HarnessError(str(error)) from None
         mocked = find_device(given.mock_gpu) if given.mock_gpu else None
-        return cls(given.isolate, given.device == SIMULATOR, mocked), others
+        return cls(given.isolate, given.device == SIMULATOR, mocked, given.adapt), others
 
     def words(self) -> list[str]:
         return [
             *(["--isolate"] if self.isolate else []),
             *(["--device", SIMULATOR] if self.simulate else []),
             *(["--mock-gpu", self.mocked.name] if self.mocked else []),
+            *(["--adapt"] if self.adapt else []),
         ]

@@ -18,7 +18,7 @@ ORACLE_FAULTS = (Outcome.MISMATCH, Outcome.SANITIZER)
 class Request(Struct, frozen=True):
     number: int
     """From 1. The worker's first reply, which nobody asked for, has 0."""
-    ask: Literal["run", "refusal", "diagnose", "export"]
+    ask: Literal["run", "refusal", "own_limit", "diagnose", "export"]
     flags: list[str]
     watch: bool = False
     hint: bool = True
@@ -53,6 +53,8 @@ class Description(Struct, frozen=True, tag=True):
     device: str
     no_device: str | None = None
     is_simulated: bool = False
+    has_checks: bool = False
+    """Whether its own checks are limits, and its files may hold any."""
 
 
 class Answer(Struct, frozen=True, tag=True):
@@ -100,6 +102,7 @@ class Unusable(Struct, frozen=True, tag=True):
     """A set-up error."""
 
     message: str
+    is_unread: bool = False
 
 
 Body = Loading | Description | Answer | Refusal | Explanation | Exported | Unusable

@@ -16,6 +16,7 @@ from fmha_harness.errors import SetupError
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
 from fmha_harness.kernels.python.protocol import Body, Description, Loading, Reply, Request, Unusable
+from fmha_harness.kernels.python.wrappers import UnreadKernel
 
 Wanted = TypeVar("Wanted")
 
@@ -80,7 +81,7 @@ class Session:
         self.loaded.update(Path(os.fsdecode(file)) for file in reply.loaded)
         if isinstance(reply.body, Unusable):
             self.close()
-            raise SetupError(reply.body.message)
+            raise (UnreadKernel if reply.body.is_unread else SetupError)(reply.body.message)
         return reply.body
 
     def _decode(self, line: bytes) -> Reply:

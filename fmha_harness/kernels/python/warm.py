@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -34,12 +35,13 @@ from fmha_harness.kernels.python.limits import isolation_refusal, size_refusal
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS, Answer, Explanation, Exported, Refusal
 from fmha_harness.kernels.python.session import Session
+from fmha_harness.kernels.python.wrappers import SavedWrapper, UnreadKernel, saved_wrapper
 from fmha_harness.results.diagnosis import Diagnosis
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.simulator.model import simulated_device
 from fmha_harness.wording import printable
 
-CLAIMS_RULE = "kernel_claims"
+CLAIMS_RULE, OWN_CHECKS_RULE = "kernel_claims", "kernel_checks"
 _WORKER = "fmha_harness.kernels.worker.serve"
 _DIAGNOSED = 10
 """The first so many mismatches get a diagnosis, and then one in so many: it costs several launches."""
@@ -55,39 +57,83 @@ class WarmKernel(Kernel):
         is_file = colon or self.kind == "library"
         self._full_name = f"{absolute(file, base)}{colon}{function}" if is_file else name
         super().__init__(name, [Path(name).name, self._full_name], host, dry_run=dry_run)
-        self._base, self._options, isolate = base, options, options.isolate
+        self.base, self.options = base, options
         self._fork_server: ForkServer | None = None
         self._session: Session | None = None
+        self._asking: Session | None = None
+        """A worker for calls that are cut short, since they may leave a kernel's caches half filled."""
+        self._own_limits: dict[Case, str | None] = {}
         self._device: str | None = None
         self._warnings: list[str] = []
         self._loaded = {absolute(f"{file}.py" if colon else file, base)} if is_file else set()
         self._rerunner, self._mismatches = Rerunner(self._launch_fresh), 0
         self._xfails: Sequence[XFail] = ()
-        self._may_borrow_unawares = isolate or ":" in name  # an adapter says what it calls
+        self._may_borrow_unawares = options.isolate or ":" in name  # an adapter says what it calls
         self._is_shrinking, self._watches, self._hints = False, True, True
         self.declarations = [Rule(self._declared_limits, name=CLAIMS_RULE)]
+        self._on_failure: Callable[[Case, Reading], None] | None = None
+        self.load()
+
+    def load(self) -> None:
+        """Again after its wrapper has been written. The `claims` stay None until it can be called."""
+        self._end_workers()
+        self.claims, self._own_limits, self._has_checks = None, {}, False
+        self.wrapper: SavedWrapper | None = None
+        self.unread: str | None = None
+        """Why it needs a wrapper, if it has none yet."""
         try:
             session = self._warm()
-            if session.description.no_device and not dry_run:
-                raise SetupError(f"{name}: {session.description.no_device}")
+            if session.description.no_device and not self.dry_run:
+                raise SetupError(f"{self.name}: {session.description.no_device}")
+        except UnreadKernel as error:
+            self.unread = str(error)
+            self._warnings = ["its limits are not applied, since a dry run can't read its conventions"]
+            return
         except BaseException as error:
             self.close()
             # A fault in the user's own file is worth stopping for, even in a dry run.
             absent = any(sign in str(error) for sign in (" is missing;", "does not exist; build"))
-            if not (isinstance(error, SetupError) and dry_run and (absent or adapter_target(name))):
+            if not (isinstance(error, SetupError) and self.dry_run and (absent or adapter_target(self.name))):
                 raise
             self._warnings = [f"the kernel's own limits are not applied, since {error}"]
             return
-        description = session.description
+        description, options = session.description, self.options
         self._loaded |= session.loaded
         self._device, self._warnings = description.device, list(description.warnings)
-        self._refuses = description.refuses
+        self._refuses, self._has_checks = description.refuses, description.has_checks
         self.claims = Claims.from_json(description.claims)
-        self.versions = description.versions | {"isolated": str(int(isolate))}
-        if description.is_simulated and (options.simulate or not dry_run):  # a dry run is for another machine
+        self.versions = description.versions | {"isolated": str(int(options.isolate))}
+        if self.claims.read_conventions and (wrapper := saved_wrapper(self.name, self.base)):
+            self.wrapper, self.claims = wrapper, replace(self.claims, unknown=tuple(wrapper.untested))
+            self.versions = {**self.versions, "wrapper": hashlib.sha256(wrapper.source.encode()).hexdigest()}
+        # A dry run is for another machine.
+        if description.is_simulated and (options.simulate or not self.dry_run):
             self.simulated = simulated_device(options.mocked)
         self.can_use_gpu = self._device == "cuda" and not self.simulated
-        self.bundled = self.kind == "library" and bundled_build(absolute(name, base)) is not None
+        self.bundled = self.kind == "library" and bundled_build(absolute(self.name, self.base)) is not None
+
+    def own_limit(self, case: Case) -> str | None:
+        if self.dry_run or not self._has_checks:
+            return None
+        case = case.as_fmha()._replace(
+            probe=None, after=(), seed=case.seed if case.min_seq_len < case.seq_len else None
+        )
+        if case not in self._own_limits:
+            try:
+                self._asking = self._asking or self._start()
+                answer = self._asking.ask(Refusal, self.host.timeout, ask="own_limit", flags=case_flags(case))
+            except ProcessLost:  # from now on its checks are met only at a launch
+                self._has_checks = False
+                return None
+            self._asking.take_output()
+            self._own_limits[case] = answer.reason
+        return self._own_limits[case]
+
+    @contextmanager
+    def trying(self) -> Iterator[Callable[[Case], Reading]]:
+        """Launches in a worker of their own, which leave no trace in the run."""
+        with closing(self._start()) as session:
+            yield lambda case: self._launch(session, case_flags(case))
 
     def hardware(self, case: Case) -> Device:
         if self.simulated:
@@ -102,7 +148,7 @@ class WarmKernel(Kernel):
     def describe(self) -> str:
         if self.claims is None:
             return f"{self.name} ({self._warnings[0]})"
-        where = ", from another process" if self._options.isolate else ""
+        where = ", from another process" if self.options.isolate else ""
         device = f"a {self.simulated}" if self.simulated else self._device
         return f"{super().describe()}, checked by the oracle on {device}{where}"
 
@@ -121,10 +167,10 @@ class WarmKernel(Kernel):
         return self.run_command(case)
 
     def run_command(self, case: Case, *options: str) -> list[str]:
-        name = self.name if self._base == Path.cwd() else self._full_name
-        own = replace(
-            self._options, simulate=bool(self.simulated), mocked=self.simulated and self._options.mocked
-        )
+        name = self.name if self.base == Path.cwd() else self._full_name
+        mocked = self.simulated and self.options.mocked
+        adapt = bool(self.wrapper and self.wrapper.looks_like_contract)
+        own = replace(self.options, simulate=bool(self.simulated), mocked=mocked, adapt=adapt)
         return [*_front_door(), "run", *options, *own.words(), name, *case_flags(case)]
 
     def launch(self, case: Case) -> Reading:
@@ -144,6 +190,10 @@ class WarmKernel(Kernel):
         was_stopped = not (self._fork_server and self._fork_server.is_alive)  # from outside, as by Ctrl-C
         if self._is_shrinking or was_stopped or not reading.outcome.fails or self._is_expected(reading):
             return reading
+        if reading.limit and reading.outcome is Outcome.UNSUPPORTED:
+            return reading
+        if self._on_failure:
+            self._on_failure(case, reading)
         reading, is_steady = self._rerunner.rerun(
             reading,
             session.history[:-1],
@@ -177,7 +227,7 @@ class WarmKernel(Kernel):
         for warning in answer.warnings:
             self._warn(warning)
         if answer.is_simulated:  # it may have imported Triton only in a call
-            self.simulated = simulated_device(self._options.mocked)
+            self.simulated = simulated_device(self.options.mocked)
         self._loaded |= loaded
         return replace(answer.reading, torch_attention=torch_attention)
 
@@ -214,13 +264,15 @@ class WarmKernel(Kernel):
             self._is_shrinking = False
 
     @contextmanager
-    def expecting(self, xfails: Sequence[XFail]) -> Iterator[None]:
+    def expecting(
+        self, xfails: Sequence[XFail], on_failure: Callable[[Case, Reading], None]
+    ) -> Iterator[None]:
         """A failure that a rule knows of is not worth the launches that would explain it."""
-        self._xfails = xfails
+        self._xfails, self._on_failure = xfails, on_failure
         try:
             yield
         finally:
-            self._xfails = ()
+            self._xfails, self._on_failure = (), None
 
     def export(self, case: Case, folder: Path) -> None:
         with suppress(ProcessLost):  # the files are written before the call that crashes or hangs
@@ -228,10 +280,15 @@ class WarmKernel(Kernel):
             self._warm().ask(Exported, self.host.timeout, ask="export", flags=flags, folder=where)
 
     def close(self) -> None:
-        for process in (self._session, self._fork_server):
-            if process:
-                process.close()
-        self._session = self._fork_server = None
+        self._end_workers()
+        if self._fork_server:
+            self._fork_server.close()
+        self._fork_server = None
+
+    def _end_workers(self) -> None:
+        for session in filter(None, (self._session, self._asking)):
+            session.close()
+        self._session = self._asking = None
 
     def _launch(self, session: Session, flags: list[str]) -> Reading:
         session.history.append(flags)
@@ -272,7 +329,7 @@ class WarmKernel(Kernel):
         if self.claims is None:
             return None
         reason = self.size_refusal(case) or refusal(case.as_fmha(), self.claims)
-        reason = reason or (isolation_refusal(case.as_fmha()) if self._options.isolate else None)
+        reason = reason or (isolation_refusal(case.as_fmha()) if self.options.isolate else None)
         if reason is None and self.simulated and flops(case) > cpu_budget * 1e9:
             reason = (
                 f"the simulator runs on the CPU, whose budget is {cpu_budget:g} GFLOP a case (--cpu-budget)"
@@ -305,7 +362,7 @@ class WarmKernel(Kernel):
 
     def _start(self) -> Session:
         if self._fork_server is None or not self._fork_server.is_alive:
-            arguments = [self.name, str(self._base), *self._options.words()]
+            arguments = [self.name, str(self.base), *self.options.words()]
             self._fork_server = ForkServer(_WORKER, arguments, self.host.reaper, self.host.variables)
         return Session(self.name, self._fork_server, self.host.timeout)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from itertools import pairwise
@@ -15,10 +15,16 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.device import HOST_MEMORY
 from fmha_harness.diagnosis.diagnose import diagnose
 from fmha_harness.errors import CaseError, SetupError
-from fmha_harness.kernels.case_flags import read_case
+from fmha_harness.kernels.case_flags import case_flags, read_case
 from fmha_harness.kernels.python.limits import size_refusal
 from fmha_harness.kernels.python.protocol import Answer, Explanation, GpuNotes
-from fmha_harness.kernels.worker.failures import kernel_raised, oracle_raised, unsupported, without_result
+from fmha_harness.kernels.worker.failures import (
+    kernel_raised,
+    on_probe,
+    oracle_raised,
+    unsupported,
+    without_result,
+)
 from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.kernels.worker.verdict import verdict
 from fmha_harness.kernels.worker.watch import profiler_failure, torchs_attention
@@ -34,6 +40,8 @@ def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint
     had_simulator = _take_notes(subject).simulated  # which also drops the notes of a diagnosis
     recorder = PathRecorder(subject.function, watch=watch)
     answer = _attempt(subject, flags, recorder, hint=hint)
+    if (check := answer.reading.limit) and not subject.claims.contiguous:
+        answer = _on_contiguous_tensors(subject, check, lambda: _attempt(subject, flags, recorder, hint=hint))
     notes = _take_notes(subject)
     if notes.simulated and not had_simulator:  # it imported Triton only in this call
         return execute(subject, flags, watch=watch, hint=hint)
@@ -46,6 +54,16 @@ def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint
         is_simulated=bool(notes.simulated),
         warnings=notes.warnings,
     )
+
+
+def _on_contiguous_tensors(subject: Subject, check: str, attempt: Callable[[], Answer]) -> Answer:
+    """If the check was of strides, the kernel gets only contiguous tensors from now on."""
+    claims, subject.claims = subject.claims, replace(subject.claims, contiguous=True)
+    answer = attempt()
+    if answer.reading.limit:
+        subject.claims = claims
+        return answer
+    return structs.replace(answer, reading=replace(answer.reading, limit=check))
 
 
 def _take_notes(subject: Subject) -> GpuNotes:
@@ -112,7 +130,7 @@ def _run(subject: Subject, case: FmhaArgs, recorder: PathRecorder, *, verbose: b
     times = time_runs(subject, problem) if asked and is_telling and not simulated else []
     answer = verdict(problem, result, times, simulated, verbose=verbose)
     if result and result.fault:
-        reading = replace(answer.reading, fault=result.fault.kind, probe=result.evidence.probes[-1])
+        reading = replace(answer.reading, fault=result.fault.kind, **on_probe(result.evidence.probes[-1]))
         return structs.replace(answer, reading=reading)
     return answer
 
@@ -121,6 +139,8 @@ def explain(subject: Subject, flags: Sequence[str]) -> Explanation:
     """Diagnoses a case whose verdict has been given already, and which nothing here may change."""
     case = read_case(flags)
     try:
+        if subject.claims.own_checks and not subject.claims.contiguous:  # it may refuse one of the probes
+            execute(subject, case_flags(case._replace(probe="strided", after=())), hint=False)
         with intercepted(subject, PathRecorder(subject.function, watch=False)):
             diagnosis = diagnose(subject, case)
         synchronize(subject.device(case))  # an experiment may have broken the device

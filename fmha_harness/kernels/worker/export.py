@@ -25,7 +25,7 @@ from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file
 from fmha_harness.oracle.comparison import Allowed
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import Expected, expect
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs
 from fmha_harness.oracle.layouts import pack
 from fmha_harness.oracle.problem import Problem

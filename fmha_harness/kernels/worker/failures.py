@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.errors import SetupError
 from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.python.protocol import Answer
+from fmha_harness.kernels.worker.own_checks import OwnLimit, failed_check, is_in_backward
 from fmha_harness.kernels.worker.ownership import kernel_trace, trace_from
+from fmha_harness.kernels.worker.raised_at import kernel_line
+from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.simulator.errors import NotSimulated
@@ -22,11 +27,10 @@ _DEVICE_ERROR = re.compile(
 )
 
 
-def without_result(
-    outcome: Outcome, code: int, text: str, *, spent: bool = False, hint: str | None = None
-) -> Answer:
+def without_result(outcome: Outcome, code: int, text: str, *, spent: bool = False, **more: Any) -> Answer:
+    """`more` are fields of the reading."""
     text = printable(text)
-    reading = Reading(outcome, text.partition("\n")[0], text.rstrip(), exit_code=code, hint=hint)
+    reading = Reading(outcome, text.partition("\n")[0], text.rstrip(), exit_code=code, **more)
     return Answer(reading, stderr=text, spent=spent)
 
 
@@ -38,16 +42,37 @@ def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
     error = raised.__cause__ or raised
     # One from an isolated kernel brings its trace, and the state of its device, with it.
     summary, trace = _summary(error), getattr(error, "kernel_trace", None) or kernel_trace(error)
+    line = getattr(error, "kernel_line", None) or kernel_line(error)
+    where = {"line": line and printable(str(line)), **on_probe(raised.probe)}
+    if isinstance(error, SetupError):
+        raise error
+    if check := _own_limit(subject, error):
+        return without_result(Outcome.UNSUPPORTED, 2, f"Unsupported config: {check}", limit=check)
     if isinstance(error, NotSimulated):
         return without_result(Outcome.UNVERIFIED, 2, f"{error}; check this case on a real GPU")
     if isinstance(error, NotImplementedError):
-        return unsupported(summary)
+        return without_result(Outcome.UNSUPPORTED, 2, f"Unsupported config: {summary}", **where)
     if _is_out_of_memory(error):
         return without_result(Outcome.OOM, 1, f"out of memory: {summary}", spent=True)
     if _DEVICE_ERROR.search(summary) or getattr(error, "broke_device", False) or _device_is_broken(subject):
-        return without_result(Outcome.CRASH, 1, f"CUDA error: {summary}\n{trace}", spent=True)
-    advice = f"Hint..........: {raised.hint}" if raised.hint else ""
-    return without_result(Outcome.ERROR, 1, f"raised {summary}\n{trace}{advice}", hint=raised.hint)
+        return without_result(Outcome.CRASH, 1, f"CUDA error: {summary}\n{trace}", spent=True, **where)
+    text = f"raised {summary}\n{trace}"
+    if hint := raised.hint:
+        text += f"Hint..........: {hint.text}"
+        where |= {"hint": hint.text, "assumptions": list(hint.assumptions)}
+    return without_result(Outcome.ERROR, 1, text, **where)
+
+
+def on_probe(name: str | None) -> dict[str, Any]:
+    """The fields of a reading that say on which inputs it failed."""
+    probe = all_probes().get(name or "")
+    return {"probe": name, "hostile": bool(probe and probe.is_hostile)}
+
+
+def _own_limit(subject: Subject, error: BaseException) -> str | None:
+    if isinstance(error, OwnLimit):
+        return printable(str(error))
+    return failed_check(error) if subject.claims.own_checks and is_in_backward(error) else None
 
 
 def oracle_raised(subject: Subject, error: Exception) -> Answer:

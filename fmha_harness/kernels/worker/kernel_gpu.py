@@ -20,13 +20,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.claims import Claims
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.contract.claims import declaration_of
-from fmha_harness.errors import HarnessError, SetupError
+from fmha_harness.errors import SetupError
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import GpuNotes
 from fmha_harness.kernels.worker.autotune import Autotuning
 from fmha_harness.kernels.worker.ownership import belongs_to_kernel
+from fmha_harness.kernels.worker.removed_apis import removed_api
 from fmha_harness.results.triton import FileCoverage, write_lines
 from fmha_harness.simulator.coverage import Coverage
 from fmha_harness.simulator.gpu import INTERPRET, SimulatedGpu, import_triton, outdated_triton
@@ -49,7 +50,7 @@ class KernelGpu:
         self._options, self._is_adapter = options, is_adapter
         self._gpu: SimulatedGpu | None = None
         self._autotuning = Autotuning()
-        self._uses_triton = False
+        self._uses_triton = self._is_outdated = False
         self._warnings: list[str] = []
 
     @property
@@ -59,29 +60,38 @@ class KernelGpu:
     def load(self, find: Callable[[], Callable[..., Any]], file: Path | None) -> Callable[..., Any]:
         """`find` imports the kernel, from `file` if that is known."""
         if self._options.simulate or self._source_needs_gpu(file):
-            self._simulate()
+            self.simulate()
         before = set(sys.modules)
         try:
             with self.running({}, FmhaArgs(), as_cuda=True):
                 function = find()
         except Exception as error:
-            if self._gpu or self._is_adapter or _has_accelerator() or not _ABOUT_CUDA.search(str(error)):
+            if not self.would_mend(error):
                 raise
             for name in set(sys.modules) - before:
                 if str(getattr(sys.modules[name], "__file__", "")).endswith(".py") and belongs_to_kernel(
                     vars(sys.modules[name])
                 ):
                     del sys.modules[name]
-            self._simulate()
+            self.simulate()
             return self.load(find, None)
         with suppress(TypeError):
             file = Path(inspect.getfile(inspect.unwrap(function)))
-        needs_cuda = False
-        with suppress(HarnessError):  # `adapt` loads functions that are not written for the contract
-            needs_cuda = declaration_of(function).claims.devices == ("cuda",) and not self._is_adapter
-        if self._source_needs_gpu(file) or (needs_cuda and not _has_accelerator()):
-            self._simulate()
+        if self._source_needs_gpu(file):
+            self.simulate()
         return function
+
+    def provide_for(self, claims: Claims) -> None:
+        if claims.devices == ("cuda",) and not self._is_adapter and not _has_accelerator():
+            self.simulate()
+
+    def would_mend(self, error: object) -> bool:
+        """Whether what has failed so should be tried again, on the simulated GPU."""
+        has_device = self._gpu or self._is_adapter or _has_accelerator()
+        return not has_device and bool(_ABOUT_CUDA.search(str(error)))
+
+    def warn(self, warning: str) -> None:
+        self._warnings = list(dict.fromkeys([*self._warnings, warning]))
 
     @contextmanager
     def running(self, tensors: Mapping[str, Tensor], case: FmhaArgs, *, as_cuda: bool) -> Iterator[None]:
@@ -111,7 +121,12 @@ class KernelGpu:
             if not self._uses_triton:
                 builtins.__import__ = importing  # type: ignore[assignment]
                 stack.callback(setattr, builtins, "__import__", original)
-            yield
+            try:
+                yield
+            except Exception as error:
+                if advice := removed_api(error):
+                    raise SetupError(advice) from None
+                raise
 
     def take_notes(self) -> GpuNotes:
         """Of the calls since the last time."""
@@ -132,10 +147,10 @@ class KernelGpu:
         is_adapter = str(importer.get("__name__")).startswith(_ADAPTERS)
         is_kernels = is_adapter if self._is_adapter else belongs_to_kernel(importer)
         if is_kernels and self._triton_needs_simulator():
-            self._simulate()
+            self.simulate()
         elif _asks_for_interpreter():
             import_triton()
-        self._uses_triton = is_kernels and not self._warnings
+        self._uses_triton = is_kernels and not self._is_outdated
 
     def _triton_needs_simulator(self) -> bool:
         """A kernel may import an old Triton and never launch it, so that alone is no error."""
@@ -145,7 +160,8 @@ class KernelGpu:
         if outdated := outdated_triton():
             if is_asked:
                 raise SetupError(f"it {outdated}; upgrade Triton")
-            self._warnings = [outdated]
+            self._is_outdated = True
+            self.warn(outdated)
         return not outdated
 
     def _source_needs_gpu(self, file: Path | None) -> bool:
@@ -156,7 +172,7 @@ class KernelGpu:
             return self._triton_needs_simulator()
         return bool(_NEEDS_CUDA.search(source)) and _HAS_FALLBACK not in source and not _has_accelerator()
 
-    def _simulate(self) -> None:
+    def simulate(self) -> None:
         self._gpu = self._gpu or SimulatedGpu(simulated_device(self._options.mocked))
 
 

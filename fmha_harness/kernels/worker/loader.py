@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import importlib
-import importlib.util
 import inspect
 import os
 import re
@@ -13,16 +12,21 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.contract.claims import UNDECLARED, add_declaration, as_declared, declaration_of
+from fmha_harness.contract.signature import ForeignSignature
 from fmha_harness.errors import HarnessError, SetupError, suggest
 from fmha_harness.kernels.names import absolute, adapter_target, is_library
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import Loading
+from fmha_harness.kernels.python.wrappers import SavedWrapper, UnreadKernel, saved_wrapper
+from fmha_harness.kernels.worker.importing import Tolerate, import_file, import_module
 from fmha_harness.kernels.worker.ownership import FRAMEWORKS
 
 if TYPE_CHECKING:
@@ -75,11 +79,57 @@ def load(name: str, base: Path, options: RunOptions | None = None) -> Subject:
 
 
 def load_function(name: str, base: Path, options: RunOptions) -> tuple[Callable[..., Any], KernelGpu]:
+    """As the contract calls it. Raises UnreadKernel if it needs a wrapper that has not been written."""
+    from fmha_harness.kernels.worker.own_checks import with_own_checks
+
+    function, gpu = load_as_written(name, base, options)
+    with gpu.running({}, FmhaArgs(), as_cuda=True):
+        function = _for_the_contract(function, saved_wrapper(name, base), must_be_read=options.adapt)
+    claims = declaration_of(function).claims
+    gpu.provide_for(claims)
+    return with_own_checks(function) if claims.own_checks else function, gpu
+
+
+def load_as_written(name: str, base: Path, options: RunOptions) -> tuple[Callable[..., Any], KernelGpu]:
     from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
 
     where = (adapter_target(name) or name).rpartition(":")[0]
     gpu = KernelGpu(options, is_adapter=where.startswith("fmha_harness.adapters."))
-    return gpu.load(lambda: find_function(name, base), absolute(where, base)), gpu
+
+    def tolerate(package: str, error: Exception) -> None:
+        if gpu.would_mend(error) or package.startswith("fmha_harness"):
+            raise error
+        gpu.warn(f"was loaded without the rest of {package}/__init__.py, which failed: {_explain(error)}")
+
+    return gpu.load(lambda: find_function(name, base, tolerate), absolute(where, base)), gpu
+
+
+def signature_text(function: Any) -> str:
+    """The names of its parameters, or of its methods' parameters."""
+    owner = getattr(function, "__self__", function)
+    parts = [function, *(getattr(owner, name, None) for name in ("forward", "plan", "run"))]
+    names: list[object] = []
+    for part in filter(callable, parts):
+        with suppress(TypeError, ValueError):
+            names.append(list(inspect.signature(part).parameters))
+    return ascii(names)
+
+
+def _for_the_contract(function: Any, saved: SavedWrapper | None, *, must_be_read: bool) -> Any:
+    declared = as_declared(function)
+    try:
+        claims = declaration_of(function).claims
+        if claims.read_conventions or must_be_read:
+            raise ForeignSignature("its conventions have not been read")
+        if declared or not saved or saved.signature != signature_text(function):
+            return function
+    except ForeignSignature as error:
+        if not saved or saved.signature != signature_text(function):
+            raise UnreadKernel(str(error)) from None
+    scope: dict[str, Any] = {"__name__": f"{__name__}.wrapper", "theirs": function}
+    exec(compile(saved.source, "<wrapper>", "exec"), scope)
+    add_declaration(scope["attention"], declared or UNDECLARED)
+    return scope["attention"]
 
 
 @contextmanager
@@ -87,7 +137,7 @@ def loading(name: str) -> Iterator[None]:
     """Any failure is one SetupError that says where it happened."""
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, UnreadKernel):
         raise
     except BaseException as error:
         raise SetupError(f"the kernel {name} can't be loaded: {_explain(error)}") from None
@@ -142,14 +192,17 @@ def preload(*, oracle: bool) -> None:
         gc.enable()
 
 
-def find_function(name: str, base: Path) -> Callable[..., Any]:
+def find_function(
+    name: str, base: Path, tolerate: Tolerate = lambda package, error: None
+) -> Callable[..., Any]:
     target = adapter_target(name) or name
     where, _, attribute = target.rpartition(":")
     if where.endswith(".py"):
-        module = _import_file(absolute(where, base))
+        module = import_file(absolute(where, base), base, tolerate)
     else:
         sys.path.insert(0, str(base))
-        module = importlib.import_module(where)
+        sys.path.append(str(base / "src"))
+        module = import_module(where, tolerate)
     try:
         function = reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -162,22 +215,7 @@ def find_function(name: str, base: Path) -> Callable[..., Any]:
 
 
 def _is_own_function(value: object, module: ModuleType) -> bool:
-    return inspect.isfunction(value) and value.__module__ == module.__name__
-
-
-def _import_file(path: Path) -> ModuleType:
-    """As for a script, the file's neighbours can be imported."""
-    if not path.is_file():
-        raise HarnessError(f"{path} does not exist")
-    sys.path.insert(0, str(path.parent))
-    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "_fmha_kernel"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    # From the source: cached bytecode misses an edit that keeps the size, made within the same second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    return module
+    return callable(value) and getattr(getattr(value, "__self__", value), "__module__", "") == module.__name__
 
 
 def _explain(error: BaseException) -> str:

@@ -26,6 +26,7 @@ from fmha_harness.kernels.python.protocol import (
     Request,
     Unusable,
 )
+from fmha_harness.kernels.python.wrappers import UnreadKernel
 from fmha_harness.kernels.worker.loader import announcing_imports, load, loading, preload
 from fmha_harness.kernels.worker.provenance import Provenance
 from fmha_harness.wording import printable
@@ -72,19 +73,21 @@ def serve(connection: socket.socket, name: str, folder: str, *words: str) -> Non
     try:
         with announcing_imports(lambda news: send(news, [])):
             subject, provenance = load_traced(name, base, options, private=[connection.fileno()])
-        send(_describe(subject, provenance.versions()), provenance.new_files())
+        files = provenance.new_files()
+        send(_describe(subject, provenance.versions(), files), files)
         for line in connection.makefile("rb"):
             request = msgspec.json.decode(line, type=Request)
             number = request.number
             send(_answer(subject, request, name, base), provenance.new_files())
     except SetupError as error:
-        send(Unusable(printable(str(error))), [])
+        send(Unusable(printable(str(error)), isinstance(error, UnreadKernel)), [])
 
 
-def _describe(subject: Subject, versions: dict[str, str]) -> Description:
+def _describe(subject: Subject, versions: dict[str, str], files: list[bytes]) -> Description:
     import torch
 
     from fmha_harness.contract.claims import near_misses
+    from fmha_harness.kernels.worker.own_checks import may_have_checks
 
     versions = versions | {"cpu": torch.backends.cpu.get_cpu_capability()}
     try:
@@ -97,9 +100,9 @@ def _describe(subject: Subject, versions: dict[str, str]) -> Description:
     warnings = near_misses(subject.function)
     device = "cuda" if subject.is_simulated_cuda(FmhaArgs()) else device
     is_simulated = bool(subject.gpu and subject.gpu.simulated)
-    return Description(
-        subject.claims.to_json(), subject.has_own_limits, warnings, versions, device, no_device, is_simulated
-    )
+    has_checks = subject.claims.own_checks and may_have_checks(Path(os.fsdecode(file)) for file in files)
+    claims, refuses = subject.claims.to_json(), subject.has_own_limits
+    return Description(claims, refuses, warnings, versions, device, no_device, is_simulated, has_checks)
 
 
 def _answer(subject: Subject, request: Request, name: str, base: Path) -> Body:
@@ -109,6 +112,10 @@ def _answer(subject: Subject, request: Request, name: str, base: Path) -> Body:
         return execute(subject, request.flags, watch=request.watch, hint=request.hint)
     if request.ask == "refusal":
         return Refusal(refusal(subject, read_case(request.flags)))
+    if request.ask == "own_limit":
+        from fmha_harness.kernels.worker.asking import asker_of
+
+        return Refusal(asker_of(subject).limit(read_case(request.flags)))
     if request.ask == "diagnose":
         from fmha_harness.kernels.worker.execute import explain
 

@@ -56,6 +56,8 @@ def verdict(
         allows=result.allows if result else [],
         needed=result.needed if result else [],
         hint=result.hint.text if result and result.hint else None,
+        assumptions=list(result.hint.assumptions) if result and result.hint else [],
+        line=result.fault.line if result and result.fault else None,
     )
     return Answer(reading, stdout, stderr, fault=result.fault.kind if result and result.fault else None)
 

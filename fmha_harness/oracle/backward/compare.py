@@ -12,7 +12,7 @@ from fmha_harness.oracle.backward.expected import Piece
 from fmha_harness.oracle.compare import require_within
 from fmha_harness.oracle.comparison import Comparison
 from fmha_harness.oracle.expected import Expected
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.problem import Problem
 
 Gradients = Mapping[str, Sequence[Tensor]]

@@ -17,7 +17,7 @@ from fmha_harness.oracle.backward.upstream import draw_upstream
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs
 from fmha_harness.oracle.layouts import pack, unpack
 from fmha_harness.oracle.memory import bits

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.oracle.bound import FALSE_ALARM
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.problem import Problem
 
 _RATE_STEP = 1 / 256

@@ -11,7 +11,7 @@ from torch import Tensor
 from fmha_harness.oracle.bound import FALSE_ALARM
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.dropout.randomness import check_randomness
-from fmha_harness.oracle.finding import Evidence, Fault
+from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
 from fmha_harness.oracle.probes import Probe, Values
 from fmha_harness.oracle.problem import Problem

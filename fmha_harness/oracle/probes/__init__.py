@@ -28,6 +28,8 @@ class Probe:
     """The scores that have weight must be small enough for a 16-bit softmax, whatever features add."""
     memory: str = "contiguous"
     """`contiguous`, `strided` or `far`."""
+    is_hostile: bool = False
+    """Its values are far from any that a model has."""
     repeats: bool = False
     tests_bias: bool = False
     tests_promises: bool = False

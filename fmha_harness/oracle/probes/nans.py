@@ -19,5 +19,5 @@ def _masked_nan(draw: Draw) -> Values:
     return noise.NOISE.build(draw)._replace(nan_at=(None, in_k, in_v))
 
 
-NAN_QUERY = Probe(name="nan_query", build=_nan_query, order=110, on_request=True)
-MASKED_NAN = Probe(name="masked_nan", build=_masked_nan, order=120, on_request=True)
+NAN_QUERY = Probe(name="nan_query", build=_nan_query, order=110, is_hostile=True, on_request=True)
+MASKED_NAN = Probe(name="masked_nan", build=_masked_nan, order=120, is_hostile=True, on_request=True)

@@ -26,6 +26,7 @@ RECOMPUTED = Probe(
     name="recomputed",
     build=_recomputed,
     order=75,
+    is_hostile=True,
     gradients=True,
     applies=lambda problem: problem.case.backward,
 )

@@ -18,5 +18,5 @@ def _opposed(draw: Draw) -> Values:
     return Values(q, k / 2, v)
 
 
-OPPOSED = Probe(name="opposed", build=_opposed, order=31, exact_q=True, on_request=True)
+OPPOSED = Probe(name="opposed", build=_opposed, order=31, is_hostile=True, exact_q=True, on_request=True)
 SAME_SIGN = Probe(name="same_sign", build=_same_sign, order=30, exact_q=True, tests_bias=True, gradients=True)

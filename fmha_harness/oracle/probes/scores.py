@@ -75,7 +75,7 @@ def _unseen_by_first_row(draw: Draw, key: Tensor) -> Tensor:
     return key.where(~seen[key] | seen.all(), other)
 
 
-SHIFT_UP = Probe(name="shift_up", build=partial(_shift, 1.0), order=40, exact_q=True)
-SHIFT_DOWN = Probe(name="shift_down", build=partial(_shift, -1.0), order=50, exact_q=True)
-RAMP = Probe(name="ramp", build=_ramp, order=60, exact_q=True)
-HIDDEN = Probe(name="hidden", build=_hidden, order=70, exact_q=True)
+SHIFT_UP = Probe(name="shift_up", build=partial(_shift, 1.0), order=40, is_hostile=True, exact_q=True)
+SHIFT_DOWN = Probe(name="shift_down", build=partial(_shift, -1.0), order=50, is_hostile=True, exact_q=True)
+RAMP = Probe(name="ramp", build=_ramp, order=60, is_hostile=True, exact_q=True)
+HIDDEN = Probe(name="hidden", build=_hidden, order=70, is_hostile=True, exact_q=True)

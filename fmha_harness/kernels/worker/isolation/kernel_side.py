@@ -41,7 +41,9 @@ from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
 from fmha_harness.kernels.worker.loader import load_function, loading
 from fmha_harness.kernels.worker.ownership import kernel_trace
 from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.kernels.worker.raised_at import kernel_line
 from fmha_harness.kernels.worker.watch import watching
+from fmha_harness.simulator.errors import BadAccess
 from fmha_harness.wording import printable
 
 
@@ -72,7 +74,11 @@ class KernelSide:
             error = raised.__cause__ if isinstance(raised, KernelRaised) and raised.__cause__ else raised
             base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             text, trace = printable(str(error)), printable(kernel_trace(error))
-            body = Raised(type(error).__name__, base.__name__, text, trace, _is_broken(), self._marks)
+            text, line = (
+                (error.text, error.line) if isinstance(error, BadAccess) else (text, kernel_line(error))
+            )
+            where = printable(str(line)) if line else None
+            body = Raised(type(error).__name__, base.__name__, text, trace, _is_broken(), self._marks, where)
         if os.getpid() != self._pid:  # the kernel forked, and both halves came back
             os._exit(0)
         for stream in (sys.__stdout__, sys.__stderr__):

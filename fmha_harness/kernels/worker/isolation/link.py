@@ -23,9 +23,11 @@ from torch import Tensor
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.processes.process import fork
 from fmha_harness.kernels.python.options import RunOptions
+from fmha_harness.kernels.python.wrappers import UnreadKernel
 from fmha_harness.kernels.worker.isolation.kernel_side import KernelSide
 from fmha_harness.kernels.worker.isolation.memory import Lender
 from fmha_harness.kernels.worker.isolation.messages import KernelRequest, Raised, Response, Returned
+from fmha_harness.kernels.worker.own_checks import OwnLimit
 from fmha_harness.simulator.errors import BadAccess, NotSimulated
 
 Wanted = TypeVar("Wanted")
@@ -140,11 +142,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _exception(raised: Raised) -> BaseException:
     """One that reads as the kernel's did, and is of the same built-in kind where that matters."""
-    for ours in (SetupError, BadAccess, NotSimulated):
+    if raised.name == BadAccess.__name__:
+        return BadAccess(raised.line or "", raised.text)
+    for ours in (SetupError, UnreadKernel, OwnLimit, NotSimulated):
         if raised.name == ours.__name__:
             return ours(raised.text)
     is_telling = raised.base in ("NotImplementedError", "MemoryError")
     base = getattr(builtins, raised.base) if is_telling else RuntimeError
-    attributes = {"kernel_trace": raised.trace, "broke_device": raised.broke_device}
+    attributes = {
+        "kernel_trace": raised.trace,
+        "broke_device": raised.broke_device,
+        "kernel_line": raised.line,
+    }
     error: Exception = type(raised.name, (base,), attributes)(raised.text)
     return error

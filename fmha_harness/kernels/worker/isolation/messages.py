@@ -92,6 +92,7 @@ class Raised(Struct, tag=True):
     trace: str
     broke_device: bool = False
     marks: set[str] = set()
+    line: str | None = None
 
 
 class Response(Struct):

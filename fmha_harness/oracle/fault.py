@@ -10,10 +10,14 @@ class Fault(Exception):
     dropout, promise, or a gradient's name in lower case.
     """
 
-    def __init__(self, kind: str, message: str, details: list[str] | None = None) -> None:
+    def __init__(
+        self, kind: str, message: str, details: list[str] | None = None, line: str | None = None
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.details = details or []
+        self.line = line
+        """The kernel's, as `file.py:41`."""
 
     @property
     def is_about_memory(self) -> bool:

@@ -1,0 +1,247 @@
+"""A distinct fault while it is being investigated: which failures are its own, and how bad it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fmha_harness.attention.claims import Claims
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.findings.traits import Kind, Trait
+from fmha_harness.kernels.python.protocol import ORACLE_FAULTS
+from fmha_harness.results.finding import Finding, Severity
+from fmha_harness.results.outcome import Outcome
+from fmha_harness.results.result import Result
+from fmha_harness.shrink.reason import signature
+from fmha_harness.wording import counted
+
+_RAISED = (Outcome.ERROR, Outcome.UNSUPPORTED)
+_OF_FAULTS = {
+    "value": "wrong output",
+    "bias": "biased output",
+    "nan": "NaN or infinity in the output",
+    "lse": "wrong LSE",
+    "guard": "a write outside a tensor",
+    "input": "a changed input",
+    "cache": "wrong cache contents",
+    "access": "a stray access or a race",
+    "tampering": "a change to the harness's code",
+    "repeat": "results that differ from call to call",
+    "return": "a result of the wrong shape or type",
+    "dropout": "wrong dropout",
+    "promise": "a broken declaration",
+}
+_OF_OUTCOMES = {
+    Outcome.MISMATCH: "wrong output",
+    Outcome.SANITIZER: "a sanitizer's report",
+    Outcome.CRASH: "a crash",
+    Outcome.TIMEOUT: "no answer in time",
+    Outcome.OOM: "running out of memory",
+    Outcome.UNSUPPORTED: "a refusal of what it claims",
+    Outcome.NO_VERDICT: "no verdict",
+    Outcome.XPASSED: "a pass where a rule expects a failure",
+    Outcome.ERROR: "an exception",
+}
+_OF_OUTPUT = (None, "value", "bias", "nan", "access")
+_UNGUARDED = (
+    "contiguous",
+    "unequal lengths",
+    "grouped heads",
+    "partial tile",
+    "head size of V",
+    "odd head size",
+)
+_MEANT_SHARE = 0.5
+"""If so many of the cases with a trait pass, the kernel is meant for it."""
+
+
+class Failed(NamedTuple):
+    case: FmhaArgs
+    result: Result
+
+
+def named_cause(result: Result) -> str | None:
+    """`mask` says only that some mask is wrong."""
+    cause = result.diagnosis["cause"] if result.diagnosis else None
+    return None if cause == "mask" else cause
+
+
+def sort_of(result: Result) -> object:
+    """Failures of different sorts are never one fault's. A stray read may show as NaN or as a wrong value."""
+    if result.outcome in ORACLE_FAULTS and not result.intermittent:
+        is_gradient = result.fault and result.fault not in _OF_FAULTS
+        return "output" if result.fault in _OF_OUTPUT else "gradient" if is_gradient else result.fault
+    if result.intermittent:
+        return "intermittent"
+    return result.outcome if result.line else signature(result.outcome, result.message, result.fault)
+
+
+@dataclass(eq=False)
+class DistinctFault:
+    smallest: Failed
+    traits: list[Trait] = field(default_factory=list)
+    """Without any one of them, the smallest case passes."""
+    launches: int = 0
+    """Of the experiments that showed so."""
+    is_hostile: bool = False
+    members: list[Failed] = field(default_factory=list)
+    second_looks: int = 0
+
+    def has_traits(self, failed: Failed) -> bool:
+        return all(trait.is_in(failed.case) for trait in self.traits)
+
+    def may_explain(self, result: Result) -> bool:
+        own = self.smallest.result
+        causes, lines = {named_cause(own), named_cause(result)}, {own.line, result.line}
+        return (
+            len(causes - {None}) < 2
+            and (self._is_declarable or (sort_of(own) == sort_of(result) and len(lines - {None}) < 2))
+            and (not result.assumptions or any(trait.kind is Kind.UNDECLARED for trait in self.traits))
+        )
+
+    def is_same(self, other: DistinctFault) -> bool:
+        ours, theirs = self.smallest.result, other.smallest.result
+        declared = [[t.name for t in fault.traits if t.kind is Kind.UNDECLARED] for fault in (self, other)]
+        if any(declared):
+            return declared[0] == declared[1] and (
+                declared[0] != ["contiguous"] or self._names == other._names or self.may_explain(theirs)
+            )
+        if named_cause(ours) and named_cause(theirs):
+            return named_cause(ours) == named_cause(theirs)
+        if ours.line and ours.line == theirs.line:
+            return sort_of(ours) == sort_of(theirs)
+        if not self.may_explain(theirs) or self.is_hostile != other.is_hostile:
+            return False
+        return self._names == other._names or self._is_nested(other) or other._is_nested(self)
+
+    def absorb(self, other: DistinctFault) -> None:
+        """What the other's case does without is no part of the condition."""
+        kept = [
+            trait
+            for trait in self.traits
+            if trait.is_in(other.smallest.case) and trait.kind is not Kind.VALUES
+        ]
+        wider = [t for t in other.traits if t.name in self._names - {k.name for k in kept}]
+        wider = [t for t in wider if t.is_in(self.smallest.case)]
+        self.traits = sorted([*kept, *wider], key=lambda trait: trait.kind)
+        self.is_hostile &= other.is_hostile
+        self.launches += other.launches
+        if named_cause(other.smallest.result) and not named_cause(self.smallest.result):
+            self.smallest = other.smallest
+
+    def finding(self, passed: Sequence[FmhaArgs], claims: Claims | None, *, has_limits: bool) -> Finding:
+        result = self.smallest.result
+        severity = self._severity(passed)
+        words = [trait.words for trait in self.traits if trait.words]
+        main = [t.words for t in self.traits if t.words and t.kind is not Kind.VALUES][:1]
+        title = " with ".join([_what(result), *main]) + (", on extreme values" if self.is_hostile else "")
+        lines = result.diagnosis["lines"] if result.diagnosis and result.diagnosis["cause"] else []
+        cause = lines[0].partition(": ")[2] if lines else None
+        if result.hint:
+            cause = result.hint.partition(". If ")[0]
+        is_settled = severity in (Severity.UNGUARDED, Severity.CONVENTION) or self._is_declarable
+        return Finding(
+            severity=severity,
+            title=title,
+            condition=_listed(words) if words else self._without_condition(passed),
+            evidence=self._evidence(bool(words)),
+            count=len(self.members),
+            case=result,
+            cause=cause,
+            line=result.line,
+            declaration=_declaration(self._keywords, claims, has_limits) if claims and is_settled else None,
+            members=[member.result.id for member in self.members],
+        )
+
+    @property
+    def _names(self) -> set[str]:
+        return {trait.name for trait in self.traits}
+
+    def _is_nested(self, other: DistinctFault) -> bool:
+        """The other has all our traits, and beyond them only sizes or values that brought the fault out."""
+        extra = [trait for trait in other.traits if trait.name not in self._names]
+        has_own = any(trait.kind is not Kind.SIZE for trait in self.traits)
+        return (
+            has_own
+            and self.has_traits(other.smallest)
+            and all(t.kind in (Kind.SIZE, Kind.VALUES) for t in extra)
+        )
+
+    @property
+    def _is_declarable(self) -> bool:
+        main = [trait for trait in self.traits if trait.kind is not Kind.VALUES]
+        return len(main) == 1 and main[0].kind in (Kind.UNDECLARED, Kind.INPUT)
+
+    @property
+    def _keywords(self) -> dict[str, Any]:
+        return next((trait.declaration for trait in self.traits if trait.declaration), {})
+
+    def _severity(self, passed: Sequence[FmhaArgs]) -> Severity:
+        result, main = self.smallest.result, [t for t in self.traits if t.kind is not Kind.VALUES]
+        if main and main[0].kind is Kind.UNDECLARED and main[0].name != "contiguous":
+            return Severity.CONVENTION
+        if result.outcome in _RAISED and main and all(t.declaration for t in main) and not self.is_hostile:
+            return Severity.CONVENTION
+        is_stray = result.outcome is Outcome.SANITIZER
+        if result.outcome in ORACLE_FAULTS and main and main[0].name == "contiguous":
+            return Severity.UNGUARDED
+        if (
+            result.outcome in ORACLE_FAULTS
+            and self._is_declarable
+            and main[0].name in _UNGUARDED
+            and not self.is_hostile
+        ):
+            taken = sum(map(main[0].is_in, passed))
+            is_meant = taken > _MEANT_SHARE * (taken + len(self.members))
+            if not is_meant and not (is_stray and main[0].name == "partial tile"):
+                return Severity.UNGUARDED
+        if is_stray or (result.intermittent and result.outcome is Outcome.MISMATCH):
+            return Severity.MEMORY
+        return Severity.FRAGILE if self.is_hostile else Severity.WRONG
+
+    def _without_condition(self, passed: Sequence[FmhaArgs]) -> str:
+        result = self.smallest.result
+        if result.intermittent:
+            return "at random: the same case also passes, so suspect a race or uninitialized memory"
+        if "-x-after" in result.argv:
+            return "after certain earlier calls, so suspect a stale plan or workspace"
+        if self.traits:
+            return "wherever that declaration matters"
+        return "in cases with no simple trait in common" if passed else "in every case that was tried"
+
+    def _evidence(self, has_words: bool) -> str:
+        if not has_words or not self.launches:
+            return ""
+        each = "each" if len(self.traits) > 1 else "it"
+        return f"confirmed: it passes without {each}, in {counted(self.launches, 'launch')} around this case"
+
+
+def _what(result: Result) -> str:
+    if result.intermittent:
+        return f"intermittent {_OF_OUTCOMES[result.outcome].removeprefix('an ').removeprefix('a ')}"
+    if "-x-after" in result.argv:
+        return f"{_OF_OUTCOMES[result.outcome]} after earlier calls"
+    return (
+        _OF_FAULTS.get(result.fault, f"wrong gradient {result.fault}")
+        if result.fault
+        else _OF_OUTCOMES[result.outcome]
+    )
+
+
+def _listed(words: Sequence[str]) -> str:
+    return "only with " + ", and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def _declaration(keywords: dict[str, Any], claims: Claims, has_limits: bool) -> str | None:
+    """A first `@kernel` would end the reading of its conventions and of its checks, unless it asks for them."""
+    if not keywords:
+        return None
+    if "allows" in keywords:
+        keywords = keywords | {"allows": tuple(dict.fromkeys((*claims.allows, *keywords["allows"])))}
+    if not claims.is_declared and claims.read_conventions:
+        keywords = keywords | {"read_conventions": True}
+    elif not claims.is_declared and has_limits:
+        keywords = keywords | {"own_checks": True}
+    code = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+    return f"@kernel({code})".replace("'", '"').replace(str(2**31), "2**31")
