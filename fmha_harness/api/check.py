@@ -16,7 +16,7 @@ from fmha_harness.api.harness import RunningTest
 from fmha_harness.api.progress import Progress
 from fmha_harness.api.tier import Tier
 from fmha_harness.api.verdict import CheckResult, verdict_line
-from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.devices.nvml import detect
 from fmha_harness.errors import HarnessError
 from fmha_harness.findings.investigation import Investigation
@@ -168,7 +168,7 @@ class _Check:
     def run(self) -> CheckResult:
         jobs = 1 if self._settings.dry_run else self._options.jobs
         with Runner(self._settings, detect()) as runner, ExitStack() as pools:
-            runner.on_failure = lambda case, reading: self._show(case.id, reading)
+            runner.on_failure = self._on_failure
             pool = pools.enter_context(Pool(runner, jobs))
             try:
                 if self._prepare(runner):  # the other workers have loaded it as it was
@@ -201,16 +201,19 @@ class _Check:
     def _prepare(self, runner: Runner) -> bool:
         """Returns whether the kernel is now called in another way than when it was loaded."""
         kernel = runner.kernel()
-        self._say("kernel", f"{kernel.describe()}")
+        is_changed = False
+        if isinstance(kernel, WarmKernel) and kernel.unread:
+            is_changed = runner.read_conventions(kernel)
+        self._say("kernel", kernel.describe())
         self._say("device", runner.describe_device())
         if lacks_usual_rules(self._settings.root):
             self._say("rules", "only those in ./rules; `fmha-harness init .` adds the usual ones")
         # Reading takes long, so the saved failures go first if the last reading will do for them.
         is_wrapped = bool(kernel.claims and kernel.claims.read_conventions)
         can_go_first = all(failure.is_adapted == is_wrapped for failure in self._saved.failures)
-        if can_go_first := can_go_first and (kernel.claims is not None or kernel.kind == "binary"):
+        if can_go_first:
             self._retry_saved(runner)
-        is_changed = runner.read_conventions(kernel)
+        is_changed |= runner.read_conventions(kernel)
         if isinstance(kernel, WarmKernel) and kernel.wrapper:
             self._say("read as", " ".join(kernel.wrapper.notes))
         if not can_go_first:
@@ -261,6 +264,7 @@ class _Check:
             # Later rounds follow from the results of the whole tier.
             is_last = settings.dry_run or settings.shard or self._is_first_failure() or self._cut_short
             cases = None if is_last else next(rounds, None)
+            cases = cases and investigation.steered(cases)
         return not self._is_first_failure()
 
     def _take_shard(self, cases: list[FmhaArgs], shard: Shard) -> list[FmhaArgs]:
@@ -317,6 +321,11 @@ class _Check:
                 self._progress.say(f"\n{text.failure(result, self._settings.cwd)}\n")
         if not self._settings.dry_run:
             self._progress.advance(len(self.failures))
+
+    def _on_failure(self, case: Case, reading: Reading) -> bool:
+        """Explaining a failure takes seconds, so after the first few that is done once for each fault."""
+        self._show(case.id, reading)
+        return len(self.failures) < (_FAILURES_IN_FULL if self._options.details else 1)
 
     def _show(self, case: str, failure: Result | Reading) -> None:
         """The first of each kind."""

@@ -62,6 +62,10 @@ def coverage_lines(
         summary = search.summary()
         rules = [rule for rule in tally.stops if rule not in (CLAIMS_RULE, OWN_CHECKS_RULE)]
         summary["not tested"][:0] = [f"what these rules skip: {', '.join(rules)}"] if rules else []
+        if any(outcome.fails for outcome in +tally.outcomes):  # a feature may have passes and failures
+            summary = {
+                "searched" if label == "verified" else label: parts for label, parts in summary.items()
+            }
         lines += [line for label, parts in summary.items() for line in labelled(label, parts)]
         others = [why for why in tally.left_out if not why.startswith("skipped") or not tally.executed]
         more = [f"and {counted(len(others) - 2, 'other reason')}; see -v"] if len(others) > 2 else []

@@ -27,7 +27,7 @@ from fmha_harness.errors import SetupError
 from fmha_harness.kernels.worker.kernel_gpu import KernelGpu
 from fmha_harness.kernels.worker.own_checks import failed_check
 from fmha_harness.kernels.worker.ownership import belongs_to_kernel
-from fmha_harness.kernels.worker.raised_at import kernel_line
+from fmha_harness.kernels.worker.raised_at import error_text, kernel_line
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output, comparisons
 from fmha_harness.oracle.expected import Expected, expect
@@ -86,7 +86,7 @@ class CallResult:
 
     @property
     def complaint(self) -> str:
-        text = f"{type(self.raised).__name__}: {shortened(str(self.raised), 160)}".rstrip(": ")
+        text = shortened(error_text(self.raised), 160) if self.raised else ""
         return self.check or (f"{self.line}: {text}" if self.line else text)
 
 

@@ -123,6 +123,9 @@ def _insist(inquiry: Inquiry, topic: Topic, slot: Slot) -> bool:
         r for r, verdicts in zip(readings, on, strict=True) if any(v.answered for v in verdicts)
     ]:
         return _accept_wrong(inquiry, topic, answering)
+    if topic is CAUSAL and slot.kind != "str":  # a flag has no other form, so `check` is to meet the error
+        inquiry.learn(topic.name, readings[0])
+        return True
     complaint = next((f" ({v.complaint})" for verdicts in on for v in verdicts if v.raised), "")
     text = f"`{slot.name}` took `{topic.name}` in no known form{complaint}, so that is not tested."
     passes = {slot.name: _CONSTANTS[topic.name]} if topic.name in _CONSTANTS else {}

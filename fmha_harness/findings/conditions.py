@@ -13,7 +13,7 @@ from fmha_harness.attention.parts import shape
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length, sequence_groups
 from fmha_harness.findings import traits
-from fmha_harness.findings.traits import Kind, Trait
+from fmha_harness.findings.traits import POWERS, Kind, Trait
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 
@@ -23,7 +23,9 @@ Launch = Callable[[FmhaArgs], Result | None]
 _TILES = (8, 16, 32, 64, 128, 256)
 _LEAST_THRESHOLD = 4
 """That a fault needs two keys, or three, says nothing."""
-_POWERS = (16, 32, 64, 128, 256)
+_USUAL_HEAD_SIZE = 64
+_SEEDS = range(1, 11)
+"""For a failure that depends on the values drawn. If one draw in three fails, these all pass once in 60."""
 
 
 class Experiments:
@@ -33,7 +35,7 @@ class Experiments:
         # One probe will do, and the others may show other faults.
         self._case = case._replace(probe=failure.probe) if failure.probe not in (None, "dropout") else case
         self._results: dict[FmhaArgs, Result | None] = {self._case: failure}
-        self.hostile_only = failure.hostile
+        self.hostile_only, self.is_chance = failure.hostile, False
 
     @property
     def launches(self) -> int:
@@ -42,12 +44,27 @@ class Experiments:
     def traits(self) -> list[Trait]:
         if self._failure.assumptions:
             return [traits.undeclared(self._failure.assumptions)]
+        if self._failure.outcome is Outcome.MISMATCH:
+            self.is_chance = any(self._passes_as_given(self._case._replace(seed=n)) for n in _SEEDS[:3])
         declarations = list(self._declarations()) if self._claims else []
         if declarations and declarations[0].name != "contiguous":
             return declarations[:1]
         found = declarations or list(self._values())
-        found += [*self._types(), *self._features(), *self._heads(), *self._head_sizes(), *self._lengths()]
-        return sorted(found, key=lambda trait: trait.kind)
+        if (empty := self._empty()) and self._failure.outcome is Outcome.ERROR:
+            return empty  # which line an empty tensor trips over is of no interest
+        usual = self._with_head_size(_USUAL_HEAD_SIZE)
+        if self._fails_alike(usual):  # where a kernel takes the most other sizes
+            self._case = usual
+        else:
+            found += self._head_sizes()
+        found += [*self._types(), *self._features(), *self._heads(), *(empty or self._lengths())]
+        found.sort(key=lambda trait: trait.kind)
+        return [trait for at, trait in enumerate(found) if not self._is_implied(trait, found[:at])]
+
+    def _is_implied(self, trait: Trait, others: Sequence[Trait]) -> bool:
+        """Taking it away cured the case only because that took another trait away."""
+        changed = trait.removed_from(self._case)
+        return any(other.is_in(self._case) and not other.is_in(changed) for other in others)
 
     def _result(self, case: FmhaArgs) -> Result | None:
         if case not in self._results:
@@ -55,6 +72,24 @@ class Experiments:
         return self._results[case]
 
     def _passes(self, case: FmhaArgs) -> bool | None:
+        """A small error may drown in the changed case's values, so other values must agree."""
+        passes = self._passes_as_given(case)
+        if passes and self.is_chance and any(self._fails_alike(case._replace(seed=n)) for n in _SEEDS):
+            return False
+        if passes and case.probe == "noise" and self._failure.fault in ("value", "bias"):
+            wider = self._result(case._replace(probe=None))
+            return not (wider and wider.fault == "value" and not wider.hostile)
+        return passes
+
+    def _fails_alike(self, case: FmhaArgs) -> bool:
+        result, first = self._result(case), self._failure
+        return result is not None and (result.outcome, result.fault, result.line) == (
+            first.outcome,
+            first.fault,
+            first.line,
+        )
+
+    def _passes_as_given(self, case: FmhaArgs) -> bool | None:
         """A failure of another sort counts, since a changed case may meet a second fault."""
         result = self._result(case)
         if result is None or result.outcome in (Outcome.UNSUPPORTED, Outcome.UNVERIFIED, Outcome.NO_VERDICT):
@@ -67,7 +102,12 @@ class Experiments:
         )
 
     def _cures(self, trait: Trait) -> bool | None:
-        return self._passes(trait.removed_from(self._case)) if trait.is_in(self._case) else None
+        if not trait.is_in(self._case):
+            return None
+        result = self._result(changed := trait.removed_from(self._case))
+        if (trait.kind is Kind.SIZE or trait is traits.NOT_CAUSAL) and result and result.outcome.fails:
+            return False  # such a case may never come as far as the fault
+        return self._passes(changed)
 
     def _first(self, candidates: Iterable[Trait]) -> list[Trait]:
         return next(([trait] for trait in candidates if self._cures(trait)), [])
@@ -78,22 +118,17 @@ class Experiments:
         names += [["not_deterministic"]] if fault == "repeat" else []
         if self._failure.outcome is Outcome.MISMATCH and query_length(case) != case.seq_len:
             names += [["top_left"]]
-        if (
-            fault in ("value", "bias")
-            and case.precision != "fp32"
-            and self._claims
-            and "fp32" in self._claims.precisions
-        ):
-            if self._passes(case._replace(precision="fp32")):  # so rounding is all that is wrong
-                sums = "bf16_sums" if case.precision == "bf16" else "fp16_sums"
-                names += [["narrow_softmax"], ["narrow_softmax", sums]]
+        takes_fp32 = case.precision != "fp32" and self._claims and "fp32" in self._claims.precisions
+        if fault in ("value", "bias") and takes_fp32 and self._passes(case._replace(precision="fp32")):
+            sums = "bf16_sums" if case.precision == "bf16" else "fp16_sums"  # rounding is all that is wrong
+            names += [["narrow_softmax"], ["narrow_softmax", sums]]
         for trait in map(traits.undeclared, names):
             if self._holds(trait):
                 yield trait
                 return
 
     def _holds(self, trait: Trait) -> bool:
-        """Under a declaration the case must really pass. A top-left mask must also hold the other way round."""
+        """The case must really pass. A top-left mask must also hold the other way round."""
         cases = [trait.removed_from(self._case)]
         if trait.name == "top_left":
             sizes = ((5, 40), (40, 23))
@@ -107,7 +142,8 @@ class Experiments:
         """The probes that show it, unless ordinary noise does."""
         names, result = list[str](), self._failure
         case = self._whole._replace(probe=None)
-        if result.probe in (None, "noise", "dropout") or not self._passes(self._case._replace(probe="noise")):
+        ordinary = self._case._replace(probe="noise")
+        if result.probe in (None, "noise", "dropout") or not self._passes_as_given(ordinary):
             self.hostile_only = False
             return
         while (
@@ -158,37 +194,34 @@ class Experiments:
         if found := self._first([traits.UNEQUAL_DIMS]):
             yield from found
             return
-        odd = traits.head_sizes("a head size that is no power of two", _next_power, Kind.INPUT, _POWERS)
-        if d < _POWERS[0] and self._cures(odd) and not self._passes(self._with_head_size(24)):
+        odd = traits.ODD_HEAD_SIZE
+        if d < POWERS[0] and self._cures(odd) and not self._passes(self._with_head_size(24)):
             yield replace(odd, words="a head size that is not 16, 32, 64, 128 or 256")
-        elif d >= _POWERS[0] and self._cures(odd):
+        elif d >= POWERS[0] and self._cures(odd):
             yield odd
         elif self._passes(self._with_head_size(64)) or (d <= 64 and self._passes(self._with_head_size(128))):
-            smaller = [(f"a head size below {n}", partial(max, n), _from(n)) for n in _POWERS if n > d]
+            smaller = [(f"a head size below {n}", partial(max, n), _from(n)) for n in POWERS if n > d]
             larger = [
-                (f"a head size above {n}", partial(min, n), _up_to(n)) for n in reversed(_POWERS) if n < d
+                (f"a head size above {n}", partial(min, n), _up_to(n)) for n in reversed(POWERS) if n < d
             ]
-            kinds = (Kind.INPUT if d < _POWERS[0] else Kind.SIZE, Kind.SIZE)
+            kinds = (Kind.INPUT if d < POWERS[0] else Kind.SIZE, Kind.SIZE)
             candidates = [traits.head_sizes(w, c, kinds[0], t) for w, c, t in smaller if d < 64]
             candidates = [traits.head_sizes(w, c, kinds[1], t) for w, c, t in larger if d > 64] or candidates
             yield from self._first(candidates)
         else:
             yield from self._first(
                 traits.head_sizes(f"a head size above {n}", partial(min, n), Kind.SIZE, _up_to(n))
-                for n in [n for n in _POWERS if n < d][-1:]
+                for n in [n for n in POWERS if n < d][-1:]
             )
 
     def _with_head_size(self, size: int) -> FmhaArgs:
         return self._case._replace(head_dim=size, head_dim_v=None)
 
+    def _empty(self) -> list[Trait]:
+        return self._first(map(traits.empty_sequence, (1, 128)))
+
     def _lengths(self) -> Iterator[Trait]:
         case, pairs = self._case, [group[1:] for group in sequence_groups(self._case)]
-        sides = {"of_queries": not all(q for q, _ in pairs), "of_keys": not all(k for _, k in pairs)}
-        if any(sides.values()) and (
-            found := self._first(traits.empty_sequence(n, **sides) for n in (1, 128))
-        ):
-            yield from found
-            return
         fewer, more = any(q < k for q, k in pairs), any(q > k for q, k in pairs)
         if self._cures(traits.unequal_lengths(fewer=fewer, more=more)):
             swapped = _resized(case, case.seq_len, query_length(case))
@@ -258,13 +291,9 @@ def _resized(case: FmhaArgs, queries: int, keys: int) -> FmhaArgs:
     return case._replace(**even | shape(queries, keys, case.batch) | layout)
 
 
-def _next_power(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), _POWERS[0])
-
-
 def _from(least: int) -> Sequence[int]:
-    return [size for size in _POWERS if size >= least]
+    return [size for size in POWERS if size >= least]
 
 
 def _up_to(most: int) -> Sequence[int]:
-    return [size for size in _POWERS if size <= most]
+    return [size for size in POWERS if size <= most]

@@ -1,8 +1,8 @@
 """Sorts a run's failures into distinct faults, and looks behind each fault for the next.
 
-A failure that no known fault explains is shrunk, and the traits that it needs are found. Any other failure with
-those traits is then launched without one of them. If it passes, it was that fault's. If it still fails, it is a
-new failure, which the first fault had hidden.
+A failure that no known fault explains is shrunk, and the traits that it needs are found. Any other failure
+with those traits is then launched without one of them. If it passes, it was that fault's. If it still fails,
+it is a new failure, which the first fault had hidden.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops
 from fmha_harness.filters.rule import Rule
 from fmha_harness.findings.conditions import Experiments
-from fmha_harness.findings.faults import DistinctFault, Failed, named_cause, sort_of
+from fmha_harness.findings.grouping import distinct_faults, is_firm
+from fmha_harness.findings.leads import Failed, Lead, named_cause, sort_of
+from fmha_harness.findings.survey import input_variants, plain_cases
 from fmha_harness.findings.traits import Kind, Trait
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.python.warm import WarmKernel
@@ -25,6 +27,7 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.running.runner import Runner
 from fmha_harness.shrink.launches import Shrinker, Smallest
+from fmha_harness.shrink.reason import with_hint
 from fmha_harness.shrink.search import DEFAULT_BUDGET
 
 RunCases = Callable[[list[FmhaArgs]], Mapping[FmhaArgs, Result]]
@@ -34,8 +37,9 @@ _SHRINK_SECONDS, _ALL_SECONDS = 60.0, 600.0
 _MOST_STUDIES, _MOST_SECOND_LOOKS, _MOST_CHANGES = 24, 3, 5
 _NOT_STUDIED = (Outcome.TIMEOUT, Outcome.XPASSED, Outcome.OOM)
 """Each try would wait out the timeout, pass by right, or need a new worker."""
-_TRUSTED_SHARE = 0.6
-"""If fewer of the cases with a fault's traits fail, the traits don't tell its failures from another's."""
+_SPREAD = _MOST_SECOND_LOOKS + 1
+_MOST_IN_VAIN = 3
+"""After so many studies in a row that found no new fault, only a new sort of failure is studied."""
 
 
 @dataclass(eq=False)
@@ -43,9 +47,11 @@ class _Open:
     """A failure that no fault has explained yet."""
 
     failed: Failed
-    earlier: tuple[tuple[Failed, DistinctFault], ...] = ()
+    earlier: tuple[tuple[Failed, Lead], ...] = ()
     """The failures from which it was made, each by taking away a trait of that fault."""
-    was_studied: bool = False
+    studied_as: Lead | None = None
+    is_plain: bool = False
+    """It differs from a passing case in one kind of input alone."""
 
 
 class Investigation:
@@ -60,12 +66,14 @@ class Investigation:
             run,
             shrinks,
         )
-        self.faults: list[DistinctFault] = []
+        self._leads: list[Lead] = []
         self.shrunk: list[tuple[Result, Smallest]] = []
         self._results: dict[FmhaArgs, Result] = {}
         self._open: list[_Open] = []
         self._studies, self._seconds, self._deadline = 0, _ALL_SECONDS, math.inf
-        self._turn = 0
+        self._turn = self._in_vain = 0
+        self._hazards: list[Trait] | None = None
+        """The kinds of input that alone make a plain case fail."""
 
     def note(self, case: FmhaArgs, result: Result) -> None:
         """Of the search's own cases."""
@@ -77,6 +85,8 @@ class Investigation:
         """Afterwards every failure so far is in a fault. Past the `deadline`, that takes no more launches."""
         started = time.monotonic()
         self._deadline = min(deadline, started + self._seconds)
+        if self._open and self._hazards is None:
+            self._survey()
         while self._open:
             self._explain_open()
             if self._open:
@@ -85,30 +95,67 @@ class Investigation:
                 break
         self._seconds -= time.monotonic() - started
 
+    def steered(self, cases: Iterable[FmhaArgs]) -> list[FmhaArgs]:
+        """Each without a trait of every fault that it would meet."""
+        passed, changed = self._passed(), []
+        leads = [lead for lead in self._leads if lead.traits and is_firm(lead, passed)]
+        for case in cases:
+            for lead in leads:
+                if all(trait.is_in(case) for trait in lead.traits):
+                    case = self._without(lead, case) or case
+            changed.append(case)
+        return [case for case in dict.fromkeys(changed) if case not in self._results] if leads else changed
+
     def findings(self) -> list[Finding]:
         """It launches nothing, so it can follow a Ctrl-C."""
         self._deadline = -math.inf
         while self._open:
             self._file_unstudied(self._open[0])
-        passed = [case for case, result in self._results.items() if result.outcome is Outcome.PASSED]
+        passed = self._passed()
         has_limits = any(result.limit for result in self._results.values())
+        faults = distinct_faults(self._leads, passed)
         found = [
-            f.finding(passed, self._kernel.claims, has_limits=has_limits) for f in self.faults if f.members
+            fault.finding(passed, self._kernel.claims, has_limits=has_limits)
+            for fault in faults
+            if fault.members
         ]
         return sorted(found, key=lambda finding: (finding.severity.rank, -finding.count))
+
+    def _passed(self) -> list[FmhaArgs]:
+        return [case for case, result in self._results.items() if result.outcome is Outcome.PASSED]
 
     @property
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline
 
+    def _survey(self) -> None:
+        """A kernel often lacks several checks of its inputs, and a small case meets them all at once."""
+        self._hazards = []
+        if not (self._run and self._kernel.claims) or self._is_late:
+            return
+        plain = next(filter(self._is_taken, plain_cases(self._open[0].failed.case)), None)
+        self._run_new([plain] if plain else [])
+        if plain not in self._results or self._results[plain].outcome is not Outcome.PASSED:
+            return
+        variants = {case: trait for case, trait in input_variants(plain) if self._is_taken(case)}
+        self._run_new(list(variants))
+        for case, trait in variants.items():
+            if case in self._results and self._results[case].outcome.fails and not self._is_filed(case):
+                self._hazards.append(trait)
+                self._open.append(_Open(Failed(case, self._results[case]), is_plain=True))
+
+    def _run_new(self, cases: Iterable[FmhaArgs]) -> None:
+        assert self._run
+        self._results |= self._run([case for case in dict.fromkeys(cases) if case not in self._results])
+
     def _explain_open(self) -> None:
         """Until none is left that has a known fault's traits."""
-        refuted: set[tuple[_Open, DistinctFault]] = set()
+        refuted: set[tuple[_Open, Lead]] = set()
         while True:
-            tries: list[tuple[_Open, DistinctFault, FmhaArgs]] = []
+            tries: list[tuple[_Open, Lead, FmhaArgs]] = []
             for item in list(self._open):
                 tried = {fault for _, fault in item.earlier}
-                for fault in self.faults:
+                for fault in self._leads:
                     if fault in tried or (item, fault) in refuted or not fault.has_traits(item.failed):
                         continue
                     if changed := self._around(fault, item):
@@ -119,10 +166,7 @@ class Investigation:
                         break
             if not tries:
                 return
-            assert self._run
-            self._results |= self._run(
-                [case for case in dict.fromkeys(c for *_, c in tries) if case not in self._results]
-            )
+            self._run_new(changed for *_, changed in tries)
             for item, fault, changed in tries:
                 result = self._results.get(changed)
                 if result and result.outcome.fails and not self._is_filed(changed):
@@ -134,16 +178,15 @@ class Investigation:
                 else:
                     refuted.add((item, fault))
 
-    def _needs_values(self, fault: DistinctFault, item: _Open) -> bool:
+    def _needs_values(self, fault: Lead, item: _Open) -> bool:
         """A failure on ordinary noise is not of a fault that needs other values."""
         return item.failed.result.probe != "noise" or all(t.kind is not Kind.VALUES for t in fault.traits)
 
     def _is_filed(self, case: FmhaArgs) -> bool:
-        filed = (member for fault in self.faults for member in fault.members)
+        filed = (member for fault in self._leads for member in fault.members)
         return any(failed.case == case for failed in (*filed, *(item.failed for item in self._open)))
 
-    def _around(self, fault: DistinctFault, item: _Open) -> FmhaArgs | None:
-        """The case without one of the fault's traits. They take turns, since a second fault may need any."""
+    def _around(self, fault: Lead, item: _Open) -> FmhaArgs | None:
         if (
             not self._run
             or self._is_late
@@ -151,18 +194,21 @@ class Investigation:
             or item.failed.result.outcome in _NOT_STUDIED
         ):
             return None
+        return self._without(fault, item.failed.case)
+
+    def _without(self, fault: Lead, case: FmhaArgs) -> FmhaArgs | None:
+        """The case without one of the fault's traits. They take turns, since a second fault may need any."""
         self._turn += 1
+        first = [trait for trait in fault.traits if trait.kind < Kind.INPUT]
         turns = [trait for trait in fault.traits if trait.kind in (Kind.INPUT, Kind.FEATURE)]
-        first = [t for t in fault.traits if t.kind < Kind.INPUT] or turns[self._turn % (len(turns) or 1) :][
-            :1
-        ]
-        changed = (trait.removed_from(item.failed.case) for trait in (*first, *fault.traits))
-        return next(filter(self._is_taken, changed), None)
+        if turns and not first:
+            first = [turns[self._turn % len(turns)]]
+        return next(filter(self._is_taken, (t.removed_from(case) for t in (*first, *fault.traits))), None)
 
     def _is_taken(self, case: FmhaArgs) -> bool:
         return not (self._runner.decide(case, self._rules, self._kernel).stop or self._kernel.own_limit(case))
 
-    def _file(self, item: _Open, fault: DistinctFault) -> None:
+    def _file(self, item: _Open, fault: Lead) -> None:
         """An earlier form that failed in just this way was this fault's too."""
         self._open.remove(item)
         fault.members.append(item.failed)
@@ -177,66 +223,67 @@ class Investigation:
 
     def _file_unstudied(self, item: _Open) -> None:
         result = item.failed.result
-        alike = [
-            f for f in self.faults if f.may_explain(result) and sort_of(f.smallest.result) == sort_of(result)
-        ]
-        known = (f for f in alike if not f.launches or f.has_traits(item.failed) or item.was_studied)
-        if (fault := next(known, None)) is None:
-            fault = DistinctFault(item.failed, is_hostile=result.hostile)
-            self.faults.append(fault)
-        self._file(item, fault)
+        alike = (lead for lead in self._leads if sort_of(lead.smallest.result) == sort_of(result))
+        known = (lead for lead in alike if lead.may_explain(result))
+        known = (lead for lead in known if not lead.launches or lead.has_traits(item.failed))
+        if (lead := item.studied_as or next(known, None)) is None:
+            self._leads.append(lead := Lead(item.failed, is_hostile=result.hostile))
+        self._file(item, lead)
 
     def _study(self, item: _Open) -> None:
         result = item.failed.result
         is_unsteady = result.intermittent or result.outcome in _NOT_STUDIED or not result.executed
-        if (
-            is_unsteady
-            or item.was_studied
-            or self._studies >= _MOST_STUDIES
-            or (self._is_late and self._studies)
-        ):
+        is_spent = self._studies >= _MOST_STUDIES or (self._is_late and self._studies)
+        is_futile = self._in_vain >= _MOST_IN_VAIN and self._is_familiar(result)
+        if is_unsteady or item.studied_as or is_spent or is_futile:
             self._file_unstudied(item)
             return
-        fault = self._known_or_new(self._studied(item.failed))
-        item.was_studied = True
-        if not (fault.has_traits(item.failed) and fault.may_explain(result) and self._around(fault, item)):
-            self._file(item, fault)
+        item.studied_as = lead = self._studied(item.failed, self._hazards if item.is_plain else None)
+        self._add(lead)
+        if not (lead.has_traits(item.failed) and lead.may_explain(result) and self._around(lead, item)):
+            self._file(item, lead)
 
-    def _known_or_new(self, found: DistinctFault) -> DistinctFault:
-        for fault in self.faults:
-            if fault.is_same(found):
-                fault.absorb(found)
-                return fault
-        self.faults.append(found)
-        return found
+    def _is_familiar(self, result: Result) -> bool:
+        return any(sort_of(lead.smallest.result) == sort_of(result) for lead in self._leads if lead.launches)
+
+    def _add(self, lead: Lead) -> bool:
+        """Returns whether it is of a new fault."""
+        passed, before = self._passed(), self._leads
+        self._leads = [*before, lead]
+        is_new = len(distinct_faults(self._leads, passed)) > len(distinct_faults(before, passed))
+        self._in_vain = 0 if is_new else self._in_vain + 1
+        return is_new
 
     def _look_again(self) -> bool:
-        """Shrinks one more member of a fault whose traits say little. Returns whether it found a new fault."""
-        for fault in self.faults:
-            meeting = [r for case, r in self._results.items() if all(t.is_in(case) for t in fault.traits)]
-            is_vague = sum(r.outcome.fails for r in meeting) < _TRUSTED_SHARE * len(meeting)
-            is_plain = fault.launches and all(trait.kind > Kind.VALUES for trait in fault.traits)
-            while is_vague and is_plain and self._shrinks and fault.second_looks < _MOST_SECOND_LOOKS:
-                fault.second_looks += 1
-                if (
-                    self._is_late
-                    or self._studies >= _MOST_STUDIES
-                    or len(fault.members) <= fault.second_looks
-                ):
-                    break
-                doubted = fault.members[len(fault.members) * fault.second_looks // (_MOST_SECOND_LOOKS + 1)]
-                if (other := self._known_or_new(self._studied(doubted))) is not fault:
-                    # The new fault comes first from now on, since it says more of its failures.
-                    self.faults.sort(key=lambda each: each is fault)
-                    self._open += [_Open(member) for member in fault.members if other.has_traits(member)]
-                    fault.members = [member for member in fault.members if not other.has_traits(member)]
+        """Shrinks more members of a lead whose traits say little. Returns whether it found a new fault."""
+        for lead in [lead for lead in self._leads if self._is_vague(lead)]:
+            while lead.second_looks < min(_MOST_SECOND_LOOKS, len(lead.members) - 1):
+                if self._is_late or self._studies >= _MOST_STUDIES or self._in_vain >= _MOST_IN_VAIN:
+                    return False
+                lead.second_looks += 1
+                other = self._studied(lead.members[len(lead.members) * lead.second_looks // _SPREAD])
+                if self._add(other):
+                    # The new lead comes first from now on, since it says more of its failures.
+                    self._leads.sort(key=lambda each: each is lead)
+                    self._open += [_Open(member) for member in lead.members if other.has_traits(member)]
+                    lead.members = [member for member in lead.members if not other.has_traits(member)]
                     return True
         return False
 
-    def _studied(self, failed: Failed) -> DistinctFault:
+    def _is_vague(self, lead: Lead) -> bool:
+        is_plain = lead.launches and all(trait.kind > Kind.VALUES for trait in lead.traits)
+        return bool(self._shrinks and is_plain) and not is_firm(lead, self._passed())
+
+    def _studied(self, failed: Failed, hazards: Sequence[Trait] | None = None) -> Lead:
         self._studies += 1
         case, result = failed
-        avoided = [fault for fault in self.faults if fault.traits and not fault.has_traits(failed)]
+        if isinstance(self._kernel, WarmKernel) and not (result.hint or result.diagnosis):
+            hinted = self._kernel.hinted(
+                self._runner.decide(case, self._rules, self._kernel).case, result.outcome
+            )
+            result = with_hint(result, hinted) if hinted else result
+        known = [*(fault.traits for fault in self._leads), *([trait] for trait in hazards or ())]
+        avoided = [traits for traits in known if not all(trait.is_in(case) for trait in traits)]
         shrinker = Shrinker(self._runner, self._kernel, [_avoiding(avoided, case), *self._rules])
         if self._shrinks:
             seconds = min(_SHRINK_SECONDS, max(self._deadline - time.monotonic(), 0) / 2)
@@ -246,12 +293,23 @@ class Investigation:
         elif isinstance(self._kernel, WarmKernel) and result.fault and not (result.diagnosis or result.hint):
             result = replace(result, diagnosis=self._kernel.diagnose(case))
         if result.intermittent or "-x-after" in result.argv:
-            return DistinctFault(Failed(case, result))
+            return Lead(Failed(case, result))
+        case, result = self._without_steering(Failed(case, result))
         experiments = Experiments(case, result, self._kernel.claims, self._launch)
         traits = experiments.traits()
-        return DistinctFault(
-            Failed(case, result), traits, max(experiments.launches, 1), experiments.hostile_only
-        )
+        launches = max(experiments.launches, 1)
+        return Lead(Failed(case, result), traits, launches, experiments.hostile_only, experiments.is_chance)
+
+    def _without_steering(self, failed: Failed) -> Failed:
+        """Its command need not carry the flags that kept other faults away."""
+        case, result = failed
+        plainer = case._replace(assume=(), skipped_probes=())
+        for other in dict.fromkeys(
+            [plainer, plainer._replace(probe=result.probe)] if plainer != case else []
+        ):
+            if (again := self._launch(other)) and again.message == result.message:
+                return Failed(other, replace(result, id=again.id, argv=again.argv))
+        return failed
 
     def _launch(self, case: FmhaArgs) -> Result | None:
         shrinker = Shrinker(self._runner, self._kernel, self._rules)
@@ -263,21 +321,20 @@ class Investigation:
         return result if result.executed else None
 
 
-def _promise(item: _Open) -> tuple[bool, bool, float]:
+def _promise(item: _Open) -> tuple[bool, bool, bool, float]:
     """A named cause keeps the shrinking on one fault."""
     result = item.failed.result
-    return item.was_studied, not (named_cause(result) or result.hint or result.line), flops(item.failed.case)
+    is_named = named_cause(result) or result.hint or result.line
+    return bool(item.studied_as), not item.is_plain, not is_named, flops(item.failed.case)
 
 
-def _avoiding(faults: Iterable[DistinctFault], start: FmhaArgs) -> Rule:
+def _avoiding(faults: Iterable[Sequence[Trait]], start: FmhaArgs) -> Rule:
     """A smaller case stays without the traits that keep `start` clear of these faults."""
-    lacking: list[tuple[DistinctFault, Trait]] = [
-        (fault, next(trait for trait in fault.traits if not trait.is_in(start))) for fault in faults
-    ]
+    lacking = [(traits, next(trait for trait in traits if not trait.is_in(start))) for traits in faults]
 
     def known_faults(case: FmhaArgs) -> FmhaArgs:
-        for fault, trait in lacking:
-            if all(each.is_in(case) for each in fault.traits):
+        for traits, trait in lacking:
+            if all(each.is_in(case) for each in traits):
                 case = trait.removed_from(case)
         return case
 

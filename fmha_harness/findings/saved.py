@@ -53,8 +53,8 @@ class SavedFailures:
         if added := [failure for failure in new if failure.case not in known]:
             failures = [*added, *self.failures][:_MOST_FAILURES]
             lines = ",\n".join(f"  {json.dumps(msgspec.to_builtins(failure))}" for failure in failures)
-            text = f'{{"version": {_VERSION}, "kernel": {json.dumps(self._kernel)}, "failures": [\n{lines}\n]}}\n'
-            replace_file(self.file, [text.encode()])
+            head = f'"version": {_VERSION}, "kernel": {json.dumps(self._kernel)}'
+            replace_file(self.file, [f'{{{head}, "failures": [\n{lines}\n]}}\n'.encode()])
 
     def _read(self) -> list[SavedFailure]:
         try:
@@ -68,9 +68,8 @@ class SavedFailures:
                 if unknown := failure.case.extra_flags:
                     raise ValueError(f"{unknown[0][:80]!r} is no flag of a case")
         except (OSError, ValueError, RecursionError, CaseError) as error:
-            raise SetupError(
-                f"the saved failures in {self.file} can't be read ({str(error)[:200]}); mend the file, or delete it"
-            ) from None
+            cause = f"the saved failures in {self.file} can't be read ({str(error)[:200]})"
+            raise SetupError(f"{cause}; mend the file, or delete it") from None
         return failures
 
 

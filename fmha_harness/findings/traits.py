@@ -17,6 +17,7 @@ from fmha_harness.cases.geometry import flops, sequence_groups
 from fmha_harness.errors import CaseError
 from fmha_harness.shrink.dimensions import with_lengths
 
+POWERS = (16, 32, 64, 128, 256)
 _NO_END = 2**31
 _AFFORDABLE_FLOPS = 3e8
 _ASSUMED = {"contiguous": "strided views", "top_left": "unequal numbers of queries and keys"}
@@ -44,6 +45,7 @@ class Trait:
     """What takes it away. It leaves a case without the trait as it is."""
     declaration: dict[str, Any] = field(default_factory=dict, compare=False)
     """The keywords of `@kernel` that would keep it from the kernel."""
+    probes: tuple[str, ...] = ()
 
     def removed_from(self, case: FmhaArgs) -> FmhaArgs:
         with suppress(CaseError):
@@ -72,7 +74,8 @@ def on_probes(names: Sequence[str]) -> Trait:
         skipped = tuple(dict.fromkeys((*case.skipped_probes, *names)))
         return {"skipped_probes": skipped, "probe": "noise" if case.probe in names else case.probe}
 
-    return Trait("probes", f"the test values {', '.join(names)}", Kind.VALUES, change)
+    words = f"certain values (probe{'s' if len(names) > 1 else ''} {', '.join(names)})"
+    return Trait("probes", words, Kind.VALUES, change, probes=tuple(names))
 
 
 def with_feature(feature: Feature) -> Trait:
@@ -137,12 +140,11 @@ def partial_tile(size: int, *, of_queries: bool, of_keys: bool) -> Trait:
     return Trait("partial tile", words, Kind.INPUT, partial(_lengths, whole), declaration)
 
 
-def empty_sequence(length: int, *, of_queries: bool, of_keys: bool) -> Trait:
+def empty_sequence(length: int) -> Trait:
     def filled(queries: int, keys: int) -> tuple[int, int]:
         return (queries or keys or length, keys or queries or length)
 
-    sides = [side for side, is_empty in (("query_lens", of_queries), ("key_lens", of_keys)) if is_empty]
-    declaration = dict.fromkeys(sides, range(1, _NO_END))
+    declaration = dict.fromkeys(("query_lens", "key_lens"), range(1, _NO_END))
     return Trait("empty", "an empty sequence", Kind.INPUT, partial(_lengths, filled), declaration)
 
 
@@ -162,7 +164,8 @@ def shorter_than(least: int) -> Trait:
     def raised(queries: int, keys: int) -> tuple[int, int]:
         return (max(keys, least) if queries == keys else queries), max(keys, least)
 
-    return Trait("short", f"fewer than {least} keys", Kind.SIZE, partial(_lengths, raised))
+    declaration = {"key_lens": range(least, _NO_END)}
+    return Trait("short", f"fewer than {least} keys", Kind.SIZE, partial(_lengths, raised), declaration)
 
 
 def more_than(most: int, size: str) -> Trait:
@@ -205,6 +208,12 @@ def _is_grouped(case: FmhaArgs) -> bool:
     return (case.num_kv_heads or case.num_head) != case.num_head
 
 
+ODD_HEAD_SIZE = head_sizes(
+    "a head size that is no power of two",
+    lambda size: max(1 << (size - 1).bit_length(), POWERS[0]),
+    Kind.INPUT,
+    POWERS,
+)
 GROUPED = Trait(
     "grouped heads",
     "grouped heads",

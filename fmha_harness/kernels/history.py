@@ -58,6 +58,7 @@ class Rerunner:
             return Rerun(failure, is_steady=False)
         self._seen[failure.outcome, failure.path] += 1
         is_new = self._seen[failure.outcome, failure.path] <= _MOST_ON_ONE_PATH and self._seconds > 0
+        is_new &= self._studied < _MOST_STUDIED
         started, endings = time.monotonic(), [_failure_signature(failure)]
         while len(endings) <= _RERUNS and (again := launch_again()):
             endings.append(_failure_signature(again))
@@ -68,7 +69,7 @@ class Rerunner:
         self._deadline = started + self._seconds
         if changes > 1:  # a cache that fills, or a first call, explains one change at most
             reading = self._intermittent(failure)
-        elif is_new and self._studied < _MOST_STUDIED and (history or not is_steady):
+        elif is_new and (history or not is_steady):
             self._studied += 1
             reading = self._in_fresh_workers(failure, history, flags, is_steady=is_steady)
             self.state_matters |= bool(changes) and not reading.intermittent

@@ -147,10 +147,10 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
 
     def excuse(names: Sequence[str], failure: Problem) -> bool:
         under = _under(failure, names, claims)
-        is_moot = not all(group.keys for group in failure.groups) and not failure.case.backward
-        return bool(is_moot and refusal(under.case, under.claims)) or (
-            not (raised and failure is problem) and bool(passes(under))
-        )
+        has_empty = not all(group.keys for group in failure.groups) and not failure.case.backward
+        if has_empty and refusal(under.case, under.claims):
+            return _passes_with_keys(under, passes)
+        return not (raised and failure is problem) and bool(passes(under))
 
     if subject.lacking and excuse(subject.lacking, problem):
         return subject.lacking
@@ -171,6 +171,17 @@ def _lacking(subject: Subject, problem: Problem, passes: Passes, raised: bool) -
         if name not in subject.lacking and all(excuse(without, failure) for failure in touched):
             offered = without
     return offered
+
+
+def _passes_with_keys(problem: Problem, passes: Passes) -> bool:
+    """A declaration that skips a batch with an empty sequence explains no fault in its other sequences."""
+    case = problem.case
+    if not (case.kv_lens and any(case.kv_lens)):
+        return True
+    filled = case._replace(kv_lens=tuple(keys or max(case.kv_lens) for keys in case.kv_lens))
+    return bool(
+        refusal(filled, problem.claims) or passes(resolve_case(filled, problem.claims, problem.device))
+    )
 
 
 def _discriminating_cases(subject: Subject, case: FmhaArgs) -> Iterator[FmhaArgs]:

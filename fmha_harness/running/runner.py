@@ -71,8 +71,8 @@ class Runner:
         self.broker = Broker(self.earlier.records())
         self.listeners: list[Callable[[Question, Decision], None]] = []
         """Told of each decision that `run` is about to carry out."""
-        self.on_failure: Callable[[Case, Reading], None] = lambda case, reading: None
-        """Hears of a Python kernel's unexpected failure at once, before the launches that explain it."""
+        self.on_failure: Callable[[Case, Reading], bool] = lambda case, reading: True
+        """Hears of a Python kernel's unexpected failure at once, and says whether to look for its cause."""
         self._launcher = Launcher(line or LocalConnection(self.broker), self.wrapper, reuse=settings.reuse)
         self._kernels: dict[tuple[str, Path, bool, Device], Kernel] = {}
         self._automatic: dict[Kernel, list[Rule]] = {}

@@ -33,7 +33,7 @@ class Coverage:
         others = {
             "paged KV": case.layout == "paged_kv",
             "GQA": case.num_kv_heads,
-            "ragged batches": case.kv_lens,
+            "ragged batches": case.kv_lens and {"kv_lens", "cu_seqlens_q"} & set(self._claims.features),
             "gradients": case.backward,
             "sequences of calls": case.after,
         }

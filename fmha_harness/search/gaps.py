@@ -132,7 +132,6 @@ class Gaps:
         ]
         parts = {
             "the parameters {}": list(self._idle_parameters()),
-            "{}, where every case failed": failed,
             "{}, which it does not take": [name for name in refused if name != "shared prefix pages"],
             "{}" if whole else "{}, which were not reached": [
                 n for n in missing if n not in (*failed, *refused)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fmha_harness.cases.args import Case
 from fmha_harness.cases.geometry import flops, query_length
+from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.python.protocol import ORACLE_FAULTS
 from fmha_harness.kernels.python.warm import WarmKernel
 from fmha_harness.results.diagnosis import Diagnosis
@@ -83,7 +84,7 @@ class Reason:
         if self._kernel and failure is not self._first and self._first.result.hint:
             hinted = self._kernel.hinted(failure.case, failure.result.outcome)
             if hinted and hinted.hint == self._first.result.hint:
-                return replace(failure.result, hint=hinted.hint, output=hinted.output)
+                return with_hint(failure.result, hinted)
         self._cause_of(failure.case)
         return replace(failure.result, diagnosis=self._diagnoses[failure.case])
 
@@ -109,6 +110,10 @@ class Reason:
         if diagnosis := self._kernel.diagnose(case, patience if self._slowest else math.inf):
             self._slowest = max(self._slowest, time.monotonic() - started)
         return diagnosis
+
+
+def with_hint(result: Result, hinted: Reading) -> Result:
+    return replace(result, hint=hinted.hint, assumptions=hinted.assumptions, output=hinted.output)
 
 
 def _is_cheap(case: Case) -> bool:

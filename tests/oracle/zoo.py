@@ -76,9 +76,37 @@ HUGE_FAULTS = _each(
 HUGE_FAULTS |= _each(paged, "page_offset_in_32_bits")
 """Only the full tier has the sizes for these."""
 
+PAIRS = {
+    f"{first}_and_{second}": (first, second)
+    for first, second in map(
+        str.split,
+        """causal_sees_next_key kv_heads_cycled
+        window_too_wide no_max
+        ignores_q_strides causal_hides_own_key
+        softcap_before_scale last_partial_tile_dropped
+        alibi_signed lse_in_base_2
+        sink_is_scaled only_128_channels
+        mask_of_first_head default_scale
+        batch_shares_v window_right_ignored
+        chunks_top_left scales_q_in_place
+        empty_row_is_nan alibi_slopes_recomputed
+        causal_slips_on_long_keys group_is_a_shift
+        max_starts_at_zero mask_rows_offset
+        writes_past_out window_too_narrow
+        causal_top_left tanh_overflows
+        padded_keys_count lse_without_sink
+        channels_in_sixteens softcap_after_mask
+        bf16_through_fp16 window_top_left
+        varies_between_calls alibi_top_left
+        causal_off_for_few_queries v_staged_with_d
+        nan_becomes_zero small_mask_taken_as_causal""".splitlines(),
+    )
+}
+"""Two unrelated faults in one kernel."""
+
 
 def __getattr__(name):
-    kernels = CORRECT | FAULTS | HUGE_FAULTS
+    kernels = CORRECT | FAULTS | HUGE_FAULTS | {name: partial(dense, *pair) for name, pair in PAIRS.items()}
     if name not in kernels:
         raise AttributeError(name)
     return kernels[name]()

@@ -71,7 +71,7 @@ class WarmKernel(Kernel):
         self._may_borrow_unawares = options.isolate or ":" in name  # an adapter says what it calls
         self._is_shrinking, self._watches, self._hints = False, True, True
         self.declarations = [Rule(self._declared_limits, name=CLAIMS_RULE)]
-        self._on_failure: Callable[[Case, Reading], None] | None = None
+        self._on_failure: Callable[[Case, Reading], bool] | None = None
         self.load()
 
     def load(self) -> None:
@@ -192,14 +192,15 @@ class WarmKernel(Kernel):
             return reading
         if reading.limit and reading.outcome is Outcome.UNSUPPORTED:
             return reading
-        if self._on_failure:
-            self._on_failure(case, reading)
+        explains = self._on_failure(case, reading) if self._on_failure else True
         reading, is_steady = self._rerunner.rerun(
             reading,
             session.history[:-1],
             flags,
             lambda: self._launch(session, flags) if session.is_alive else None,
         )
+        if not explains:
+            return reading
         if is_steady and (hinted := self._hinted(session, flags, reading.outcome)):
             return hinted  # which says all that further experiments could
         # Experiments on a case's own values explain neither a race nor a failure that needs earlier calls.
@@ -265,7 +266,7 @@ class WarmKernel(Kernel):
 
     @contextmanager
     def expecting(
-        self, xfails: Sequence[XFail], on_failure: Callable[[Case, Reading], None]
+        self, xfails: Sequence[XFail], on_failure: Callable[[Case, Reading], bool]
     ) -> Iterator[None]:
         """A failure that a rule knows of is not worth the launches that would explain it."""
         self._xfails, self._on_failure = xfails, on_failure

@@ -12,7 +12,7 @@ from fmha_harness.kernels.binaries.dialect import Reading
 from fmha_harness.kernels.python.protocol import Answer
 from fmha_harness.kernels.worker.own_checks import OwnLimit, failed_check, is_in_backward
 from fmha_harness.kernels.worker.ownership import kernel_trace, trace_from
-from fmha_harness.kernels.worker.raised_at import kernel_line
+from fmha_harness.kernels.worker.raised_at import error_text, kernel_line
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.results.outcome import Outcome
@@ -86,7 +86,7 @@ def oracle_raised(subject: Subject, error: Exception) -> Answer:
 
 
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(printable(str(error)).split())[:500]}"
+    return error_text(error)[:500]
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

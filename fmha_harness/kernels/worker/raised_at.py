@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from fmha_harness.kernels.worker.ownership import belongs_to_kernel
+from fmha_harness.wording import printable
 
 _TENSOR_LIBRARIES = ("einops", "einx", "opt_einsum", "beartype", "jaxtyping", "typeguard")
 """Kernels call these as they call torch, so their errors belong to the line that called them."""
@@ -33,6 +34,13 @@ def kernel_line(error: BaseException) -> SourceLine | None:
             return start._replace(number=start.number + getattr(node, "lineno") - 1)  # noqa: B009
     own = [step for step in steps(error) if is_own(step)]
     return SourceLine(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno) if own else None
+
+
+def error_text(error: BaseException) -> str:
+    """On one line. Triton's compiler puts the function's source before its message."""
+    *_, inner = with_causes(error) if hasattr(error, "error_message") else [error]
+    text = getattr(inner, "error_message", None) or inner
+    return f"{type(error).__name__}: {' '.join(printable(str(text)).split())}".rstrip(": ")
 
 
 def with_causes(error: BaseException | None) -> Iterator[BaseException]:

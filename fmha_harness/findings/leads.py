@@ -1,4 +1,4 @@
-"""A distinct fault while it is being investigated: which failures are its own, and how bad it is."""
+"""A lead: a small failing case, the traits that it needs, and the failures that it explains."""
 
 from __future__ import annotations
 
@@ -43,6 +43,14 @@ _OF_OUTCOMES = {
     Outcome.XPASSED: "a pass where a rule expects a failure",
     Outcome.ERROR: "an exception",
 }
+_OF_DECLARATIONS = {
+    "empty_rows": "a row that sees no key is not zeros",
+    "finite_padding": "NaN from the unused slots of the cache",
+    "top_left": "the mask is aligned at the top left",
+    "not_deterministic": "results that differ from call to call",
+    "bhsd": "the tensors are taken as [batch, heads, seq, dim]",
+    "bshd": "the tensors are taken as [batch, seq, heads, dim]",
+}
 _OF_OUTPUT = (None, "value", "bias", "nan", "access")
 _UNGUARDED = (
     "contiguous",
@@ -51,6 +59,7 @@ _UNGUARDED = (
     "partial tile",
     "head size of V",
     "odd head size",
+    "empty",
 )
 _MEANT_SHARE = 0.5
 """If so many of the cases with a trait pass, the kernel is meant for it."""
@@ -74,17 +83,21 @@ def sort_of(result: Result) -> object:
         return "output" if result.fault in _OF_OUTPUT else "gradient" if is_gradient else result.fault
     if result.intermittent:
         return "intermittent"
-    return result.outcome if result.line else signature(result.outcome, result.message, result.fault)
+    if result.line:
+        return result.outcome, result.message.partition(":")[0]  # the type of the exception
+    return signature(result.outcome, result.message, result.fault)
 
 
 @dataclass(eq=False)
-class DistinctFault:
+class Lead:
     smallest: Failed
     traits: list[Trait] = field(default_factory=list)
     """Without any one of them, the smallest case passes."""
     launches: int = 0
     """Of the experiments that showed so."""
     is_hostile: bool = False
+    is_chance: bool = False
+    """Whether the smallest case passes with other values drawn."""
     members: list[Failed] = field(default_factory=list)
     second_looks: int = 0
 
@@ -96,39 +109,9 @@ class DistinctFault:
         causes, lines = {named_cause(own), named_cause(result)}, {own.line, result.line}
         return (
             len(causes - {None}) < 2
-            and (self._is_declarable or (sort_of(own) == sort_of(result) and len(lines - {None}) < 2))
+            and (self.is_declarable or (sort_of(own) == sort_of(result) and len(lines - {None}) < 2))
             and (not result.assumptions or any(trait.kind is Kind.UNDECLARED for trait in self.traits))
         )
-
-    def is_same(self, other: DistinctFault) -> bool:
-        ours, theirs = self.smallest.result, other.smallest.result
-        declared = [[t.name for t in fault.traits if t.kind is Kind.UNDECLARED] for fault in (self, other)]
-        if any(declared):
-            return declared[0] == declared[1] and (
-                declared[0] != ["contiguous"] or self._names == other._names or self.may_explain(theirs)
-            )
-        if named_cause(ours) and named_cause(theirs):
-            return named_cause(ours) == named_cause(theirs)
-        if ours.line and ours.line == theirs.line:
-            return sort_of(ours) == sort_of(theirs)
-        if not self.may_explain(theirs) or self.is_hostile != other.is_hostile:
-            return False
-        return self._names == other._names or self._is_nested(other) or other._is_nested(self)
-
-    def absorb(self, other: DistinctFault) -> None:
-        """What the other's case does without is no part of the condition."""
-        kept = [
-            trait
-            for trait in self.traits
-            if trait.is_in(other.smallest.case) and trait.kind is not Kind.VALUES
-        ]
-        wider = [t for t in other.traits if t.name in self._names - {k.name for k in kept}]
-        wider = [t for t in wider if t.is_in(self.smallest.case)]
-        self.traits = sorted([*kept, *wider], key=lambda trait: trait.kind)
-        self.is_hostile &= other.is_hostile
-        self.launches += other.launches
-        if named_cause(other.smallest.result) and not named_cause(self.smallest.result):
-            self.smallest = other.smallest
 
     def finding(self, passed: Sequence[FmhaArgs], claims: Claims | None, *, has_limits: bool) -> Finding:
         result = self.smallest.result
@@ -136,15 +119,17 @@ class DistinctFault:
         words = [trait.words for trait in self.traits if trait.words]
         main = [t.words for t in self.traits if t.words and t.kind is not Kind.VALUES][:1]
         title = " with ".join([_what(result), *main]) + (", on extreme values" if self.is_hostile else "")
+        if severity is Severity.CONVENTION and self.undeclared:
+            title = _OF_DECLARATIONS.get(self.undeclared, "more rounding error than the default bound allows")
         lines = result.diagnosis["lines"] if result.diagnosis and result.diagnosis["cause"] else []
         cause = lines[0].partition(": ")[2] if lines else None
         if result.hint:
             cause = result.hint.partition(". If ")[0]
-        is_settled = severity in (Severity.UNGUARDED, Severity.CONVENTION) or self._is_declarable
+        is_settled = severity in (Severity.UNGUARDED, Severity.CONVENTION) or self.is_declarable
         return Finding(
             severity=severity,
             title=title,
-            condition=_listed(words) if words else self._without_condition(passed),
+            condition=self._condition(words) if words else self._without_condition(passed),
             evidence=self._evidence(bool(words)),
             count=len(self.members),
             case=result,
@@ -155,30 +140,32 @@ class DistinctFault:
         )
 
     @property
-    def _names(self) -> set[str]:
-        return {trait.name for trait in self.traits}
-
-    def _is_nested(self, other: DistinctFault) -> bool:
-        """The other has all our traits, and beyond them only sizes or values that brought the fault out."""
-        extra = [trait for trait in other.traits if trait.name not in self._names]
-        has_own = any(trait.kind is not Kind.SIZE for trait in self.traits)
-        return (
-            has_own
-            and self.has_traits(other.smallest)
-            and all(t.kind in (Kind.SIZE, Kind.VALUES) for t in extra)
-        )
+    def main_traits(self) -> list[Trait]:
+        return [trait for trait in self.traits if trait.kind is not Kind.VALUES]
 
     @property
-    def _is_declarable(self) -> bool:
-        main = [trait for trait in self.traits if trait.kind is not Kind.VALUES]
-        return len(main) == 1 and main[0].kind in (Kind.UNDECLARED, Kind.INPUT)
+    def undeclared(self) -> str | None:
+        return next((trait.name for trait in self.traits if trait.kind is Kind.UNDECLARED), None)
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.undeclared not in (None, "contiguous", *_OF_DECLARATIONS)
+
+    @property
+    def is_declarable(self) -> bool:
+        return len(self.main_traits) == 1 and bool(self.main_traits[0].declaration) and not self._is_size
+
+    @property
+    def _is_size(self) -> bool:
+        """A kernel that raises on a size may be unfit for it. One that answers wrongly is wrong."""
+        return self.main_traits[0].kind is Kind.SIZE and self.smallest.result.outcome not in _RAISED
 
     @property
     def _keywords(self) -> dict[str, Any]:
         return next((trait.declaration for trait in self.traits if trait.declaration), {})
 
     def _severity(self, passed: Sequence[FmhaArgs]) -> Severity:
-        result, main = self.smallest.result, [t for t in self.traits if t.kind is not Kind.VALUES]
+        result, main = self.smallest.result, self.main_traits
         if main and main[0].kind is Kind.UNDECLARED and main[0].name != "contiguous":
             return Severity.CONVENTION
         if result.outcome in _RAISED and main and all(t.declaration for t in main) and not self.is_hostile:
@@ -188,7 +175,7 @@ class DistinctFault:
             return Severity.UNGUARDED
         if (
             result.outcome in ORACLE_FAULTS
-            and self._is_declarable
+            and self.is_declarable
             and main[0].name in _UNGUARDED
             and not self.is_hostile
         ):
@@ -200,6 +187,13 @@ class DistinctFault:
             return Severity.MEMORY
         return Severity.FRAGILE if self.is_hostile else Severity.WRONG
 
+    def _condition(self, words: Sequence[str]) -> str:
+        listed = ", and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+        others = sum(not self.has_traits(member) for member in self.members)
+        return (
+            f"with {listed}; also in {counted(others, 'case')} without" if others else f"only with {listed}"
+        )
+
     def _without_condition(self, passed: Sequence[FmhaArgs]) -> str:
         result = self.smallest.result
         if result.intermittent:
@@ -207,14 +201,13 @@ class DistinctFault:
         if "-x-after" in result.argv:
             return "after certain earlier calls, so suspect a stale plan or workspace"
         if self.traits:
-            return "wherever that declaration matters"
+            return "unless it is declared as below"
         return "in cases with no simple trait in common" if passed else "in every case that was tried"
 
     def _evidence(self, has_words: bool) -> str:
         if not has_words or not self.launches:
             return ""
-        each = "each" if len(self.traits) > 1 else "it"
-        return f"confirmed: it passes without {each}, in {counted(self.launches, 'launch')} around this case"
+        return f"confirmed by {counted(self.launches, 'launch')}"
 
 
 def _what(result: Result) -> str:
@@ -229,12 +222,8 @@ def _what(result: Result) -> str:
     )
 
 
-def _listed(words: Sequence[str]) -> str:
-    return "only with " + ", and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-
-
 def _declaration(keywords: dict[str, Any], claims: Claims, has_limits: bool) -> str | None:
-    """A first `@kernel` would end the reading of its conventions and of its checks, unless it asks for them."""
+    """A first `@kernel` ends the reading of its conventions and its checks, unless it asks for them."""
     if not keywords:
         return None
     if "allows" in keywords:

@@ -1,0 +1,114 @@
+"""Joins the leads of an investigation that are one fault's. To stand alone, a lead needs evidence.
+
+One fault can show under several conditions: a missing maximum overflows on hostile values, and also now and
+then under a large scale. A lead is firm if a few traits predict its failures. One that is not firm joins a
+fault that could account for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.findings.leads import Lead, named_cause, sort_of
+from fmha_harness.findings.traits import Kind, Trait, on_probes
+from fmha_harness.results.outcome import Outcome
+
+_MOST_TRAITS, _FIRM_SHARE = 3, 0.6
+_FEW = 10
+_OF_VALUES = ("output", "lse", "gradient")
+_OF_THE_MAXIMUM = {"no_max", "max_has_a_floor", "max_before_mask"}
+"""Where scores leave the range of `exp`, each of these can look like the others."""
+_COMMON = {"causal", "not causal", "type", "probes"}
+
+
+def distinct_faults(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[Lead]:
+    """Each is the best of its leads, with the members of all."""
+    firm = {lead: is_firm(lead, passed) for lead in leads}
+    groups: list[list[Lead]] = []
+    for lead in sorted(leads, key=lambda lead: (not firm[lead], len(lead.main_traits), -len(lead.members))):
+        hosts = [group for group in groups if any(_is_same(other, lead) for other in group)]
+        if not firm[lead]:
+            hosts += [group for group in groups if _may_cover(group[0], lead, firm[group[0]])]
+        if hosts:
+            hosts[0].append(lead)
+        else:
+            groups.append([lead])
+    return list(map(_joined, groups))
+
+
+def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
+    if lead.undeclared:
+        return not lead.is_rounding or len(lead.members) > _FEW
+    if not lead.launches or lead.is_chance or len(lead.main_traits) > _MOST_TRAITS:
+        return False
+    if len(lead.traits) > len(lead.main_traits):  # most cases run only some of the probes
+        return len(lead.main_traits) <= 1
+    misses = sum(all(trait.is_in(case) for trait in lead.traits) for case in passed)
+    failures = max(len(lead.members), 1)
+    return failures >= _FIRM_SHARE * (failures + misses)
+
+
+def _is_same(ours: Lead, theirs: Lead) -> bool:
+    first, second = ours.smallest.result, theirs.smallest.result
+    if ours.undeclared or theirs.undeclared:
+        return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
+    if named_cause(first) and named_cause(second):
+        return named_cause(first) == named_cause(second)
+    inputs = [{trait.name for trait in lead.traits if trait.kind is Kind.INPUT} for lead in (ours, theirs)]
+    if all(inputs) and inputs[0].isdisjoint(inputs[1]) and ours.is_declarable and theirs.is_declarable:
+        return False  # one load may stray for want of either of two checks
+    if first.line and first.line == second.line:
+        return sort_of(first) == sort_of(second)
+    if not ours.may_explain(second) or ours.is_hostile != theirs.is_hostile:
+        return False
+    return _names(ours) == _names(theirs) or _is_nested(ours, theirs) or _is_nested(theirs, ours)
+
+
+def _is_nested(wide: Lead, narrow: Lead) -> bool:
+    """`narrow` has the other's traits, and beyond them only sizes or values that brought the fault out."""
+    extra = [trait for trait in narrow.traits if trait.name not in _names(wide)]
+    return (
+        any(trait.kind is not Kind.SIZE for trait in wide.main_traits)
+        and _names(wide) <= _names(narrow)
+        and all(trait.kind in (Kind.SIZE, Kind.VALUES) for trait in extra)
+    )
+
+
+def _may_cover(host: Lead, lead: Lead, is_host_firm: bool) -> bool:
+    ours, theirs = host.smallest.result, lead.smallest.result
+    causes = {named_cause(ours), named_cause(theirs)} - {None}
+    if theirs.outcome is Outcome.MISMATCH and sort_of(theirs) in _OF_VALUES and host.is_hostile:
+        return len(causes) < 2 or causes <= _OF_THE_MAXIMUM
+    if len(causes) > 1 or not host.may_explain(theirs) or host.undeclared or lead.undeclared:
+        return False
+    return not is_host_firm or not host.traits or bool(_names(host) & _names(lead) - _COMMON)
+
+
+def _joined(group: Sequence[Lead]) -> Lead:
+    host, *others = group
+    traits = [_widest(trait, host, others) for trait in host.traits]
+    named = (lead for lead in group if named_cause(lead.smallest.result) and _names(lead) == _names(host))
+    return replace(
+        host,
+        smallest=next(named, host).smallest,
+        traits=traits,
+        members=[member for lead in group for member in lead.members],
+    )
+
+
+def _widest(trait: Trait, host: Lead, others: Sequence[Lead]) -> Trait:
+    """Of the traits that differ from this one only in a number, one that more failures have."""
+    alike = [(other, lead) for lead in others for other in lead.traits if other.name == trait.name]
+    if trait.probes:
+        probes = (name for each, _ in ((trait, host), *alike) for name in each.probes)
+        return on_probes(list(dict.fromkeys(probes)))
+    for other, lead in alike:
+        if other.is_in(host.smallest.case) and not trait.is_in(lead.smallest.case):
+            trait = other
+    return trait
+
+
+def _names(lead: Lead) -> set[str]:
+    return {trait.name for trait in lead.traits}
