@@ -6,9 +6,10 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
-from fmha_harness.cases.args import Case
+from fmha_harness.cases.args import Case, FmhaArgs
 from fmha_harness.devices.catalogue import device_with_cap, find_device
 from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.filters.rule import RuleLike, flatten
@@ -16,9 +17,11 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.wording import printable
 
 if TYPE_CHECKING:
+    from fmha_harness.kernels.kernel import Kernel
     from fmha_harness.results.result import Result
     from fmha_harness.running.runner import KernelName, Runner
 
+_FEW = 3
 Test = TypeVar("Test", bound=Callable[..., Any])
 
 
@@ -32,6 +35,7 @@ class RunningTest:
     """Writes a line of this type to the run's report, without deciding the test."""
     alone: bool = False
     """Whether its launches get a GPU to themselves."""
+    is_debug: bool = False
     results: list[Result] = field(default_factory=list)
     current: ClassVar[RunningTest | None] = None
 
@@ -63,10 +67,27 @@ def fmha_harness(
     if device is None and cap is not None and cap != default_compute_cap(test.runner):
         device = find_device(cap) if cap else device_with_cap(0)
     result = test.runner.run(fmha_arg, rules, kernel, device=device, extras=extras, alone=test.alone)
+    if test.is_debug and fmha_arg == FmhaArgs() and device is None and result.outcome is Outcome.SKIPPED:
+        result = _in_place_of_default(test, kernel, result)
     test.record(result)
     if result.outcome is Outcome.SKIPPED:
         pytest.skip(printable(result.message))
     return result
+
+
+def _in_place_of_default(test: RunningTest, kernel: Kernel, skipped: Result) -> Result:
+    """Runs a few cases that the kernel takes, if it refused the default one. The last is not yet recorded."""
+    from fmha_harness.api.tier import Tier
+    from fmha_harness.kernels.python.warm import CLAIMS_RULE, OWN_CHECKS_RULE
+
+    if (skipped.stopped_by or {}).get("rule") not in (CLAIMS_RULE, OWN_CHECKS_RULE):
+        return skipped
+    search = Tier().search(test.runner, kernel, test.runner.settings.fields, None)
+    results = (test.runner.run(case, search.rules, kernel) for case in next(search.rounds()))
+    *first, last = list(islice((r for r in results if r.outcome is not Outcome.SKIPPED), _FEW)) or [skipped]
+    for result in first:
+        test.record(result)
+    return last
 
 
 def default_compute_cap(runner: Runner) -> int:

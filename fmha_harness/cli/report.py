@@ -27,6 +27,9 @@ def execute(args: argparse.Namespace) -> int:
     tell(notice for run in runs for notice in run.notices)
     data = page_data(runs, Path.cwd(), partial(confirmed_groups, runs, args=args))
     write_page(args.output, data)
+    for found in data["findings"][:_SHOWN_GROUPS]:
+        cases = counted(len(found["members"]), "case")
+        print(printable(f"{found['severity']} in {found['kernel']}: {found['title']} ({cases})"))
     for group in data["groups"][:_SHOWN_GROUPS]:
         evidence = f" ({group['evidence']})" if group["evidence"] else ""
         print(printable(f"{group['outcome']} in {group['kernel']}: {group['headline']}{evidence}"))

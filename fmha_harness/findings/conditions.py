@@ -46,10 +46,9 @@ class Experiments:
             return [traits.undeclared(self._failure.assumptions)]
         if self._failure.outcome is Outcome.MISMATCH:
             self.is_chance = any(self._passes_as_given(self._case._replace(seed=n)) for n in _SEEDS[:3])
-        declarations = list(self._declarations()) if self._claims else []
-        if declarations and declarations[0].name != "contiguous":
-            return declarations[:1]
-        found = declarations or list(self._values())
+        if self._claims and (declaration := next(self._declarations(), None)):
+            return [declaration]
+        found = list(self._values())
         if (empty := self._empty()) and self._failure.outcome is Outcome.ERROR:
             return empty  # which line an empty tensor trips over is of no interest
         usual = self._with_head_size(_USUAL_HEAD_SIZE)
@@ -114,7 +113,7 @@ class Experiments:
 
     def _declarations(self) -> Iterator[Trait]:
         case, fault = self._case, self._failure.fault
-        names = [["contiguous"]] if case.probe in ("strided", "far") or case.bias else []
+        names = [["contiguous"]]
         names += [["not_deterministic"]] if fault == "repeat" else []
         if self._failure.outcome is Outcome.MISMATCH and query_length(case) != case.seq_len:
             names += [["top_left"]]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.findings.leads import Lead, named_cause, sort_of
+from fmha_harness.findings.leads import Lead, sort_of
 from fmha_harness.findings.traits import Kind, Trait, on_probes
 from fmha_harness.results.outcome import Outcome
 
@@ -54,8 +54,8 @@ def _is_same(ours: Lead, theirs: Lead) -> bool:
     first, second = ours.smallest.result, theirs.smallest.result
     if ours.undeclared or theirs.undeclared:
         return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
-    if named_cause(first) and named_cause(second):
-        return named_cause(first) == named_cause(second)
+    if first.cause and second.cause:
+        return first.cause == second.cause
     inputs = [{trait.name for trait in lead.traits if trait.kind is Kind.INPUT} for lead in (ours, theirs)]
     if all(inputs) and inputs[0].isdisjoint(inputs[1]) and ours.is_declarable and theirs.is_declarable:
         return False  # one load may stray for want of either of two checks
@@ -78,7 +78,7 @@ def _is_nested(wide: Lead, narrow: Lead) -> bool:
 
 def _may_cover(host: Lead, lead: Lead, is_host_firm: bool) -> bool:
     ours, theirs = host.smallest.result, lead.smallest.result
-    causes = {named_cause(ours), named_cause(theirs)} - {None}
+    causes = {ours.cause, theirs.cause} - {None}
     if theirs.outcome is Outcome.MISMATCH and sort_of(theirs) in _OF_VALUES and host.is_hostile:
         return len(causes) < 2 or causes <= _OF_THE_MAXIMUM
     if len(causes) > 1 or not host.may_explain(theirs) or host.undeclared or lead.undeclared:
@@ -89,7 +89,7 @@ def _may_cover(host: Lead, lead: Lead, is_host_firm: bool) -> bool:
 def _joined(group: Sequence[Lead]) -> Lead:
     host, *others = group
     traits = [_widest(trait, host, others) for trait in host.traits]
-    named = (lead for lead in group if named_cause(lead.smallest.result) and _names(lead) == _names(host))
+    named = (lead for lead in group if lead.smallest.result.cause and _names(lead) == _names(host))
     return replace(
         host,
         smallest=next(named, host).smallest,

@@ -17,7 +17,7 @@ from fmha_harness.cases.geometry import flops
 from fmha_harness.filters.rule import Rule
 from fmha_harness.findings.conditions import Experiments
 from fmha_harness.findings.grouping import distinct_faults, is_firm
-from fmha_harness.findings.leads import Failed, Lead, named_cause, sort_of
+from fmha_harness.findings.leads import Failed, Lead, sort_of
 from fmha_harness.findings.survey import input_variants, plain_cases
 from fmha_harness.findings.traits import Kind, Trait
 from fmha_harness.kernels.kernel import Kernel
@@ -324,7 +324,7 @@ class Investigation:
 def _promise(item: _Open) -> tuple[bool, bool, bool, float]:
     """A named cause keeps the shrinking on one fault."""
     result = item.failed.result
-    is_named = named_cause(result) or result.hint or result.line
+    is_named = result.cause or result.hint or result.line
     return bool(item.studied_as), not item.is_plain, not is_named, flops(item.failed.case)
 
 

@@ -70,12 +70,6 @@ class Failed(NamedTuple):
     result: Result
 
 
-def named_cause(result: Result) -> str | None:
-    """`mask` says only that some mask is wrong."""
-    cause = result.diagnosis["cause"] if result.diagnosis else None
-    return None if cause == "mask" else cause
-
-
 def sort_of(result: Result) -> object:
     """Failures of different sorts are never one fault's. A stray read may show as NaN or as a wrong value."""
     if result.outcome in ORACLE_FAULTS and not result.intermittent:
@@ -106,7 +100,7 @@ class Lead:
 
     def may_explain(self, result: Result) -> bool:
         own = self.smallest.result
-        causes, lines = {named_cause(own), named_cause(result)}, {own.line, result.line}
+        causes, lines = {own.cause, result.cause}, {own.line, result.line}
         return (
             len(causes - {None}) < 2
             and (self.is_declarable or (sort_of(own) == sort_of(result) and len(lines - {None}) < 2))

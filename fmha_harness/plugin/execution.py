@@ -62,10 +62,8 @@ class Execution:
         def report(line_type: str, fields: dict[str, Any]) -> None:
             self._announce(line_type, fields | {"test": item.nodeid})
 
-        outer, test = (
-            RunningTest.current,
-            RunningTest(self._targets.runner(item), self._explain, report, alone),
-        )
+        outer, is_debug = RunningTest.current, item.get_closest_marker("debug") is not None
+        test = RunningTest(self._targets.runner(item), self._explain, report, alone, is_debug)
         RunningTest.current, item.stash[_RESULTS] = test, test.results
         try:
             return (yield)

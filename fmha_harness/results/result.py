@@ -111,6 +111,12 @@ class Result:
             rules=[],
         )
 
+    @property
+    def cause(self) -> str | None:
+        """The name that its diagnosis gives. `mask` says only that some mask is wrong, and is left out."""
+        cause = self.diagnosis["cause"] if self.diagnosis else None
+        return None if cause == "mask" else cause
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "outcome": self.outcome.value}
 

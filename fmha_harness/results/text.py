@@ -94,21 +94,23 @@ def failure(result: Result, cwd: Path, *, several_gpus: bool = False) -> str:
     return printable("\n".join([*lines, *(f"  | {line}" for line in output), *findings, *hint]))
 
 
-def finding(found: Finding, cwd: Path) -> list[str]:
-    """The first line is its heading."""
-    case = found.case
-    where = [
-        line for line in (case.diagnosis["lines"] if case.diagnosis else ()) if line.startswith("what: ")
-    ]
-    evidence = f" ({found.evidence})" if found.evidence else ""
-    details = {
-        "cause": found.cause or next((line.partition(": ")[2] for line in where), None),
-        "when": found.condition + evidence,
-        "seen": shortened(case.message, 240),
-        "line": None if not found.line or found.line in case.message else found.line,
-        "rerun": reproducer(case, cwd),
+def finding_facts(found: Finding) -> dict[str, str | None]:
+    lines = found.case.diagnosis["lines"] if found.case.diagnosis else ()
+    symptom = next((line.partition(": ")[2] for line in lines if line.startswith("what: ")), None)
+    return {
+        "cause": found.cause or symptom,
+        "when": found.condition + (f" ({found.evidence})" if found.evidence else ""),
+        "line": None if not found.line or found.line in found.case.message else found.line,
         "if meant": found.declaration and f"declare {found.declaration}",
     }
+
+
+def finding(found: Finding, cwd: Path) -> list[str]:
+    """The first line is its heading."""
+    details = finding_facts(found)
+    declaration = details.pop("if meant")
+    details |= {"seen": shortened(found.case.message, 240), "rerun": reproducer(found.case, cwd)}
+    details["if meant"] = declaration
     heading = f"{found.severity}: {found.title} ({counted(found.count, 'case')})"
     lines = [heading, *(f"  {f'{label}:':<6} {value}" for label, value in details.items() if value)]
     return list(map(printable, lines))

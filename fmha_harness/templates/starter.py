@@ -1,5 +1,6 @@
 """The few files with which a Python kernel's project starts. They fit into a test suite that exists."""
 
+import json
 import os
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def bf16_needs_ampere(case, device):
         return Skip("GPUs before sm80 have no bf16")
     return None
 '''
-_CI = f"""name: attention kernel
+_CI = """name: attention kernel
 on: [push, pull_request]
 jobs:
   check:
@@ -48,19 +49,34 @@ jobs:
       - run: pip install "fmha-harness[torch] @ $SOURCE" # and what the kernel imports
         env:
           SOURCE: ${{{{ vars.FMHA_HARNESS }}}}
-      - run: pytest {TEST_FILE}
+      # It starts with the failures saved in .fmha/, if that folder is committed.
+      - run: fmha-harness check "$KERNEL" --max-time 1200 --junit findings.xml --report run.jsonl
+        env:
+          KERNEL: {kernel}
+      - run: fmha-harness report run.jsonl -o report.html
+        if: ${{{{ !cancelled() && hashFiles('run.jsonl') != '' }}}}
+      - uses: actions/upload-artifact@v4
+        if: ${{{{ !cancelled() }}}}
+        with:
+          name: attention-kernel
+          path: |
+            findings.xml
+            report.html
 """
 
 
 def starter_files(kernel: str, folder: Path) -> dict[Path, bytes]:
     """`kernel` is named from the current folder, and the files name it from `folder`."""
+    kernel = _from_folder(kernel, folder)
+    if "${{" in kernel:
+        raise HarnessError(f"a CI job would evaluate the ${{{{ in {kernel}; rename the file")
     texts = {
-        TEST_FILE: _TEST.format(kernel=_from_folder(kernel, folder)),
+        TEST_FILE: _TEST.format(kernel=kernel),
         "rules/limits.py": _RULE,
-        ".github/workflows/attention-kernel.yml": _CI,
+        ".github/workflows/attention-kernel.yml": _CI.format(kernel=json.dumps(kernel, ensure_ascii=False)),
     }
     guards = {Path(guard): (carried_project() / guard).read_bytes() for guard in GUARDS}
-    return {Path(name): text.encode() for name, text in texts.items()} | guards
+    return {Path(name): os.fsencode(text) for name, text in texts.items()} | guards
 
 
 def _from_folder(kernel: str, folder: Path) -> str:

@@ -21,7 +21,9 @@ from fmha_harness.diagnosis.diagnose import is_modelled
 from fmha_harness.diagnosis.observation import run
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.names import absolute, adapter_target
-from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file
+from fmha_harness.kernels.python.wrappers import saved_wrapper
+from fmha_harness.kernels.worker.importing import place_of
+from fmha_harness.kernels.worker.kernel_copy import copy_kernel, loaded_file, write_entry
 from fmha_harness.oracle.comparison import Allowed
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import Expected, expect
@@ -49,7 +51,11 @@ def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path
         )
     source, _, function = (adapter_target(name) or name).rpartition(":")
     file = absolute(source, base) if source.endswith(".py") else None
-    copy = partial(copy_kernel, file or loaded_file(source), file.parent if file else base, folder / "kernel")
+    root, module = place_of(file) if file else (base, source)
+    copy = partial(copy_kernel, file or loaded_file(source), root, folder / "kernel")
+    wrapper = saved_wrapper(name, base) if subject.claims.read_conventions else None
+    if wrapper or (file and root != file.parent):
+        source, function = write_entry(folder / "kernel", module, function, wrapper.source if wrapper else "")
     copy()
 
     device = "cuda" if subject.is_simulated_cuda(case) else problem.device.type

@@ -26,6 +26,22 @@ def __getattr__(name):
 '''
 
 
+_ENTRY = "fmha_entry.py"
+_IMPORT = """from operator import attrgetter
+
+from fmha_harness.kernels.worker.importing import import_module
+
+attention = theirs = attrgetter({function!a})(import_module({module!a}, lambda package, error: None))
+"""
+
+
+def write_entry(target: Path, module: str, function: str, wrapper: str) -> tuple[str, str]:
+    """For a kernel in a package, or one that needs a `wrapper`. Returns the module and function to call."""
+    target.mkdir(parents=True, exist_ok=True)
+    (target / _ENTRY).write_text(_IMPORT.format(module=module, function=function) + wrapper, "utf-8")
+    return Path(_ENTRY).stem, "attention"
+
+
 def copy_kernel(entry: Path | None, root: Path, target: Path) -> None:
     """`entry` is the kernel's own file. With it go what was imported from `root`, and from this package."""
     installed = [
@@ -42,7 +58,7 @@ def copy_kernel(entry: Path | None, root: Path, target: Path) -> None:
         copies[entry] = Path(entry.name)
     elif entry and entry.is_relative_to(_OURS):
         copies[entry] = entry.relative_to(_OURS.parent)
-    waiting = list(copies)
+    waiting = [*copies, *target.glob(_ENTRY)]
     while waiting:
         for file in set(_our_imports(waiting.pop())) - copies.keys():
             copies[file] = file.relative_to(_OURS.parent)

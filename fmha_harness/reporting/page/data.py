@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,10 @@ from fmha_harness.cases.args import Case
 from fmha_harness.cases.geometry import flops
 from fmha_harness.reporting.triage.groups import Basis, FailureGroup, group_failures
 from fmha_harness.reporting.triage.run import ReportedRun, case_of
+from fmha_harness.results.finding import Finding
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
-from fmha_harness.results.text import reproducer
+from fmha_harness.results.text import finding_facts, reproducer
 from fmha_harness.search.regimes import REGIMES, regimes_of
 from fmha_harness.tools.triage.traits import OPTIONAL_FEATURES, features_in_effect
 from fmha_harness.wording import counted
@@ -31,15 +34,30 @@ def page_data(runs: Sequence[ReportedRun], cwd: Path, grouping: Grouping = group
     cases = [case_of(result) for result in results]
     shapes = [case and case.as_fmha() for case in cases]
     place = {id(result): at for at, result in enumerate(results)}
-    plain = [at for at, result in enumerate(results) if not (result.hint and result.outcome.fails)]
+    findings = _findings(runs)
+    found = {id(result) for _, members in findings for result in members}
+    rest = [at for at, result in enumerate(results) if id(result) not in found]
+    plain = [at for at in rest if not (results[at].hint and results[at].outcome.fails)]
     groups = [
-        *_by_hint(results, cases),
-        *grouping([results[at] for at in plain], [cases[at] for at in plain]),
+        *_by_hint([results[at] for at in rest], [cases[at] for at in rest]),
+        *chain(*map(_by_cause, grouping([results[at] for at in plain], [cases[at] for at in plain]))),
     ]
     failures = [result for result in results if result.outcome.fails]
     gpus = Counter(host for host, _ in {(r.host, r.device_uuid) for r in results if r.device_uuid})
     examples = [_example(group) for group in groups]
     detailed = [*examples, *sorted(failures, key=lambda result: result.diagnosis is None)[:MOST_DETAILS]]
+    shown = {(finding.case.kernel, finding.case.id) for finding, _ in findings}
+
+    def small(result: Result) -> dict[str, Any]:
+        return {
+            "id": result.id,
+            "outcome": result.outcome.value,
+            "place": f"{result.kernel} on {_device(result)}",
+            "message": result.message[:_LONGEST_MESSAGE],
+            "command": reproducer(result, cwd, several_gpus=gpus[result.host] > 1),
+            **_details(result),
+        }
+
     return {
         "reports": [
             {"name": str(run.path), "started": run.started, "cases": len(run.results)} for run in runs
@@ -64,18 +82,21 @@ def page_data(runs: Sequence[ReportedRun], cwd: Path, grouping: Grouping = group
         ),
         "feature": _coded(tuple(sorted(features_in_effect(case))) if case else () for case in shapes),
         "shrunk": [
-            {
-                "of": shrunk.of,
-                "finished": shrunk.finished,
-                "id": shrunk.result.id,
-                "outcome": shrunk.result.outcome.value,
-                "place": f"{shrunk.result.kernel} on {_device(shrunk.result)}",
-                "message": shrunk.result.message[:_LONGEST_MESSAGE],
-                "command": reproducer(shrunk.result, cwd, several_gpus=gpus[shrunk.result.host] > 1),
-                **_details(shrunk.result),
-            }
+            {"of": shrunk.of, "finished": shrunk.finished, **small(shrunk.result)}
             for run in runs
             for shrunk in run.shrunk
+            if (shrunk.result.kernel, shrunk.result.id) not in shown
+        ],
+        "findings": [
+            {
+                "severity": finding.severity.value,
+                "title": finding.title,
+                "kernel": finding.case.kernel,
+                "facts": [fact for fact in finding_facts(finding).items() if fact[1]],
+                "case": small(finding.case),
+                "members": [place[id(result)] for result in members],
+            }
+            for finding, members in findings
         ],
         "margin": [_figure(result, "margin") for result in results],
         "tflops": [_figure(result, "tflops") if _is_timed(result) else None for result in results],
@@ -97,6 +118,31 @@ def page_data(runs: Sequence[ReportedRun], cwd: Path, grouping: Grouping = group
             for group, example in zip(groups, examples, strict=True)
         ],
     }
+
+
+def _findings(runs: Sequence[ReportedRun]) -> list[tuple[Finding, list[Result]]]:
+    """Each with its failures. Several shards, or GPUs, may have found the same fault."""
+    joined: dict[object, tuple[Finding, list[Result]]] = {}
+    for run in runs:
+        failures = defaultdict(list)
+        for result in run.results:
+            if result.outcome.fails:
+                failures[result.kernel, result.id].append(result)
+        for found in run.findings:
+            kernel = found.case.kernel
+            members = joined.setdefault((kernel, found.severity, found.title, found.cause), (found, []))[1]
+            members += [result for name in found.members for result in failures.pop((kernel, name), ())]
+    return sorted(joined.values(), key=lambda pair: (pair[0].severity.rank, -len(pair[1])))
+
+
+def _by_cause(group: FailureGroup) -> list[FailureGroup]:
+    """Failures with different causes may meet the same condition."""
+    members: defaultdict[str | None, list[Result]] = defaultdict(list)
+    for result in group.failures:
+        members[result.cause].append(result)
+    if len(members.keys() - {None}) < 2:
+        return [group]
+    return [replace(group, failures=own, cause=cause or "not diagnosed") for cause, own in members.items()]
 
 
 def _by_hint(results: Sequence[Result], cases: Sequence[Case | None]) -> list[FailureGroup]:

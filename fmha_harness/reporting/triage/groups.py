@@ -45,6 +45,8 @@ class FailureGroup:
     """The kernel's failures, of any outcome."""
     evidence: str = "unconfirmed: no new case was launched to test it"
     """For the condition, if there is one."""
+    cause: str = ""
+    """Given only where it sets the group apart from another with the same condition."""
 
     def holds(self, case: FmhaArgs, cap: int) -> bool:
         return all(atom.holds(case, cap) for atom in self.atoms)
@@ -57,6 +59,7 @@ class FailureGroup:
     @property
     def headline(self) -> str:
         tail = ", no passes" if self.basis is Basis.CONDITION else ""
+        tail += f" ({self.cause})" if self.cause else ""
         return f"{self.condition}: {len(self.failures)} of {counted(self.out_of, 'failure')}{tail}"
 
     @property

@@ -14,6 +14,7 @@ from fmha_harness.cases.args import Case, FmhaArgs, FmhcaArgs
 from fmha_harness.cases.fields import PRECISION
 from fmha_harness.errors import CaseError, SetupError
 from fmha_harness.kernels.binaries.decisive_data import blind_spot
+from fmha_harness.results.finding import Finding
 from fmha_harness.results.merging import some
 from fmha_harness.results.reader import ReportReader
 from fmha_harness.results.result import Result
@@ -45,6 +46,7 @@ class ReportedRun:
     """Those that failed outside of their cases, as in a fixture or an assertion of their own."""
     shards: tuple[ShardRecord, ...] = ()
     shrunk: tuple[ShrunkLine, ...] = ()
+    findings: tuple[Finding, ...] = ()
     parts_missing: str = ""
     """What the user must be told if other shards of its run were not read with it."""
 
@@ -71,7 +73,7 @@ def read_runs(paths: Iterable[Path]) -> list[ReportedRun]:
 
 def _read(path: Path) -> ReportedRun:
     reader = ReportReader(path)
-    results, failed_tests, shards, shrunk = [], [], [], []
+    results, failed_tests, shards, shrunk, findings = [], [], [], [], []
     header: dict[str, object] = {}
     complete = earlier_complete = False  # reports may have been joined with `cat`
     for line in reader.lines():
@@ -84,6 +86,8 @@ def _read(path: Path) -> ReportedRun:
         elif line["type"] == "shrunk":
             smallest = reader.result(line.get("case", {}))
             shrunk.append(ShrunkLine(str(line.get("of")), line.get("finished") is True, smallest))
+        elif line["type"] == "finding":
+            findings.append(reader.finding(line))
         elif line["type"] == "run":
             earlier_complete = not header or (complete and earlier_complete)
             header, complete = line, False
@@ -111,6 +115,7 @@ def _read(path: Path) -> ReportedRun:
         tuple(failed_tests),
         tuple(shards),
         tuple(shrunk),
+        tuple(findings),
     )
 
 

@@ -48,10 +48,10 @@ function evidence(at) {
     DATA.tflops[at] !== null && `${DATA.tflops[at]} TFLOP/s`,
   ];
   const place = figures.filter(Boolean).join(" · ");
-  return findings({ place, message: textOf("message", at), command: DATA.commands[at], ...DATA.details[at] });
+  return shownCase({ place, message: textOf("message", at), command: DATA.commands[at], ...DATA.details[at] });
 }
 
-function findings({ place, message, command: reproducer, diagnosis, output }) {
+function shownCase({ place, message, command: reproducer, diagnosis, output }) {
   return [
     quiet(place),
     el("p", {}, message),
@@ -62,6 +62,22 @@ function findings({ place, message, command: reproducer, diagnosis, output }) {
   ];
 }
 
+function findings(cases, narrow) {
+  const shown = new Set(cases);
+  const draw = (found) => {
+    const members = new Set(found.members);
+    const click = () => narrow("one finding", (at) => members.has(at));
+    return card(
+      el("h3", {}, tag(found.case.outcome), `${found.severity}: ${found.title}`),
+      found.facts.map(([label, words]) => el("p", {}, el("strong", {}, `${label}: `), words)),
+      el("p", {}, "The smallest case is ", el("code", {}, found.case.id), " ", el("button", { click }, `List all ${members.size}`)),
+      shownCase(found.case),
+    );
+  };
+  const left = DATA.findings.filter((found) => cases.length === DATA.id.length || found.members.some((at) => shown.has(at)));
+  return left.length > 0 && paged(left, 10, draw);
+}
+
 // A shrunk case is shown for as long as the filter leaves the failure that it came from.
 function shrunkCases(cases) {
   const ids = new Set(DATA.shrunk.length ? cases.map((at) => DATA.id[at]) : []);
@@ -69,7 +85,7 @@ function shrunkCases(cases) {
     card(
       el("h3", {}, tag(small.outcome), el("code", {}, small.id)),
       el("p", {}, "Shrunk from ", el("code", {}, small.of), small.finished ? "" : " until a limit was reached; a smaller case may exist"),
-      findings(small),
+      shownCase(small),
     );
   const shown = DATA.shrunk.filter((small) => ids.has(small.of) || cases.length === DATA.id.length);
   return shown.length > 0 && paged(shown, 3, draw);

@@ -1,7 +1,7 @@
 // The filter, and the drawing of every section from the cases that it leaves.
 const EVERY = DATA.id.map((_, at) => at);
 const BY_OUTCOME = groupBy(EVERY, (at) => textOf("outcome", at));
-const SECTIONS = { shrunk: shrunkCases, groups: failureGroups, coverage, grids, skips, margins, speed, cases: caseList };
+const SECTIONS = { findings, shrunk: shrunkCases, groups: failureGroups, coverage, grids, skips, margins, speed, cases: caseList };
 const SEARCHED = ["kernel", "device", "test", "message", "outcome"];
 const byId = (id) => document.getElementById(id);
 const chosen = { outcomes: new Set(), part: null };
