@@ -83,6 +83,7 @@ def _adapted(
         source=source.wrapper(draft, notes, "\n".join(lines)),
         notes=list(map(source.one_line, study.brief_notes(draft))),
         untested=study.untested(draft),
+        meant_for=study.meant_for(draft),
         looks_like_contract=claims is not None and not claims.read_conventions,
         files=provenance.new_files(),
     )

@@ -86,12 +86,22 @@ def notes(draft: Draft) -> list[str]:
 
 def brief_notes(draft: Draft) -> list[str]:
     """Those that the contract would not lead one to expect. What is wrong is for the search to report."""
-    return [f.text for f in draft.conventions.values() if f.text and not f.is_usual and f.flag != WRONG]
+    unusual = [f for f in draft.conventions.values() if not f.is_usual and (f.flag != WRONG or f.passes)]
+    return [f.text.partition(", but it fails on")[0].rstrip(".") + "." for f in unusual if f.text]
 
 
 def untested(draft: Draft) -> list[str]:
     passes = draft.passes
     return [s.name for s in draft.slots if s.name not in passes and not s.guessed and role_of(s) != "owner"]
+
+
+def meant_for(draft: Draft) -> list[str]:
+    roles = {role_of(slot) for slot in draft.slots if slot.name in draft.passes}
+    is_meant = {
+        "equal_lengths": "offset" in roles,
+        "group_sizes": draft.form.grouped or bool(roles & {"grouping", "group", "kv_heads"}),
+    }
+    return [keyword for keyword in is_meant if is_meant[keyword]]
 
 
 def _slots(function: Callable[..., Any]) -> tuple[Slot, ...]:

@@ -49,13 +49,11 @@ class Experiments:
         if self._claims and (declaration := next(self._declarations(), None)):
             return [declaration]
         found = list(self._values())
+        if self._fails_alike(usual := self._with_head_size(_USUAL_HEAD_SIZE)):
+            self._case = usual  # where a kernel takes the most other sizes
         if (empty := self._empty()) and self._failure.outcome is Outcome.ERROR:
             return empty  # which line an empty tensor trips over is of no interest
-        usual = self._with_head_size(_USUAL_HEAD_SIZE)
-        if self._fails_alike(usual):  # where a kernel takes the most other sizes
-            self._case = usual
-        else:
-            found += self._head_sizes()
+        found += self._head_sizes() if self._case != usual else ()
         found += [*self._types(), *self._features(), *self._heads(), *(empty or self._lengths())]
         found.sort(key=lambda trait: trait.kind)
         return [trait for at, trait in enumerate(found) if not self._is_implied(trait, found[:at])]

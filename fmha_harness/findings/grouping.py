@@ -56,9 +56,9 @@ def _is_same(ours: Lead, theirs: Lead) -> bool:
         return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
     if first.cause and second.cause:
         return first.cause == second.cause
-    inputs = [{trait.name for trait in lead.traits if trait.kind is Kind.INPUT} for lead in (ours, theirs)]
-    if all(inputs) and inputs[0].isdisjoint(inputs[1]) and ours.is_declarable and theirs.is_declarable:
-        return False  # one load may stray for want of either of two checks
+    if ours.is_declarable and theirs.is_declarable:  # one load may stray for want of either of two checks
+        is_alike = ours.main_traits[0].declaration.keys() == theirs.main_traits[0].declaration.keys()
+        return is_alike or _names(ours) == _names(theirs)
     if first.line and first.line == second.line:
         return sort_of(first) == sort_of(second)
     if not ours.may_explain(second) or ours.is_hostile != theirs.is_hostile:

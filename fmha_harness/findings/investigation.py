@@ -114,11 +114,12 @@ class Investigation:
         passed = self._passed()
         has_limits = any(result.limit for result in self._results.values())
         faults = distinct_faults(self._leads, passed)
-        found = [
-            fault.finding(passed, self._kernel.claims, has_limits=has_limits)
-            for fault in faults
-            if fault.members
-        ]
+        claims = self._kernel.claims
+        wrapper = self._kernel.wrapper if isinstance(self._kernel, WarmKernel) else None
+        meant = set(wrapper.meant_for if wrapper else ())
+        if claims and {"kv_lens", "cu_seqlens_kv"}.intersection(claims.features):
+            meant |= {"equal_lengths", "whole_tiles"}
+        found = [f.finding(passed, claims, meant, has_limits=has_limits) for f in faults if f.members]
         return sorted(found, key=lambda finding: (finding.severity.rank, -finding.count))
 
     def _passed(self) -> list[FmhaArgs]:

@@ -54,7 +54,9 @@ _OF_DECLARATIONS = {
 _OF_OUTPUT = (None, "value", "bias", "nan", "access")
 _UNGUARDED = (
     "contiguous",
-    "unequal lengths",
+    "unequal numbers of queries and keys",
+    "fewer queries than keys",
+    "more queries than keys",
     "grouped heads",
     "partial tile",
     "head size of V",
@@ -107,9 +109,12 @@ class Lead:
             and (not result.assumptions or any(trait.kind is Kind.UNDECLARED for trait in self.traits))
         )
 
-    def finding(self, passed: Sequence[FmhaArgs], claims: Claims | None, *, has_limits: bool) -> Finding:
-        result = self.smallest.result
-        severity = self._severity(passed)
+    def finding(
+        self, passed: Sequence[FmhaArgs], claims: Claims | None, meant_for: set[str], *, has_limits: bool
+    ) -> Finding:
+        """No declaration with a keyword in `meant_for` would be an answer."""
+        result, is_meant = self.smallest.result, not meant_for.isdisjoint(self._keywords)
+        severity = self._severity(passed, is_meant)
         words = [trait.words for trait in self.traits if trait.words]
         main = [t.words for t in self.traits if t.words and t.kind is not Kind.VALUES][:1]
         title = " with ".join([_what(result), *main]) + (", on extreme values" if self.is_hostile else "")
@@ -120,6 +125,7 @@ class Lead:
         if result.hint:
             cause = result.hint.partition(". If ")[0]
         is_settled = severity in (Severity.UNGUARDED, Severity.CONVENTION) or self.is_declarable
+        is_settled &= not is_meant
         return Finding(
             severity=severity,
             title=title,
@@ -158,11 +164,16 @@ class Lead:
     def _keywords(self) -> dict[str, Any]:
         return next((trait.declaration for trait in self.traits if trait.declaration), {})
 
-    def _severity(self, passed: Sequence[FmhaArgs]) -> Severity:
+    def _severity(self, passed: Sequence[FmhaArgs], is_meant: bool) -> Severity:
         result, main = self.smallest.result, self.main_traits
         if main and main[0].kind is Kind.UNDECLARED and main[0].name != "contiguous":
             return Severity.CONVENTION
-        if result.outcome in _RAISED and main and all(t.declaration for t in main) and not self.is_hostile:
+        if (
+            result.outcome in _RAISED
+            and main
+            and all(t.declaration for t in main)
+            and not (self.is_hostile or is_meant)
+        ):
             return Severity.CONVENTION
         is_stray = result.outcome is Outcome.SANITIZER
         if result.outcome in ORACLE_FAULTS and main and main[0].name == "contiguous":
@@ -174,7 +185,7 @@ class Lead:
             and not self.is_hostile
         ):
             taken = sum(map(main[0].is_in, passed))
-            is_meant = taken > _MEANT_SHARE * (taken + len(self.members))
+            is_meant |= taken > _MEANT_SHARE * (taken + len(self.members))
             if not is_meant and not (is_stray and main[0].name == "partial tile"):
                 return Severity.UNGUARDED
         if is_stray or (result.intermittent and result.outcome is Outcome.MISMATCH):

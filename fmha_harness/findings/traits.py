@@ -117,7 +117,7 @@ def unequal_lengths(*, fewer: bool, more: bool) -> Trait:
 
     words = "unequal numbers of queries and keys" if fewer and more else None
     words = words or ("fewer queries than keys" if fewer else "more queries than keys")
-    return Trait("unequal lengths", words, Kind.INPUT, change, {"equal_lengths": True})
+    return Trait(words, words, Kind.INPUT, change, {"equal_lengths": True})
 
 
 _ONE_BY_ONE = {"seq_len": 1, "min_seq_len": 1, "seq_len_q": None, "q_lens": None, "kv_lens": None}

@@ -155,20 +155,29 @@ class SimulatedKernel:
                     f"is beyond {_LARGEST_GRID}"
                 )
             arguments: list[tuple[str, Any]] = []
-            types = list(self.src.signature.values())
-            if len(given[9:]) > len(types) or set(types[len(given[9:]) :]) - {
-                "constexpr"
-            }:  # the last may be left out
-                raise TypeError(
-                    f"{self.name} takes {len(types)} arguments with its constexprs, not {len(given[9:])}"
-                )
-            for (name, type), value in zip(self.src.signature.items(), given[9:], strict=False):
+            for (name, type), value in zip(self._parameters(len(given[9:])), given[9:], strict=False):
                 arguments += _flattened(name, type, value, module.parameters[len(arguments) :])
             state.note_launch(self.name, arguments)
             resident = state.model.most_resident(self._options.num_warps)
             runner.run(
                 (x, y, z), arguments, state.known, resident, lambda launch: lines.add(launch, state.coverage)
             )
+
+    def _parameters(self, count: int) -> list[tuple[str, Any]]:
+        """Those that so many arguments are for. The last constexprs may be left out."""
+        parameters = list(self.src.signature.items())
+        variables = [(name, type) for name, type in parameters if type != "constexpr"]
+        if count <= len(parameters) and all(type == "constexpr" for _, type in parameters[count:]):
+            return parameters
+        declared = [(p.name, self.src.signature[p.name]) for p in self.src.fn.params if not p.is_constexpr]
+        if count not in (len(declared), len(variables)):
+            raise TypeError(f"{self.name} takes {len(parameters)} arguments with its constexprs, not {count}")
+        warning = (
+            f"launches the compiled {self.name} without its constexprs. That was simulated, but on a GPU the "
+            "installed Triton would raise, so use a release that the kernel's library supports"
+        )
+        self._driver.state.warnings[warning] = None
+        return declared if count == len(declared) else variables
 
 
 def _flattened(name: str, type: Any, value: Any, parameters: list[Type]) -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 
 from torch import Tensor
@@ -23,6 +24,7 @@ from fmha_harness.wording import shortened
 
 INTERPRET = "TRITON_INTERPRET"
 OLDEST_TRITON = (3, 7)
+_PROGRAMS = Path(__file__).parent / "programs"
 _NEEDS_REAL_CUDA = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|with arguments from the 'CPU' backend|CUDA driver|libcuda\.so"
     r"|not linked with support for cuda|ATen_cuda|CUDA_HOME|CPU Generator does not use offset"
@@ -53,6 +55,7 @@ class SimulatedGpu:
             if as_cuda:
                 stack.enter_context(applied(self._patches))
                 stack.enter_context(self._mode)
+                stack.enter_context(_with_nvidia_smi(self._state.model))
             try:
                 yield
             except Exception as error:
@@ -73,6 +76,19 @@ class SimulatedGpu:
     @property
     def warnings(self) -> list[str]:
         return list(self._state.warnings)
+
+
+@contextmanager
+def _with_nvidia_smi(model: Model) -> Iterator[None]:
+    """Last on the path, and only for NVIDIA's models."""
+    before = os.environ.get("PATH", os.defpath)
+    with_ours = f"{before}{os.pathsep}{_PROGRAMS}" if model.name.startswith("NVIDIA") else before
+    os.environ.update(PATH=with_ours, FMHA_SIMULATED_NAME=model.name)
+    try:
+        yield
+    finally:
+        if os.environ.get("PATH") == with_ours:  # or the kernel has set its own
+            os.environ["PATH"] = before
 
 
 def import_triton() -> ModuleType:

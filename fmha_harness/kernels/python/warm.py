@@ -193,6 +193,8 @@ class WarmKernel(Kernel):
         if reading.limit and reading.outcome is Outcome.UNSUPPORTED:
             return reading
         explains = self._on_failure(case, reading) if self._on_failure else True
+        if not explains and self._rerunner.is_familiar(reading):
+            return reading
         reading, is_steady = self._rerunner.rerun(
             reading,
             session.history[:-1],

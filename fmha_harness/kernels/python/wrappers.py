@@ -30,6 +30,8 @@ class SavedWrapper(msgspec.Struct, frozen=True):
     """The conventions, in a few lines."""
     untested: list[str]
     """The kernel's parameters that it leaves at their defaults."""
+    meant_for: list[str]
+    """The keywords of `@kernel` that its parameters rule out: one with an offset has no `equal_lengths`."""
     looks_like_contract: bool
     """Whether the kernel could be called without it, so that a reproducer must ask for it."""
     files: list[bytes]
