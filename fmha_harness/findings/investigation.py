@@ -278,6 +278,12 @@ class Investigation:
     def _studied(self, failed: Failed, hazards: Sequence[Trait] | None = None) -> Lead:
         self._studies += 1
         case, result = failed
+        if (
+            case.after
+            and (alone := self._launch(case._replace(after=())))
+            and alone.outcome is result.outcome
+        ):
+            case, result = case._replace(after=()), alone
         if isinstance(self._kernel, WarmKernel) and not (result.hint or result.diagnosis):
             hinted = self._kernel.hinted(
                 self._runner.decide(case, self._rules, self._kernel).case, result.outcome
@@ -322,11 +328,17 @@ class Investigation:
         return result if result.executed else None
 
 
-def _promise(item: _Open) -> tuple[bool, bool, bool, float]:
+def _promise(item: _Open) -> tuple[float, ...]:
     """A named cause keeps the shrinking on one fault."""
     result = item.failed.result
     is_named = result.cause or result.hint or result.line
-    return bool(item.studied_as), not item.is_plain, not is_named, flops(item.failed.case)
+    return (
+        bool(item.studied_as),
+        not item.is_plain,
+        len(item.failed.case.after),
+        not is_named,
+        flops(item.failed.case),
+    )
 
 
 def _avoiding(faults: Iterable[Sequence[Trait]], start: FmhaArgs) -> Rule:

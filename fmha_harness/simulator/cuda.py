@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import struct
 import sys
 import time
 import traceback
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager, nullcontext
 from functools import wraps
@@ -13,12 +15,14 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from fmha_harness.simulator.errors import NotSimulated
 from fmha_harness.simulator.model import Model
 from fmha_harness.simulator.placement import CPU, GPU, CudaMode, is_gpu
 from fmha_harness.simulator.state import State
 
+_REMEMBERED_STATES = 256
 Patch = tuple[Any, str, Any]
 
 _ABSENT = object()
@@ -97,7 +101,7 @@ def _properties(model: Model) -> SimpleNamespace:
 
 def patches(mode: CudaMode, state: State) -> list[Patch]:
     """What to replace in torch, for all that a `TorchFunctionMode` does not see."""
-    model, stream, generator = state.model, _Stream(), torch.default_generator
+    model, stream, generator = state.model, _Stream(), _PhiloxGenerator()
     answers = {
         **dict.fromkeys(("is_available", "is_initialized"), True),
         **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
@@ -224,6 +228,41 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return GPU
+
+
+class _PhiloxGenerator(_Generator):
+    """CUDA's default one, whose state is a seed and an offset. It follows `torch.manual_seed`."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[int, Tensor] = {}
+
+    def initial_seed(self) -> int:
+        return torch.default_generator.initial_seed()
+
+    def manual_seed(self, seed: int) -> Any:
+        torch.default_generator.manual_seed(seed)
+        return self
+
+    def get_offset(self) -> int:
+        state = torch.default_generator.get_state()
+        offset = 4 * (zlib.crc32(state.numpy().tobytes()) >> 8)
+        self._earlier = dict([*self._earlier.items(), (offset, state)][-_REMEMBERED_STATES:])
+        return offset
+
+    def set_offset(self, offset: int) -> Any:
+        """To an earlier one, as in a backward pass, or else onwards."""
+        if offset in self._earlier:
+            torch.default_generator.set_state(self._earlier[offset])
+        else:
+            torch.rand(1, device="cpu")
+        return self
+
+    def get_state(self) -> Tensor:
+        packed = struct.pack("=QQ", self.initial_seed(), self.get_offset())
+        return torch.tensor(list(packed), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, state: Tensor) -> Any:
+        return self.set_offset(struct.unpack("=QQ", bytes(state.tolist()))[1])
 
 
 def _within(mode: CudaMode, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ import triton.testing
 from triton.backends.compiler import GPUTarget
 from triton.runtime import _allocation
 
+from fmha_harness.simulator.clock import compiling
 from fmha_harness.simulator.compiling import TargetCompiler
 from fmha_harness.simulator.coverage import KernelLines
 from fmha_harness.simulator.grid import GridRunner
@@ -117,7 +118,8 @@ class SimulatedKernel:
     @cached_property
     def metadata(self) -> Any:
         """Raises if the kernel does not fit the model."""
-        resources = self._driver.compiler.require_fit(self.src, self._options, self._runnable.module)
+        with compiling():
+            resources = self._driver.compiler.require_fit(self.src, self._options, self._runnable.module)
         return SimpleNamespace(
             **vars(self._options) | resources._asdict(),
             name=self.name,

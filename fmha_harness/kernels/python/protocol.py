@@ -26,6 +26,12 @@ class Request(Struct, frozen=True):
     """Paths are bytes, since they need not be UTF-8."""
 
 
+class Compiling(Struct, frozen=True, tag=True):
+    """Comes before an answer. The timeout's clock stands still while the simulator compiles."""
+
+    is_busy: bool
+
+
 class Loading(Struct, frozen=True, tag=True):
     """Comes before the description, and starts the clock of the kernel's import anew."""
 
@@ -105,7 +111,7 @@ class Unusable(Struct, frozen=True, tag=True):
     is_unread: bool = False
 
 
-Body = Loading | Description | Answer | Refusal | Explanation | Exported | Unusable
+Body = Loading | Compiling | Description | Answer | Refusal | Explanation | Exported | Unusable
 
 
 class Reply(Struct, frozen=True):

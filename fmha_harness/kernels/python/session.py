@@ -15,7 +15,15 @@ from fmha_harness.devices.device import HOST_MEMORY
 from fmha_harness.errors import SetupError
 from fmha_harness.kernels.binaries.fmha_dialect import describe_exit
 from fmha_harness.kernels.processes.fork_server import ForkServer, ProcessLost
-from fmha_harness.kernels.python.protocol import Body, Description, Loading, Reply, Request, Unusable
+from fmha_harness.kernels.python.protocol import (
+    Body,
+    Compiling,
+    Description,
+    Loading,
+    Reply,
+    Request,
+    Unusable,
+)
 from fmha_harness.kernels.python.wrappers import UnreadKernel
 
 Wanted = TypeVar("Wanted")
@@ -23,6 +31,7 @@ Wanted = TypeVar("Wanted")
 _LEAST_START_SECONDS = 120.0
 """For importing torch and starting the device, which may outlast a short timeout."""
 _EXIT_SECONDS = 3.0
+_MOST_COMPILE_SECONDS = 600.0
 
 
 class Session:
@@ -59,7 +68,12 @@ class Session:
         """Raises ProcessLost if the worker dies or takes too long."""
         self._number += 1
         line = msgspec.json.encode(Request(self._number, **request))
-        body = self._exchange(line, time.monotonic() + seconds)
+        started = time.monotonic()
+        body = self._exchange(line, started + seconds)
+        while isinstance(body, Compiling):
+            now = time.monotonic()
+            seconds, started = seconds - (now - started if body.is_busy else 0), now
+            body = self._exchange(None, now + (_MOST_COMPILE_SECONDS if body.is_busy else seconds))
         assert isinstance(body, wanted)
         return body
 

@@ -23,17 +23,21 @@ class Autotuning:
     @contextmanager
     def choosing(self, wanted: Sequence[str]) -> Iterator[None]:
         """An autotuner takes the configuration that is named, or else the first that fits."""
-        autotuner = import_module("triton.runtime.autotuner").Autotuner
-        original, self._wanted = autotuner.run, wanted
-
-        def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._run(original, tuner, args, kwargs)
-
-        autotuner.run = run
+        self._wanted = wanted
+        family = [import_module("triton.runtime.autotuner").Autotuner]
+        for parent in family:  # a library's own autotuner may replace `run`
+            family += parent.__subclasses__()
+        originals = {cls: vars(cls)["run"] for cls in family if "run" in vars(cls)}
+        for cls, original in originals.items():
+            cls.run = self._in_place_of(original)
         try:
             yield
         finally:
-            autotuner.run = original
+            for cls, original in originals.items():
+                cls.run = original
+
+    def _in_place_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda tuner, *args, **kwargs: self._run(original, tuner, args, kwargs)
 
     def take_configurations(self) -> dict[str, Configuration]:
         """What became of each since the last time, which ends a case."""

@@ -19,6 +19,7 @@ from fmha_harness.kernels.case_flags import read_case
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.protocol import (
     Body,
+    Compiling,
     Description,
     Exported,
     Refusal,
@@ -29,6 +30,7 @@ from fmha_harness.kernels.python.protocol import (
 from fmha_harness.kernels.python.wrappers import UnreadKernel
 from fmha_harness.kernels.worker.loader import announcing_imports, load, loading, preload
 from fmha_harness.kernels.worker.provenance import Provenance
+from fmha_harness.simulator import clock
 from fmha_harness.wording import printable
 
 if TYPE_CHECKING:
@@ -75,6 +77,7 @@ def serve(connection: socket.socket, name: str, folder: str, *words: str) -> Non
             subject, provenance = load_traced(name, base, options, private=[connection.fileno()])
         files = provenance.new_files()
         send(_describe(subject, provenance.versions(), files), files)
+        clock.LISTENERS.append(lambda is_busy: send(Compiling(is_busy), []))
         for line in connection.makefile("rb"):
             request = msgspec.json.decode(line, type=Request)
             number = request.number
