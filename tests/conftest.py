@@ -103,6 +103,12 @@ class Project:
         return {case["test"].split("::")[-1].partition("[")[0]: case["outcome"] for case in self.cases()}
 
 
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path_factory, monkeypatch):
+    """No test meets the wrappers that another has saved."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def project(pytester, monkeypatch):
     for name in (*BUILD_GATES, "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):

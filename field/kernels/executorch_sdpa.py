@@ -13,8 +13,6 @@ torch.ops.load_library(
 
 
 def _refusal(case):
-    if case.head_dim_v not in (None, case.head_dim):
-        return "it takes one head size"
     if any(not 0 < group.queries <= group.keys for group in sequence_groups(case)):
         return "it takes at least one query, and each query's own key is in the cache"
     return None
@@ -24,6 +22,7 @@ def _refusal(case):
     layout="bshd",
     precisions=("fp32", "fp16_fp32", "bf16"),
     refuses=_refusal,
+    equal_head_dims=True,
     empty_rows="undefined",  # NaN
     devices="cpu",
     contiguous=True,

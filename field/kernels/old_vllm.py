@@ -5,19 +5,15 @@ from importlib.metadata import files
 import torch
 from _vllm import module
 
-from fmha_harness import kernel, masking, sequence_groups
+from fmha_harness import kernel, sequence_groups
 
 (_file,) = (file for file in files("vllm") if file.match("ops/triton_unified_attention.py"))  # it has moved
 _forward = module(".".join(_file.with_suffix("").parts)).unified_attention
 
 
 def _refusal(case):
-    causal, window, *_ = masking(case)
-    if not causal and (window is None or window[1] != 0):
-        return "it is causal"
-    if any(group.queries > group.keys for group in sequence_groups(case)):
-        return "each query's own key is in the cache"
-    return "it takes one head size" if case.head_dim_v not in (None, case.head_dim) else None
+    is_short = any(group.queries > group.keys for group in sequence_groups(case))
+    return "each query's own key is in the cache" if is_short else None
 
 
 @kernel(
@@ -25,6 +21,8 @@ def _refusal(case):
     page_sizes=(16, 32),
     ignores_masked_nan=True,  # the engine gives the pages behind a window to other sequences
     differentiable=False,
+    always_causal=True,
+    equal_head_dims=True,
     refuses=_refusal,
 )
 def attention(

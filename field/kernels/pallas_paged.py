@@ -29,16 +29,12 @@ def _move_blocks_as_integers():
 _move_blocks_as_integers()
 
 
-def _refusal(case):
-    return "it takes one head size" if case.head_dim_v not in (None, case.head_dim) else None
-
-
 @kernel(
     precisions=("fp32", "fp16_fp32", "bf16"),
     query_lens=1,
     vary={"splits": (1, 4)},
     finite_padding=True,  # it loads whole blocks of pages
-    refuses=_refusal,
+    equal_head_dims=True,
     devices="cpu",
     contiguous=True,
     differentiable=False,

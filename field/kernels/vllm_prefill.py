@@ -3,21 +3,18 @@
 from _engine import DECLARED
 from _vllm import operator
 
-from fmha_harness import kernel, masking, sequence_groups
+from fmha_harness import kernel, masking
 
 _forward = operator("triton_prefill_attention").context_attention_fwd
 
 
 def _refusal(case):
     causal, window, *_ = masking(case)
-    if any(group.queries != group.keys for group in sequence_groups(case)):
-        return "it takes one length for a sequence's queries and keys"
-    if window and (window[0] == 0 or (window[1] == 0 and not causal)):
-        return "it reads a window's side of 0 as open"
-    return "it takes one head size" if case.head_dim_v not in (None, case.head_dim) else None
+    is_zero = window and (window[0] == 0 or (window[1] == 0 and not causal))
+    return "it reads a window's side of 0 as open" if is_zero else None
 
 
-@kernel(refuses=_refusal, **DECLARED)
+@kernel(refuses=_refusal, equal_lengths=True, equal_head_dims=True, **DECLARED)
 def attention(
     q, k, v, out, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, scale, causal=False, window=None, sinks=None
 ):

@@ -13,14 +13,12 @@ def _refusal(case):
     causal, window, *_ = masking(case)
     if any(group.queries > group.keys for group in sequence_groups(case)):
         return "each query's own key is in the cache"
-    if case.head_dim_v not in (None, case.head_dim):
-        return "it takes one head size"
     if not causal and (window or case.alibi_non_causal):
         return "its window has one size, and its ALiBi no absolute value: they match ours only if causal"
     return None
 
 
-@kernel(refuses=_refusal, tiles=(16, 32), vary={"segments": (0, 4)}, **DECLARED)
+@kernel(refuses=_refusal, equal_head_dims=True, tiles=(16, 32), vary={"segments": (0, 4)}, **DECLARED)
 def attention(
     q,
     k,

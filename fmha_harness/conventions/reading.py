@@ -79,9 +79,8 @@ def save_wrapper(request: AdaptRequest, stamp: str, why: str | None) -> SavedWra
             wrapper = adapt(request).wrapper
         except HarnessError as error:
             if not request.only_if:
-                raise SetupError(
-                    f"{request.kernel} can't be called{f' ({why})' if why else ''}: {error}"
-                ) from None
+                cause = f" ({why.partition('; choose from')[0]})" if why else ""
+                raise SetupError(f"{request.kernel} can't be called{cause}: {error}") from None
             wrapper = None  # the search will show what is wrong with it
         if wrapper is None:
             file.unlink(missing_ok=True)

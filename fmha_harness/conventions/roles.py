@@ -100,13 +100,17 @@ ROLES = {
     "page_indptr": ParameterRole(r"(paged_)?(kv_|page_|kv_page_)?indptr", ("page_indptr", "cu_seqlens_kv")),
     "cu_seqlens_kv": ParameterRole(rf"cu_\w*_{_K}|cu_{_K}_\w*|{_K}_offsets", ("cu_seqlens_kv", "None")),
     "starts": ParameterRole(r"\w*start_loc|\w*starts", ("cu_seqlens_q[:-1]", "cu_seqlens_kv[:-1]")),
-    "block_table": ParameterRole(r"(block|page)_tables?|req_to_tokens?", ("block_table", "None")),
+    "block_table": ParameterRole(r"(block|page)_tables?|req_to_tokens?(_ind\w+)?", ("block_table", "None")),
+    "table rows": ParameterRole(
+        r"(b_)?req_(idx|ind\w+|pool_indices)|(cache_)?batch_(idx|indices)",
+        ("torch.arange(batch, dtype=torch.int32, device=q.device)", "None"),
+    ),
     "queries": ParameterRole(rf"max_({_LEN}_?{_Q}|{_Q}_?{_LEN})|max_q", ("queries",)),
     "keys": ParameterRole(rf"max_\w*{_LEN}\w*|max_[sk]|n_ctx", ("keys", "queries")),
     "q_lens": ParameterRole(rf"{_Q}_{_LEN}s?|{_LEN}s?_?{_Q}", ("q_lens", "queries")),
     "kv_lens": ParameterRole(rf"(b_)?({_K}_)?{_LEN}s?(_?{_K})?", ("kv_lens", "keys")),
     "offset": ParameterRole(
-        rf"{_Q}_(offset|start|pos)|start_(pos|q)|past_{_LEN}|causal_offset",
+        rf"{_Q}_(offset|start|pos)|start_(pos|q)|(b_)?(past|prefix|prompt_cache)_{_LEN}s?|causal_offset",
         (
             "keys - queries",
             "torch.tensor([keys - queries], dtype=torch.int32, device=q.device)",

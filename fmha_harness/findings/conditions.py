@@ -87,16 +87,14 @@ class Experiments:
         )
 
     def _passes_as_given(self, case: FmhaArgs) -> bool | None:
-        """A failure of another sort counts, since a changed case may meet a second fault."""
+        """For an exception any other failure counts, since a changed case may meet a second fault."""
         result = self._result(case)
         if result is None or result.outcome in (Outcome.UNSUPPORTED, Outcome.UNVERIFIED, Outcome.NO_VERDICT):
             return False if result and result.outcome is self._failure.outcome else None
         raised = [each.outcome is Outcome.ERROR for each in (result, self._failure)]
-        return (
-            not result.outcome.fails
-            or raised[0] != raised[1]
-            or (raised[0] and result.line != self._failure.line)
-        )
+        if raised[0] and not raised[1]:
+            return None  # it may not have come as far as the fault
+        return not result.outcome.fails or (raised[1] and not self._fails_alike(case))
 
     def _cures(self, trait: Trait) -> bool | None:
         if not trait.is_in(self._case):

@@ -224,9 +224,11 @@ class Investigation:
 
     def _file_unstudied(self, item: _Open) -> None:
         result = item.failed.result
-        alike = (lead for lead in self._leads if sort_of(lead.smallest.result) == sort_of(result))
-        known = (lead for lead in alike if lead.may_explain(result))
-        known = (lead for lead in known if not lead.launches or lead.has_traits(item.failed))
+        known = (
+            lead
+            for lead in self._leads
+            if lead.may_explain(result) and (not lead.launches or lead.has_traits(item.failed))
+        )
         if (lead := item.studied_as or next(known, None)) is None:
             self._leads.append(lead := Lead(item.failed, is_hostile=result.hostile))
         self._file(item, lead)
@@ -293,8 +295,10 @@ class Investigation:
         avoided = [traits for traits in known if not all(trait.is_in(case) for trait in traits)]
         shrinker = Shrinker(self._runner, self._kernel, [_avoiding(avoided, case), *self._rules])
         if self._shrinks:
-            seconds = min(_SHRINK_SECONDS, max(self._deadline - time.monotonic(), 0) / 2)
-            smallest = shrinker.shrink(case, result, budget=DEFAULT_BUDGET, seconds=seconds)
+            # A plain case is simple already, and what is wrong with it is seldom the worst.
+            budget, share = (DEFAULT_BUDGET // 3, 12) if hazards else (DEFAULT_BUDGET, 4)
+            seconds = min(_SHRINK_SECONDS, max(self._deadline - time.monotonic(), 0) / share)
+            smallest = shrinker.shrink(case, result, budget=budget, seconds=seconds)
             self.shrunk.append((result, smallest))
             case, result = smallest.case.as_fmha(), smallest.result
         elif isinstance(self._kernel, WarmKernel) and result.fault and not (result.diagnosis or result.hint):
@@ -304,7 +308,7 @@ class Investigation:
         case, result = self._without_steering(Failed(case, result))
         experiments = Experiments(case, result, self._kernel.claims, self._launch)
         traits = experiments.traits()
-        launches = max(experiments.launches, 1)
+        launches = experiments.launches if self._is_late else max(experiments.launches, 1)
         return Lead(Failed(case, result), traits, launches, experiments.hostile_only, experiments.is_chance)
 
     def _without_steering(self, failed: Failed) -> Failed:

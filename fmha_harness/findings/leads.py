@@ -207,6 +207,8 @@ class Lead:
             return "after certain earlier calls, so suspect a stale plan or workspace"
         if self.traits:
             return "unless it is declared as below"
+        if not self.launches:
+            return "not looked into: further launches would have taken too long"
         return "in cases with no simple trait in common" if passed else "in every case that was tried"
 
     def _evidence(self, has_words: bool) -> str:

@@ -54,6 +54,7 @@ _EXTREMES = (
         "scale",
     ),
 )
+_MOST_NAMED = 6
 _TIERS = ("smoke", "standard", "full")
 
 
@@ -137,7 +138,7 @@ class Gaps:
                 n for n in missing if n not in (*failed, *refused)
             ],
         }
-        summary = [words.format(", ".join(some)) for words, some in parts.items() if some]
+        summary = [words.format(_first_few(some)) for words, some in parts.items() if some]
         if self._declared and "scale" not in self._claims.features:
             summary.append("other scales than d ** -0.5")
         if self._declared and self._claims.differentiable and "gradients" not in self._outcomes:
@@ -161,7 +162,7 @@ class Gaps:
             "these only xfailed": self._only(Outcome.XFAILED, parts),
             "these have only unverified cases": self._only(Outcome.UNVERIFIED, features),
         }
-        return [f"{words}: {', '.join(names)}" for words, names in listed.items() if names]
+        return [f"{words}: {_first_few(names)}" for words, names in listed.items() if names]
 
     def _only(self, outcome: Outcome, names: Iterable[str]) -> list[str]:
         return [
@@ -238,6 +239,11 @@ def _contract_refusal(space: Space, settings: Sketch) -> str | None:
         return refusal(space.case(space.plain | settings), space.claims)
     except CaseError as error:
         return str(error)
+
+
+def _first_few(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names) if more < 2 else f"{', '.join(names[:_MOST_NAMED])} and {more} more"
 
 
 def _grouped(gaps: Iterable[tuple[str, str]]) -> Iterator[str]:

@@ -53,7 +53,8 @@ class Reader:
         for language, text in self.blocks:
             if name := re.match(r"# (\S+\.\w+)\n", text):
                 (self.folder / name[1]).write_text(text)
-            elif not re.search(r"^(make|pip) ", text, re.M):  # .ci/run and the test of installing run those
+            # .ci/run, the test of installing and the field trial run those.
+            elif not re.search(r"^(\$ )?(make|pip) ", text, re.M):
                 examples.append((getattr(self, language), text))
         for run, text in examples:
             run(text)

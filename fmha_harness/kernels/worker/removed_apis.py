@@ -24,6 +24,7 @@ _REMOVED = (
         rf"{_MISSING}(num_consumer_groups|num_buffers_warp_spec|reg_dec_producer|reg_inc_consumer)",
     ),
     ("AttrsDescriptor", "3.2.0", rf"{_MISSING}AttrsDescriptor"),
+    ("tl.const_pointer_type", "3.1.0", rf"{_MISSING}const_pointer_type"),
     ("triton.ops", "3.1.0", rf"{_MISSING}triton\.ops"),
     ("triton.common", "2.3.1", rf"{_MISSING}triton\.common"),
     (
@@ -46,6 +47,11 @@ def removed_api(error: BaseException) -> str | None:
     """What to tell the user, if that is why the kernel raised."""
     installed = str(getattr(sys.modules.get("triton"), "__version__", ""))
     text = " ".join(str(getattr(inner, "error_message", None) or inner) for inner in with_causes(error))
+    if "Cannot access global variable" in text:
+        return (
+            f"{kernel_line(error) or 'it'} reads a global that is no tl.constexpr, which Triton allowed "
+            "until 2.3.1. Wrap it in tl.constexpr(), or set TRITON_ALLOW_NON_CONSTEXPR_GLOBALS=1"
+        )
     for name, last, pattern in _REMOVED if installed else ():
         if re.search(pattern, text) and _numbers(last) < _numbers(installed):
             release = f"Triton {last} is the last release that has it"
