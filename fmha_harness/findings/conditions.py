@@ -119,7 +119,9 @@ class Experiments:
             names += [["narrow_softmax"], ["narrow_softmax", sums]]
         for trait in map(traits.undeclared, names):
             if self._holds(trait):
-                yield trait
+                # Behind a narrow softmax, the search looks best in fp32, whose bound stays tight.
+                in_fp32 = replace(trait, change=lambda case: {"precision": "fp32"})
+                yield in_fp32 if "narrow_softmax" in trait.name else trait
                 return
 
     def _holds(self, trait: Trait) -> bool:

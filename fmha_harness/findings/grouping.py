@@ -52,6 +52,8 @@ def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
 
 def _is_same(ours: Lead, theirs: Lead) -> bool:
     first, second = ours.smallest.result, theirs.smallest.result
+    if first.outcome is Outcome.ERROR and (first.line, first.message) == (second.line, second.message):
+        return True
     if ours.undeclared or theirs.undeclared:
         return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
     if first.cause and second.cause:
