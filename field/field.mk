@@ -9,12 +9,18 @@ FIELD_sglang := --no-deps --only-binary :all: sglang==1.0.1 triton==3.9.0
 FIELD_fla := --no-deps fla-core==0.6.2 einops==0.8.1 triton==3.9.0
 FIELD_pallas := jax==0.10.2 absl-py
 FIELD_ggml := llama.cpp=9222=cpu*
-FIELD := onnxruntime executorch ncnn mlx openvino vllm sglang fla pallas ggml
+# These need no wrapper. gpt-oss asks for Python 3.12, which its kernel does not need.
+FIELD_published := --no-deps --ignore-requires-python gpt-oss==0.0.9 flag-gems==5.0.2 flash-attention-jax==0.3.1 \
+	ring-attention-pytorch==0.5.20 memory-efficient-attention-pytorch==0.1.6 aule-attention==0.5.0 \
+	flash-attention-triton==0.1.1 fasterkernels==0.2.0 pascal-attn==0.1.0 memory-efficient-attention==0.1.3
+PUBLISHED_NEEDS := triton==3.9.0 jax==0.10.2 einops==0.8.1 beartype jaxtyping pyyaml sqlalchemy
+FIELD := published onnxruntime executorch ncnn mlx openvino vllm sglang fla pallas ggml
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 
 .PHONY: field field-quick
 
 field: $(FIELD:%=$(ENVS)/field-%/installed) ## Check production kernels, and rewrite docs/field.md's table
+	$(BIN)/python field/published.py --write
 	$(BIN)/python field/trial.py --write
 
 field-quick: $(ENVS)/field-onnxruntime/installed ## A part of that, in under a minute
@@ -22,6 +28,10 @@ field-quick: $(ENVS)/field-onnxruntime/installed ## A part of that, in under a m
 
 $(ENVS)/field-%/installed: .venv/installed field/field.mk
 	$(call environment,$(FIELD_$*))
+
+$(ENVS)/field-published/installed: .venv/installed field/field.mk
+	$(call environment,$(PUBLISHED_NEEDS))
+	$(@D)/bin/python -m pip install --quiet --no-compile $(FIELD_published) || { rm $@; false; }
 
 $(ENVS)/field-ggml/installed: .venv/installed field/field.mk
 	$(CONDA) create --quiet --yes --prefix $(abspath $(@D))/conda --channel conda-forge '$(FIELD_ggml)'

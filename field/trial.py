@@ -98,17 +98,17 @@ def version(trial: Trial) -> str:
     return re.findall(rf"(?m)^FIELD_{trial.library} := .*?=([\d.]+)", (FIELD / "field.mk").read_text())[0]
 
 
-def table(rows: list[list[Any]]) -> str:
-    return tabulate(rows, COLUMNS, "github", disable_numparse=True)
+def table(rows: list[list[Any]], columns: list[str]) -> str:
+    return tabulate(rows, columns, "github", disable_numparse=True)
 
 
-def write(rows: list[list[Any]]) -> None:
-    """The other trials keep their rows."""
+def write(rows: list[list[Any]], columns: list[str], names: list[str]) -> None:
+    """Into the manual's table with these columns. The other `names` keep their rows."""
     page = PAGE.read_text()
-    old = re.findall(r"(?m)^\| kernel .*\n(?:\|.*\n)+", page)[0]
+    old = re.findall(rf"(?m)^\| {columns[0]} .*\n(?:\|.*\n)+", page)[0]
     kept = [[cell.strip() for cell in line.split("|")[1:-1]] for line in old.splitlines()[2:]]
     by_name = {cells[0]: cells for cells in kept + rows}
-    PAGE.write_text(page.replace(old, table([by_name[name] for name in TRIALS if name in by_name]) + "\n"))
+    PAGE.write_text(page.replace(old, table([by_name[n] for n in names if n in by_name], columns) + "\n"))
 
 
 def main() -> int:
@@ -125,9 +125,9 @@ def main() -> int:
         check(TRIALS[name], sys.argv[split + 1 :])
     results = {name: row(TRIALS[name]) for name in names}
     rows = [cells for cells, _ in results.values()]
-    print(table(rows))
+    print(table(rows, COLUMNS))
     if arguments.write:
-        write(rows)
+        write(rows, COLUMNS, list(TRIALS))
     if wrong := [name for name, (_, is_green) in results.items() if not is_green]:
         print(f"Not green: {', '.join(wrong)}")
     return 1 if wrong else 0

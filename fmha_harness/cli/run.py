@@ -103,7 +103,7 @@ def _case_of(identifier: str) -> Case:
         if digest := _DIGEST.search(identifier):
             raise CaseError(
                 f"this id can't be read back: {digest[0][1:]} is a digest, which stands for more than 16 "
-                "lengths, for earlier calls, an autotune configuration or extra flags; give the flags of the "
-                "case's `reproduce:` line, which are its `argv` in a report"
+                "lengths, for earlier calls, or flags with a list of names; give the flags of the "
+                "case's `rerun:` or `reproduce:` line, which are its `argv` in a report"
             ) from error
         raise

@@ -69,7 +69,12 @@ def _adapted(
         lines = [import_lines(kernel, Path(folder), Path(file))] if file else []
         lines += [] if function is found else ["theirs = as_function(theirs)"]
     bench = Bench(function, fatal, lambda key, case: send(Calling(key, case)), gpu)
-    first, claims = study.first_attention(function, bench, device or None), _claims(found)
+    try:
+        first, claims = study.first_attention(function, bench, device or None), _claims(found)
+    except HarnessError:
+        if only_if and not bench.libraries[0].startswith("jax"):  # whose functions take no tensor of torch's
+            return Adapted(None)  # the search will show what is wrong with it
+        raise
     if only_if == "call" and claims and not differences.in_the_call(first.draft, first.case, claims):
         return Adapted(None)
     draft = study.study_from(first, bench)

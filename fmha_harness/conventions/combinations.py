@@ -10,13 +10,10 @@ from fmha_harness.conventions.draft import WRONG, Convention
 from fmha_harness.conventions.inquiry import Inquiry, lengths, ragged
 from fmha_harness.conventions.roles import role_of
 
-_FOLDED = Convention(
-    "It applies no causal mask beside a mask of ours, so the two are joined.",
-    first=(
-        "if causal and mask is not None:\n"
-        "    mask, causal = mask.tril(mask.shape[-1] - mask.shape[-2]), False",
-    ),
-)
+_FOLDS = {
+    "mask": "mask.tril({diagonal})",
+    "bias": "bias.masked_fill(torch.ones_like(bias, dtype=torch.bool).triu({diagonal} + 1), -torch.inf)",
+}
 _POSITIVE_INFINITY = "lse = lse.masked_fill(lse == torch.inf, -torch.inf)"
 
 
@@ -37,12 +34,9 @@ def try_pairs(inquiry: Inquiry) -> None:
         raised = next((verdict for verdict in verdicts if verdict.raised), None)
         # In transformers' interface, a mask replaces the flag. Elsewhere, to drop it in silence is a fault.
         may_fold = raised or any(role_of(slot) == "owner" for slot in inquiry.draft.slots)
-        if (
-            set(pair) == {"causal", "mask"}
-            and may_fold
-            and all(inquiry.try_call(s, _FOLDED).right for s in settings)
-        ):
-            found = _FOLDED
+        other = next((name for name in _FOLDS if set(pair) == {"causal", name}), None)
+        if other and may_fold and all(inquiry.try_call(s, _folded(inquiry, other)).right for s in settings):
+            found = _folded(inquiry, other)
         elif all(verdict.right or verdict.refused or verdict.check for verdict in verdicts):
             continue
         else:
@@ -51,6 +45,15 @@ def try_pairs(inquiry: Inquiry) -> None:
                 f"`{pair[0]}` and `{pair[1]}` together fail, on {inquiry.case(setting).id}.", WRONG
             )
         inquiry.learn(" and ".join(pair), found)
+
+
+def _folded(inquiry: Inquiry, name: str) -> Convention:
+    is_top_left = inquiry.draft.declares.get("alignment") == "top_left"
+    joined = _FOLDS[name].format(diagonal=0 if is_top_left else f"{name}.shape[-1] - {name}.shape[-2]")
+    return Convention(
+        f"It applies no causal mask beside a {name} of ours, so the two are joined.",
+        first=(f"if causal and {name} is not None:\n    {name}, causal = {joined}, False",),
+    )
 
 
 def try_empty_rows(inquiry: Inquiry) -> None:

@@ -23,7 +23,7 @@ OFF_BY_HEAD = (
 )
 OFF_NUMBERS = ("None", "0.0", "-1", "1e30")
 _ALWAYS = {"scale", "scale in base 2", "causal", "grouping", "group", "heads", "kv_heads", "offset"}
-_ALWAYS |= {"dim", "value dim", "width", "type", "device"}
+_ALWAYS |= {"dim", "value dim", "width", "type", "device", "interpret"}
 """Their defaults, if they have any, can't suit every case."""
 _OF_LAYOUT = {
     *("cu_seqlens_q", "cu_seqlens_kv", "queries", "keys", "kv_lens"),

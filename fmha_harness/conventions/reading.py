@@ -16,7 +16,7 @@ import msgspec
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.parts import Setting, shape
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.conventions.process import AdaptRequest, adapt
+from fmha_harness.conventions.process import AdaptRequest, KernelDied, adapt
 from fmha_harness.conventions.roles import Slot, role_of
 from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.kernels.python.options import SIMULATOR, RunOptions
@@ -78,7 +78,7 @@ def save_wrapper(request: AdaptRequest, stamp: str, why: str | None) -> SavedWra
         try:
             wrapper = adapt(request).wrapper
         except HarnessError as error:
-            if not request.only_if:
+            if not (request.only_if and isinstance(error, KernelDied)):
                 cause = f" ({why.partition('; choose from')[0]})" if why else ""
                 raise SetupError(f"{request.kernel} can't be called{cause}: {error}") from None
             wrapper = None  # the search will show what is wrong with it

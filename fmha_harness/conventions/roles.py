@@ -74,6 +74,7 @@ ROLES = {
     ),
     "dropout_p": ParameterRole(r"(attn_|attention_)?(p_)?drop(out)?(_(p|prob|rate))?", ("0.0",)),
     "training": ParameterRole(r"(is_)?train(ing)?", ("False",)),
+    "interpret": ParameterRole(r"interpret", ("q.device.type == 'cpu'",)),
     "grouping": ParameterRole(r"(enable|use|is)_gqa", ("heads != kv_heads",)),
     "group": ParameterRole(
         rf"{_COUNT}(rep|(kv_|key_value_)?groups|quer(y|ies)_per_kv)|(kv_|gqa_)?group(s|_size|_num)",

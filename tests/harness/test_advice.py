@@ -29,10 +29,10 @@ def test_shrink_does_not_advise_turning_off_what_a_kernel_lacks(project):
 
 
 def test_a_long_traceback_keeps_both_ends(project):
-    project.write("mine.py", PLAIN.replace("return q", "raise ValueError('x' * 50000 + ' the end')"))
+    project.write("mine.py", PLAIN.replace("return q", "raise KeyError('x' * 50000 + ' the end')"))
     errors = project.cli("run", "mine.py:attention", "-b", 1, "-s", 1).stderr
     assert "mine.py" in errors
-    assert errors.endswith("the end\n")
+    assert errors.endswith("the end'\n")
     assert len(errors) < 10000
 
 
@@ -47,7 +47,9 @@ def test_check_says_when_a_stray_rules_folder_replaces_the_usual_rules(project):
     project.executable("mine.exe", "exit 1")
     assert "rules: " not in project.cli("check", "./mine.exe", "-x", "--no-shrink").stdout
     project.write("rules/mine.py", "import fmha_harness")
-    assert "rules:  only those in ./rules" in project.cli("check", "./mine.exe", "-x", "--no-shrink").stdout
+    assert (
+        "rules:      only those in ./rules" in project.cli("check", "./mine.exe", "-x", "--no-shrink").stdout
+    )
 
 
 def test_help_does_not_wait_for_torch(project, monkeypatch):

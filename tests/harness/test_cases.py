@@ -46,7 +46,8 @@ def test_a_case_survives_flags_ids_and_pickle(case):
     assert type(case).from_flags(case.to_flags()) == case
     assert pickle.loads(pickle.dumps(case)) == copy.deepcopy(case) == case
     assert re.fullmatch(r"[\w.-]+", case.id)
-    if not case.extra_flags and not getattr(case, "after", ()) and not getattr(case, "autotune", ()):
+    digested = ("extra_flags", "after", "autotune", "assume", "skipped_probes")
+    if not any(getattr(case, name, ()) for name in digested):
         assert type(case).from_id(case.id) == case
 
 

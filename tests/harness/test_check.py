@@ -117,13 +117,10 @@ def test_the_closing_lines_repeat_the_shrunk_case(project):
     project.executable("mine", f'case "$*" in *-causal-mask*) {FAILS};; esac; {PASSES}')
     run = project.cli("check", "./mine", "-j2", "-x", "--report=report.jsonl")
     [shrunk] = [line["case"]["id"] for line in project.lines() if line["type"] == "shrunk"]
-    *_, case, command, last = run.stdout.splitlines()
-    assert (run.returncode, case.startswith(f"Smallest failure: {shrunk}"), last.startswith("FAILED: ")) == (
-        1,
-        True,
-        True,
-    )
-    assert "not reached: the run was stopped" in run.stdout
+    [finding] = [line for line in project.lines() if line["type"] == "finding"]
+    command = run.stdout.partition("rerun: ")[2].splitlines()[0]
+    assert (run.returncode, finding["case"]["id"], finding["condition"]) == (1, shrunk, "only with causal")
+    assert run.stdout.splitlines()[-1].startswith("FAILED: 1 finding: ")
     assert subprocess.run(command, shell=True, cwd=project.path, capture_output=True).returncode == 1
 
 
@@ -131,8 +128,8 @@ def test_failures_with_one_hint_are_one_message(project):
     acme(project, 'Outcome.MISMATCH, "off by a little", hint="declare allows=tf32"')
     run = project.cli("check", "./mine", "--no-shrink", "--report=report.jsonl")
     failed = project.lines()[-1]["outcomes"]["mismatch"]
-    assert f"{failed} failures, one hint: declare allows=tf32" in run.stdout
-    assert run.stdout.count("off by a little") == 1
+    assert f"({failed} cases)\n   cause: declare allows=tf32" in run.stdout
+    assert run.stdout.count("off by a little") == 2  # when it is first seen, and in the finding
 
 
 def test_an_allowance_that_no_case_needed_is_named(project):
@@ -162,7 +159,7 @@ def test_a_terminal_gets_a_bar_and_a_kernels_words_stay_text(project, monkeypatc
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
     with (
-        subprocess.Popen([*CHECK, "-x", "--no-shrink"], cwd=project.path, stdout=theirs),
+        subprocess.Popen([*CHECK, "-xv", "--no-shrink"], cwd=project.path, stdout=theirs),
         open(ours, "rb", 0) as screen,
     ):
         os.close(theirs)

@@ -160,7 +160,7 @@ def test_a_check_that_is_meant_to_fail_is_reported_but_does_not_fail_the_run(pro
         """,
     )
     assert project.pytest("test_it.py").ret == 0
-    assert [line["type"] for line in project.lines()] == ["run", "case", "shrunk", "summary"]
+    assert [line["type"] for line in project.lines()] == ["run", "case", "shrunk", "finding", "summary"]
 
 
 @pytest.mark.slow

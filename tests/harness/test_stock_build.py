@@ -242,7 +242,7 @@ def test_a_build_of_an_earlier_release_is_green(project, stock, sm, added):
 def test_long_rows_are_left_out_where_the_checker_would_run_out_of_memory(project, stock, fake_gpus):
     stock.build(86)
     fake_gpus("NVIDIA GeForce RTX 3050,86,4096,GPU-a")
-    checked = project.cli("check", EXE)
+    checked = project.cli("check", EXE, "-v")
     assert (checked.returncode, "checker_memory_rule" in checked.stdout) == (0, True)
     assert "  rows of more than 8192 keys: no such case passed" in checked.stdout
 
@@ -277,7 +277,7 @@ def test_check_applies_the_projects_architecture_rule(project, stock):
     path = project.path / "rules/architectures.py"
     ours = 'def architecture_rule(case):\n    return Skip("no bf16") if case.precision == "bf16" else None\n'
     path.write_text(f"{path.read_text()}\n{ours}")
-    assert "architecture_rule: no bf16" in project.cli("check", EXE, gpu).stdout
+    assert "architecture_rule: no bf16" in project.cli("check", EXE, gpu, "-v").stdout
     assert "bf16" not in {case.precision for _, _, case in stock.launches()}
 
 

@@ -132,8 +132,10 @@ class WarmKernel(Kernel):
     @contextmanager
     def trying(self) -> Iterator[Callable[[Case], Reading]]:
         """Launches in a worker of their own, which leave no trace in the run."""
+        warnings = list(self._warnings)
         with closing(self._start()) as session:
             yield lambda case: self._launch(session, case_flags(case))
+        self._warnings = warnings
 
     def hardware(self, case: Case) -> Device:
         if self.simulated:

@@ -81,6 +81,8 @@ def with_own_checks(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def failed_check(error: BaseException, *, native: bool = False) -> str | None:
     """Its line and its words, if the exception has the form of a check."""
+    if not error.__traceback__:  # the oracle made it
+        return None
     *_, last = steps(error)
     *_, innermost = with_causes(error)
     if type(innermost).__name__ != "CompileTimeAssertionFailure":
