@@ -323,9 +323,9 @@ class _Check:
             self._progress.advance(len(self.failures))
 
     def _on_failure(self, case: Case, reading: Reading) -> bool:
-        """Explaining a failure takes seconds, so without -v that is done only once for each fault."""
+        """Explaining a failure takes seconds, so that is mostly done only once for each fault."""
         self._show(case.id, reading)
-        return self._options.details and len(self.failures) < _FAILURES_IN_FULL
+        return self._options.exitfirst or (self._options.details and len(self.failures) < _FAILURES_IN_FULL)
 
     def _show(self, case: str, failure: Result | Reading) -> None:
         """The first of each kind."""

@@ -60,6 +60,7 @@ def _adapted(
         from fmha_harness.conventions.bench import Bench
         from fmha_harness.conventions.draft import WRONG
         from fmha_harness.conventions.entry import as_function
+        from fmha_harness.conventions.first_call import answers_in_four_axes
 
         provenance = Provenance()
         options = RunOptions(simulate=device == SIMULATOR, mocked=find_device(mock_gpu) if mock_gpu else None)
@@ -75,6 +76,8 @@ def _adapted(
         if only_if and not bench.libraries[0].startswith("jax"):  # whose functions take no tensor of torch's
             return Adapted(None)  # the search will show what is wrong with it
         raise
+    if only_if and answers_in_four_axes(bench, first):  # then a wrong answer there is a fault
+        return Adapted(None)
     if only_if == "call" and claims and not differences.in_the_call(first.draft, first.case, claims):
         return Adapted(None)
     draft = study.study_from(first, bench)

@@ -167,10 +167,24 @@ def first_call(bench: Bench, slots: tuple[Slot, ...]) -> Attempt:
         for other in ((*point[:axis], at, *point[axis + 1 :]) for at in range(point[axis])):
             plainer = attempt(family, other)
             is_fuller = name == " form" and _rank(plainer.draft.form) > _rank(found.draft.form)
+            if is_fuller and plainer.verdict.answered and not plainer.near:
+                # A fault that depends on the size of an axis would vanish if another axis took its place.
+                at = list(families[family].axes).index(" shape")
+                resized = ((*other[:at], size, *other[at + 1 :]) for size in range(len(_SHAPES)))
+                other = next((each for each in resized if attempt(family, each).verdict.right), other)
+                plainer = attempt(family, other)
             if plainer.verdict.right or (is_fuller and plainer.near):
                 found, point = plainer, other
                 break
     return found
+
+
+def answers_in_four_axes(bench: Bench, first: Attempt) -> bool:
+    """Whether a function that gave attention on fewer axes also takes the contract's, rightly or not."""
+    if first.draft.form not in DENSE or len(first.draft.form.q.split()) == len(DENSE[0].q.split()):
+        return False
+    draft = replace(first.draft, form=DENSE[0], output=replace(first.draft.output, pattern=DENSE[0].q))
+    return bench.try_call(draft, first.case).answered
 
 
 def lacking_attribute(attempt: Attempt) -> str | None:

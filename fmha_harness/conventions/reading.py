@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +43,7 @@ def request_for(name: str, base: Path, options: RunOptions, timeout: float) -> A
     return AdaptRequest(name, base, None, device, timeout, options.mocked.name if options.mocked else None)
 
 
-def read_if_needed(kernel: WarmKernel, stamp: str, announce: Callable[[], None] = lambda: None) -> bool:
+def read_if_needed(kernel: WarmKernel, stamp: str) -> bool:
     """Returns whether the kernel is now called in another way. `stamp` stands for the harness's own code."""
     request = replace(
         request_for(kernel.name, kernel.base, kernel.options, kernel.host.timeout),
@@ -57,7 +57,6 @@ def read_if_needed(kernel: WarmKernel, stamp: str, announce: Callable[[], None] 
         if not only_if:
             return False
         request = replace(request, only_if=only_if)
-    announce()
     after = save_wrapper(request, stamp, kernel.unread)
     if is_changed := (before and before.source) != (after and after.source):
         kernel.load()

@@ -22,6 +22,7 @@ from fmha_harness.findings.survey import input_variants, plain_cases
 from fmha_harness.findings.traits import Kind, Trait
 from fmha_harness.kernels.kernel import Kernel
 from fmha_harness.kernels.python.warm import WarmKernel
+from fmha_harness.kernels.stock import checker
 from fmha_harness.results.finding import Finding
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
@@ -204,7 +205,12 @@ class Investigation:
         turns = [trait for trait in fault.traits if trait.kind in (Kind.INPUT, Kind.FEATURE)]
         if turns and not first:
             first = [turns[self._turn % len(turns)]]
-        return next(filter(self._is_taken, (t.removed_from(case) for t in (*first, *fault.traits))), None)
+        changed = (self._answerable(trait.removed_from(case)) for trait in (*first, *fault.traits))
+        return next((other for other in changed if other and other != case and self._is_taken(other)), None)
+
+    def _answerable(self, case: FmhaArgs) -> FmhaArgs | None:
+        """NVIDIA's checker aborts on most lengths, unless they are asked for in its own way."""
+        return checker.answerable(case) if self._kernel.nvidia else case
 
     def _is_taken(self, case: FmhaArgs) -> bool:
         return not (self._runner.decide(case, self._rules, self._kernel).stop or self._kernel.own_limit(case))
@@ -293,7 +299,9 @@ class Investigation:
             result = with_hint(result, hinted) if hinted else result
         known = [*(fault.traits for fault in self._leads), *([trait] for trait in hazards or ())]
         avoided = [traits for traits in known if not all(trait.is_in(case) for trait in traits)]
-        shrinker = Shrinker(self._runner, self._kernel, [_avoiding(avoided, case), *self._rules])
+        shrinker = Shrinker(
+            self._runner, self._kernel, [_avoiding(avoided, case, self._answerable), *self._rules]
+        )
         if self._shrinks:
             # A plain case is simple already, and what is wrong with it is seldom the worst.
             budget, share = (DEFAULT_BUDGET // 3, 12) if hazards else (DEFAULT_BUDGET, 4)
@@ -323,8 +331,10 @@ class Investigation:
         return failed
 
     def _launch(self, case: FmhaArgs) -> Result | None:
+        if not (asked := self._answerable(case)):
+            return None
         shrinker = Shrinker(self._runner, self._kernel, self._rules)
-        decision = shrinker.decide(case)
+        decision = shrinker.decide(asked)
         if decision.stop or decision.stand_in or decision.xfails or self._is_late:
             return None
         with self._runner.without_reuse():  # or a case of the search would get this result, with no diagnosis
@@ -345,14 +355,16 @@ def _promise(item: _Open) -> tuple[float, ...]:
     )
 
 
-def _avoiding(faults: Iterable[Sequence[Trait]], start: FmhaArgs) -> Rule:
+def _avoiding(
+    faults: Iterable[Sequence[Trait]], start: FmhaArgs, answerable: Callable[[FmhaArgs], FmhaArgs | None]
+) -> Rule:
     """A smaller case stays without the traits that keep `start` clear of these faults."""
     lacking = [(traits, next(trait for trait in traits if not trait.is_in(start))) for traits in faults]
 
     def known_faults(case: FmhaArgs) -> FmhaArgs:
         for traits, trait in lacking:
             if all(each.is_in(case) for each in traits):
-                case = trait.removed_from(case)
+                case = answerable(trait.removed_from(case)) or start
         return case
 
     return Rule(known_faults, name="known_faults")

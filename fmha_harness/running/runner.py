@@ -146,9 +146,12 @@ class Runner:
             self._functions.pop(0).close()  # it starts again if it is asked for
         return kernel
 
-    def read_conventions(self, kernel: Kernel, announce: Callable[[], None] = lambda: None) -> bool:
+    def read_conventions(self, kernel: Kernel) -> bool:
         """Returns whether that has changed how the kernel is called."""
-        return isinstance(kernel, WarmKernel) and read_if_needed(kernel, harness_digest(), announce)
+        # Under --wrap, a kernel that can be called as it is gets no call outside the wrapper.
+        if not isinstance(kernel, WarmKernel) or (self.wrapper and not (kernel.unread or kernel.wrapper)):
+            return False
+        return read_if_needed(kernel, harness_digest())
 
     def device(self, kernel: Kernel, case: Case) -> Device:
         """The device that the rules start with."""

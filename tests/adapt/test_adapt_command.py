@@ -15,7 +15,7 @@ import os, time, torch
 
 def odd(query, key, value):
     print("chatter")
-    if query.shape[-1] == 20:
+    if query.dtype == torch.bfloat16:
         os.abort()
     if query.dtype != torch.float32:
         raise TypeError("fp32\\nraise SystemExit(7)\\r\\x1b[31m\\u2028raise SystemExit(7)")

@@ -54,7 +54,7 @@ OTHERS = {
     "kvcache": case(5, 130, causal=True, kv_lens=(130, 23)),
     "paged_decode": case(1, 130, kv_lens=(130, 23), **GROUPED),
     "megatron": case(33, 70, mask_pattern="random"),
-    "flat_top_left": case(33, 70, causal=True),
+    "flat_top_left": case(90, 70, causal=True),
     "mistral": case(33, 70, causal=True, window=(9, 0), sinks=True),
     "into_a_buffer": case(33, 70, causal=True, window=(9, 0), scale_bmm1=0.3, save_softmax=True),
     "qkv_packed": case(70, 70, causal=True),

@@ -94,7 +94,10 @@ def test_a_numpy_function_is_called_with_arrays(project):
             return (weights / weights.sum(-1, keepdims=True) @ V).astype(Q.dtype)
         """,
     )
-    assert project.cli("run", "my.py:attention", "-x-fp32", "-b", 1, "-h", 1, "-s", 40).returncode == 0
+    assert (
+        project.cli("run", "--adapt", "my.py:attention", "-x-fp32", "-b", 1, "-h", 1, "-s", 40).returncode
+        == 0
+    )
 
 
 @pytest.mark.slow
@@ -118,6 +121,23 @@ def test_any_other_exception_is_a_failure(project, statement):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("more", ["", ", num_warps"], ids=["like the contract", "foreign"])
+def test_a_fault_that_another_layout_would_hide_is_not_read_as_that_layout(project, more):
+    project.write(
+        "my.py",
+        f"""
+        def attention(q, k, v{more}):
+            out = (q.double() @ k.double().mT * q.shape[-1] ** -0.5).softmax(-1) @ v.double()
+            return (out.exp() if k.shape[2] > 40 else out).to(q.dtype)
+        """,
+    )
+    assert (
+        project.cli("run", "my.py:attention", "-bf16", "-b", 2, "-h", 2, "-s", 20, "-d", 32).returncode == 0
+    )
+    assert project.cli("run", "my.py:attention", *PLAIN).returncode == 1
+
+
+@pytest.mark.slow
 def test_a_sliding_window_of_one_key_more_is_a_fault(project):
     project.write(
         "my.py",
@@ -131,7 +151,7 @@ def test_a_sliding_window_of_one_key_more_is_a_fault(project):
             return attend(Q, K, V, Q.shape[-1] ** -0.5, hidden)
         """,
     )
-    assert project.cli("run", "my.py:attention", *PLAIN, "-causal-mask").returncode == 0
+    assert project.cli("shrink", "my.py:attention", *PLAIN, "-causal-mask").returncode == 0
     run = project.cli("run", "my.py:attention", *PLAIN, "-causal-mask", "-x-window", "5,0")
     assert (run.returncode, "one key too wide" in run.stderr) == (1, True)
 

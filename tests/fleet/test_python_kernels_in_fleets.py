@@ -177,6 +177,7 @@ def test_a_worker_follows_its_kernel_to_another_gpu(project):
     gpus = tuple(detected_gpu("A100", 80, 40 << 30, f"GPU-{name}") for name in "ab")
     with Runner(Settings(root=project.path), Machine(gpus)) as runner:
         kernel = runner.kernel("mine.py:attention")
+        (project.path / "log").unlink()  # of the call that showed its layout
         kernel.move_to(gpus[1])
         assert runner.run(FmhaArgs(seq_len=16, precision="bf16"), (), kernel).outcome == "passed"
     assert set((project.path / "log").read_text().splitlines()) == {"GPU-b None"}

@@ -64,7 +64,7 @@ def test_a_whole_build_is_green_with_no_gate_set(project, stock, sm):
     assert swept.parseoutcomes()["passed"] > 20
     in_sweeps = Counter(fate for fate, _, _ in stock.launches())
 
-    checked = project.cli("check", EXE, gpu, "--report=report.jsonl")
+    checked = project.cli("check", EXE, gpu, "-v", "--report=report.jsonl")
     assert checked.returncode == 0
     outcomes = Counter(case["outcome"] for case in project.cases())
     assert (outcomes.keys(), outcomes["passed"] >= 150) == ({"passed", "skipped"}, True)
@@ -88,7 +88,7 @@ def test_the_standard_tier_reaches_every_kernel_and_names_those_that_are_missing
     wrong = next(row for row in rows if row.startswith(f"{sm},fp16_fp32,fp16_fp32,paged_kv"))
     built = [f"{row},FAILED" if row == wrong else row for row in rows if row != missing]
     gpu = stock.build(sm, built, fault="d == 104")
-    checked = project.cli("check", EXE, gpu, "--tier=standard", "--no-shrink", "--report=report.jsonl")
+    checked = project.cli("check", EXE, gpu, "-v", "--tier=standard", "--no-shrink", "--report=report.jsonl")
     assert checked.returncode == 1
     failed = [case for case in project.cases() if case["outcome"] not in ("passed", "skipped")]
     cases = [(case["outcome"], FmhaArgs.from_id(case["id"])) for case in failed]
@@ -207,7 +207,7 @@ def test_a_part_with_only_unverified_cases_is_the_verdict(project, stock, rule, 
 def test_a_build_without_the_optional_gates_is_green_and_says_what_it_lacks(project, stock, monkeypatch):
     plain = [row for row in rows_of(89) if "_fp32" not in row]
     gpu = stock.build(89, plain)
-    checked = project.cli("check", EXE, gpu)
+    checked = project.cli("check", EXE, gpu, "-v")
     assert (checked.returncode, "Not reached" in checked.stdout) == (0, False)
     for rows, gate in ((12, "ENABLE_HMMA_FP32"), (10, "ENABLE_SM89_QMMA")):
         assert f"  kernels in {rows} rows of the table: the build was made without {gate}" in checked.stdout

@@ -36,7 +36,7 @@ def attention(q, k, v, scale):
         os.write(1, b'{"code": 1}\\n\\xff')
     if mood == 2: sys.exit(0)
     if mood == 3: os._exit(0)
-    if mood == 4: raise ValueError("no good")
+    if mood == 4 and q.any(): raise ValueError("no good")
     if mood == 5: return q[..., :1]
     if mood == 6: return q.float().numpy()
     if mood == 7: return good(q, k, v, scale).float()
@@ -70,9 +70,7 @@ def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventuall
     )
     result = project.pytest("test_it.py", "--fmha-kernel=moody.py:attention", "--fmha-timeout=10")
     guilty, innocent = project.cases()[::2], project.cases()[1::2]
-    outcomes = (
-        "passed error crash error mismatch mismatch mismatch crash timeout crash unsupported oom mismatch"
-    )
+    outcomes = "passed error crash error mismatch mismatch mismatch crash timeout crash skipped oom mismatch"
     assert [case["outcome"] for case in guilty] == outcomes.split()
     assert {case["outcome"] for case in innocent} == {"passed"}
     assert all(0 < case["metrics"]["margin"] < 1 for case in innocent)
@@ -139,8 +137,7 @@ def test_the_readmes_kernel_is_caught_and_its_reproducer_repeats_the_failure(pro
     assert check.returncode == 1
     failure = project.cases()[-1]
     assert failure["outcome"] == "mismatch"
-    assert re.search(r"mismatch: probe \w+", readme)[0] in check.stdout
-    assert "\n  cause: exp overflows" in check.stdout.partition("Smallest failure")[2]
+    assert re.search(r"1\. fragile: .*\n   cause: exp overflows", readme)[0] in check.stdout
     assert not any(word.startswith("-force-") for word in failure["argv"])
     for argv in (failure["argv"], [*failure["argv"][:3], failure["id"]]):
         rerun = subprocess.run(argv, capture_output=True, text=True)
@@ -166,7 +163,7 @@ def test_each_case_gets_its_own_verdict_in_plain_text_whatever_the_kernel_does(p
             mood = q.shape[2]
             if mood == 2: os.fork()
             if mood in (3, 5): return q * 0
-            if mood == 6: raise ValueError("bad \udcff \x1b[31m \0 text")
+            if mood == 6 and q.any(): raise ValueError("bad \udcff \x1b[31m \0 text")
             if mood == 7:
                 child = subprocess.Popen(["sleep", "600"], start_new_session=True)
                 print(child.pid, file=open("pid", "w"))
@@ -204,7 +201,7 @@ def test_check_ends_with_what_was_verified_and_left_out(project):
             return good(q, k, v, 32**-0.5)
         """,
     )
-    check = project.cli("check", "narrow.py:attention")
+    check = project.cli("check", "narrow.py:attention", "-v")
     assert check.returncode == 0, check.stdout
     for line in (
         "precisions: bf16",

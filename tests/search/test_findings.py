@@ -41,7 +41,7 @@ def test_two_faults_are_two_findings_in_the_output_the_junit_file_and_the_page(p
     run = project.cli("check", "my.py:attention", "--report=report.jsonl", "--junit=found.xml")
     found = {finding["condition"]: finding for finding in findings(project)}
     assert (run.returncode, sorted(found)) == (1, ["only with causal", "only with grouped heads"])
-    assert found["only with causal"]["cause"] == "the causal mask is one key too wide"
+    assert "row 0 also sees key 1" in found["only with causal"]["cause"]
     assert "KV heads are cycled" in found["only with grouped heads"]["cause"]
     failed = [case["id"] for case in project.cases() if case["outcome"] == "mismatch"]
     assert sorted(member for finding in found.values() for member in finding["members"]) == sorted(failed)

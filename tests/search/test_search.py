@@ -33,12 +33,12 @@ KERNELS = """
 def test_it_finds_a_threshold_goes_on_for_a_time_and_says_what_it_left(project):
     project.write("mine.py", KERNELS)
     started = time.monotonic()
-    run = project.cli("check", "mine.py:split", "--time=15", "--report=report.jsonl")
+    run = project.cli("check", "mine.py:split", "-v", "--time=15", "--report=report.jsonl")
     assert run.returncode == 0, run.stdout + run.stderr
     assert time.monotonic() - started > 15
     assert "it changes at keys 333|334" in run.stdout
     gaps = run.stdout.partition("Not tested:")[2].splitlines()
-    assert any("temperature: never passed" in line for line in gaps)
+    assert any("temperature: left at its default" in line for line in gaps)
     assert any("chunked prefill" in line and line.endswith("short decode only") for line in gaps)
     ids = [case["id"] for case in project.cases()]
     assert len(ids) == len(set(ids))

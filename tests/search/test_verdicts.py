@@ -24,7 +24,7 @@ def right(q, k, v, scale, causal=False, softcap=None):
 
 def check(project, source, *options):
     project.write("mine.py", SOURCE + source)
-    run = project.cli("check", "mine.py:attention", "--no-shrink", *options)
+    run = project.cli("check", "mine.py:attention", "-v", "--no-shrink", *options)
     return run.returncode, run.stdout.splitlines()[-1], run.stdout
 
 
@@ -51,7 +51,7 @@ def attention(q, k, v, scale, softcap=None, temperature=1.0):
 """
     code, line, text = check(project, source)
     assert (code, line.partition(":")[0]) == (0, "OK"), text
-    for words in ("never passed: temperature", "only xfailed: softcap", "it called torch's own attention"):
+    for words in ("never given a value: temperature", "only xfailed: softcap", "torch's own attention"):
         assert words in line
     assert (
         "offsets past 2^31, over 65,535 heads or sequences, scales of 0 or less: left to --tier full" in text

@@ -103,8 +103,8 @@ def test_a_random_failure_is_not_shrunk_by_check(project, command):
     source = "def attention(q, k, v, scale):\n    return plain(q, k, v, scale) + bool(torch.rand(()) < 0.1)"
     project.write("mine.py", PLAIN + "from fmha_harness import kernel\n@kernel(kv_heads=1)\n" + source)
     said = command("check", "mine.py:attention", "-x").out
-    assert "mismatch: intermittent: " in said
-    assert not any(words in said for words in ("smallest failing", "Smallest", "hint", "-x-after"))
+    assert "1. memory: intermittent wrong output" in said
+    assert not any(words in said for words in ("cause:", "if meant", "-x-after"))
 
 
 @pytest.mark.slow

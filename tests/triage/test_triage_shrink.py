@@ -176,7 +176,7 @@ def test_from_a_failed_check_to_a_bug_report(project, command):
     project.write("src/neighbour.py", "REACH = 1")
     checked = command("check", "src/mine.py:attention", "-x", "--report", "report.jsonl")
     assert checked.code == 1
-    assert "smallest failing case" in checked.out
+    assert "-s 17 " in checked.out.partition("rerun: ")[2]
     failure = project.cases()[-1]
     assert failure["diagnosis"]["cause"] == "causal_sees_next_key"
     assert [heat["kind"] for heat in failure["diagnosis"]["maps"]] == ["error", "error", "mask"]
