@@ -1,4 +1,4 @@
-"""Checks published kernels as their authors would: unchanged, with no wrapper, rule or option."""
+"""Checks published kernels as their authors would: unchanged, with no wrapper or rule."""
 
 import argparse
 import json
@@ -42,7 +42,7 @@ KERNELS = {
 }
 
 
-def check(name: str) -> None:
+def check(name: str, options: list[str]) -> None:
     """In an empty folder, so that no saved failure or rule has a say."""
     report = BUILD / "field" / f"{name}.jsonl"
     report.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def check(name: str) -> None:
     print(f"== {name}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         command = [str(PYTHON), "-m", "fmha_harness", "check", KERNELS[name].kernel, "--report", str(report)]
-        subprocess.run(command, cwd=folder, env={"OMP_NUM_THREADS": "1", **os.environ})
+        subprocess.run([*command, *options], cwd=folder, env={"OMP_NUM_THREADS": "1", **os.environ})
 
 
 def row(name: str) -> tuple[list[Any], list[str]]:
@@ -80,6 +80,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(KERNELS)} (default: all)")
     parser.add_argument("--no-run", action="store_true", help="read the reports of an earlier run")
     parser.add_argument("--write", action="store_true", help="put these rows into docs/field.md")
+    parser.add_argument("--max-time", metavar="S", default="300", help="for each search (default: 300)")
     arguments = parser.parse_args()
     names = arguments.names or list(KERNELS)
     if unknown := [name for name in names if name not in KERNELS]:
@@ -87,7 +88,7 @@ def main() -> int:
     if not PYTHON.exists():
         sys.exit(f"{PYTHON} is missing; run `make build/env/field-published/installed`")
     for name in () if arguments.no_run else names:
-        check(name)
+        check(name, ["--max-time", arguments.max_time])
     results = {name: row(name) for name in names}
     rows = [cells for cells, _ in results.values()]
     print(table(rows, COLUMNS))

@@ -85,7 +85,8 @@ def _may_cover(host: Lead, lead: Lead, is_host_firm: bool) -> bool:
         return len(causes) < 2 or causes <= _OF_THE_MAXIMUM
     if len(causes) > 1 or not host.may_explain(theirs) or host.undeclared or lead.undeclared:
         return False
-    return not is_host_firm or not host.traits or bool(_names(host) & _names(lead) - _COMMON)
+    is_vague = not lead.traits or lead.is_chance or len(lead.main_traits) > _MOST_TRAITS
+    return (is_vague and not is_host_firm) or not host.traits or bool(_names(host) & _names(lead) - _COMMON)
 
 
 def _joined(group: Sequence[Lead]) -> Lead:

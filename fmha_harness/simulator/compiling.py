@@ -2,9 +2,8 @@
 
 That is slow, so one compilation stands for all specializations with the same tiles and types. It is that of
 the best aligned arguments, for which Triton pipelines the most loads and needs the most shared memory. The
-first of a kernel and its types goes on to machine code. The others stop when Triton's own passes are done,
-which is where tiles are refused and shared memory is laid out. LLVM and the assembler would take three times
-as long again.
+first of a kernel and its types goes on to machine code. The others stop when shared memory is laid out. The
+conversion to LLVM, LLVM itself and the assembler would take many times as long.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import msgspec
-from triton._C.libtriton import get_cache_invalidating_env_vars, llvm
+from triton._C.libtriton import get_cache_invalidating_env_vars, llvm, nvidia
 from triton.compiler import compiler
 from triton.runtime.cache import get_cache_key, get_cache_manager
 from triton.runtime.errors import OutOfResources
@@ -103,8 +102,17 @@ class TargetCompiler:
             {"target": self._backend.target, **vars(options)},
         )
         module = stages["ttgir"](stages["ttir"](module, metadata), metadata)
-        # Both back ends call this between their last pass and their first use of LLVM.
-        with patch.object(llvm, "init_targets", side_effect=_PassesDone), suppress(_PassesDone):
+
+        def run_passes_so_far(passes: Any, *_: Any) -> None:
+            passes.run(module, "make_llir")
+            raise _PassesDone
+
+        # Both back ends call `init_targets` between their last pass and their first use of LLVM. NVIDIA's can
+        # stop before its slowest pass, which in some releases also lays out the global scratch memory.
+        stop = patch.object(llvm, "init_targets", side_effect=_PassesDone)
+        if not self._model.is_amd and "global_scratch" not in str(module):
+            stop = patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", side_effect=run_passes_so_far)
+        with stop, suppress(_PassesDone):
             stages["llir"](module, metadata)
         return Resources(
             shared=module.get_int_attr("ttg.shared"),
