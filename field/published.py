@@ -26,7 +26,6 @@ class Published(NamedTuple):
 
 KERNELS = {
     "aule-attention": Published("aule.triton_flash:flash_attention_triton"),
-    "fasterkernels": Published("fskernels.paged_attn.triton_paged_attn:paged_flash_decode"),
     "flag-gems": Published("flag_gems.ops.attention:scaled_dot_product_attention"),
     "flash-attention-jax": Published("flash_attention_jax.flash_attention:flash_attention"),
     "flash-attention-triton": Published("flash_attention_triton.flash_attention_2:flash_attention_v2"),
@@ -39,6 +38,7 @@ KERNELS = {
     ),
     "pascal-attn": Published("pascal_attn.nn:TiledAttention"),
     "ring-attention-pytorch": Published("ring_attention_pytorch.ring_flash_attention:ring_flash_attn"),
+    "x-transformers": Published("x_transformers.attend:Attend"),
 }
 
 

@@ -148,6 +148,10 @@ def _first_on_any_device(bench: Bench, slots: tuple[Slot, ...], device: str | No
         for s in slots
         if s.required and not role_of(s) and s.name not in failed[0].draft.tensors
     ]
+    if hasattr(verdict.raised, "error_message"):  # an error of Triton's compiler
+        raise HarnessError(
+            f"Triton's compiler refused it in every call that came so far: {verdict.complaint}"
+        )
     unknown = f"These names are not known: {', '.join(names)}. " if names else ""
     raise HarnessError(
         f"no call of the kernel, of {bench.calls} tried, gave attention. "

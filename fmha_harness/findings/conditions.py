@@ -55,6 +55,8 @@ class Experiments:
             return empty  # which line an empty tensor trips over is of no interest
         found += self._head_sizes() if self._case != usual else ()
         found += [*self._types(), *self._features(), *self._heads(), *(empty or self._lengths())]
+        if not found and self._failure.fault in ("input", "guard"):  # the only way to see what lies behind
+            return [traits.GUARDED]
         found.sort(key=lambda trait: trait.kind)
         return [trait for at, trait in enumerate(found) if not self._is_implied(trait, found[:at])]
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fmha_harness.cases.args import FmhaArgs
-from fmha_harness.cases.geometry import flops
+from fmha_harness.cases.geometry import flops, sequence_groups
 from fmha_harness.filters.rule import Rule
 from fmha_harness.findings.conditions import Experiments
 from fmha_harness.findings.grouping import distinct_faults, is_firm
@@ -213,6 +213,8 @@ class Investigation:
         return checker.answerable(case) if self._kernel.nvidia else case
 
     def _is_taken(self, case: FmhaArgs) -> bool:
+        if not any(group.queries for group in sequence_groups(case)):
+            return False
         return not (self._runner.decide(case, self._rules, self._kernel).stop or self._kernel.own_limit(case))
 
     def _file(self, item: _Open, fault: Lead) -> None:
@@ -253,7 +255,8 @@ class Investigation:
             self._file(item, lead)
 
     def _is_familiar(self, result: Result) -> bool:
-        return any(sort_of(lead.smallest.result) == sort_of(result) for lead in self._leads if lead.launches)
+        studied = (lead for lead in self._leads if lead.launches and not lead.undeclared)
+        return any(sort_of(lead.smallest.result) == sort_of(result) for lead in studied)
 
     def _add(self, lead: Lead) -> bool:
         """Returns whether it is of a new fault."""

@@ -98,14 +98,19 @@ class Lead:
     second_looks: int = 0
 
     def has_traits(self, failed: Failed) -> bool:
-        return all(trait.is_in(failed.case) for trait in self.traits)
+        return self._is_in(failed.case)
+
+    def _is_in(self, case: FmhaArgs) -> bool:
+        return all(trait.is_in(case) for trait in self.traits)
 
     def may_explain(self, result: Result) -> bool:
         own = self.smallest.result
         causes, lines = {own.cause, result.cause}, {own.line, result.line}
+        # Wrong scores may show in the LSE alone, as in a row that sees only a sink.
+        is_alike = sort_of(own) == sort_of(result) or (sort_of(own), sort_of(result)) == ("output", "lse")
         return (
             len(causes - {None}) < 2
-            and (self.is_declarable or (sort_of(own) == sort_of(result) and len(lines - {None}) < 2))
+            and (self.is_declarable or (is_alike and len(lines - {None}) < 2))
             and (not result.assumptions or any(trait.kind is Kind.UNDECLARED for trait in self.traits))
         )
 
@@ -205,11 +210,15 @@ class Lead:
             return "at random: the same case also passes, so suspect a race or uninitialized memory"
         if "-x-after" in result.argv:
             return "after certain earlier calls, so suspect a stale plan or workspace"
-        if self.traits:
+        if self.undeclared:
             return "unless it is declared as below"
         if not self.launches:
             return "not looked into: further launches would have taken too long"
-        return "in cases with no simple trait in common" if passed else "in every case that was tried"
+        return (
+            "in cases with no simple trait in common"
+            if any(map(self._is_in, passed))
+            else "in every case that was tried"
+        )
 
     def _evidence(self, has_words: bool) -> str:
         if not has_words or not self.launches:

@@ -11,6 +11,7 @@ from typing import Any
 
 from fmha_harness.attention.claims import ASSUMPTIONS
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.features.run import GUARDS
 from fmha_harness.attention.parts import Setting
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops, sequence_groups
@@ -227,6 +228,12 @@ UNEQUAL_DIMS = Trait(
     Kind.INPUT,
     lambda case: {"head_dim_v": None} if case.head_dim_v not in (None, case.head_dim) else {},
     {"equal_head_dims": True},
+)
+GUARDED = Trait(
+    GUARDS,
+    "",
+    Kind.VALUES,
+    lambda case: {"skipped_probes": tuple(dict.fromkeys((*case.skipped_probes, GUARDS)))},
 )
 RAGGED = Trait(
     "ragged",

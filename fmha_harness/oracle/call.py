@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.attention.features.run import GUARDS
 from fmha_harness.attention.parts import Parameter
 from fmha_harness.attention.views import Cache
 from fmha_harness.oracle.comparison import Output
@@ -40,6 +41,7 @@ class Call:
         self._is_strided = inputs.probe.memory == "strided"
         self._guarded: dict[str, Guarded] = {}
         self._signed = ["k", "v"]
+        self._has_guards = GUARDS not in problem.case.skipped_probes
         self._padding = padding_bits(problem, batches)
         self.capacity = max(keys for _, keys in self.lengths)
         self.give_rows("q", [batch.fed[0] for batch in batches])
@@ -143,7 +145,8 @@ class Call:
             try:
                 guarded.check_unchanged()
             except Fault as fault:
-                faults.append(fault)
+                if self._has_guards or not guarded.restore():
+                    faults.append(fault)
         return sorted(faults, key=lambda fault: not fault.is_about_memory)
 
     def read(self, result: Any) -> list[Output]:
@@ -183,7 +186,7 @@ class Call:
 
     def finish(self) -> None:
         self._guarded.get("v", self._guarded["k"]).poison()  # first, since it may lie in K's buffer
-        for guarded in self._guarded.values():
+        for guarded in self._guarded.values() if self._has_guards else ():
             guarded.check_surroundings()
 
     def _give_keys(self) -> Cache | None:

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.features.run import GUARDS
 from fmha_harness.attention.formats import is_quantized
 from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.geometry import flops
@@ -56,7 +57,7 @@ def probes_for(problem: Problem) -> list[Probe]:
     probes, named, backward = all_probes(), problem.case.probe, problem.case.backward
     skipped = problem.case.skipped_probes
     for name in skipped:
-        if name not in (optional := [other for other in probes if other != "noise"]):
+        if name not in (optional := [other for other in (*probes, GUARDS) if other != "noise"]):
             raise CaseError(f"-x-skip-probe can't skip {name}; {suggest(name, optional)}")
     if named in (None, QUICK):
         usual = [probe for probe in probes.values() if not probe.on_request and probe.applies(problem)]

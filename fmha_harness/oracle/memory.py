@@ -163,6 +163,13 @@ class Guarded:
             changed = int((self._live != self._values).sum())
             raise Fault("input", f"the kernel changed {changed} elements of its input {self.name}")
 
+    def restore(self) -> bool:
+        """Undoes the kernel's changes to an input. Returns False for one that it was to write."""
+        if self._written or self._values is None:
+            return False
+        self._live.copy_(self._values)
+        return True
+
     def _check_written(self, values: Tensor, slack: Tensor) -> None:
         found, wanted = self._live.view(self.view.dtype), values.view(self.view.dtype)
         wrong = (self._live != values) & ~((slack > 0) & ((found.float() - wanted.float()).abs() <= slack))

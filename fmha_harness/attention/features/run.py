@@ -21,6 +21,9 @@ from fmha_harness.attention.spelling import (
 )
 from fmha_harness.errors import suggest
 
+GUARDS = "guards"
+"""As a value of `-x-skip-probe`, it leaves out the checks for stray writes and changed inputs."""
+
 
 def _known_assumptions(case: Fields) -> str | None:
     unknown = (name for name in case.assume if name not in ASSUMPTIONS)
