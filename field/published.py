@@ -25,19 +25,31 @@ class Published(NamedTuple):
 
 
 KERNELS = {
-    "aule-attention": Published("aule.triton_flash:flash_attention_triton"),
-    "flag-gems": Published("flag_gems.ops.attention:scaled_dot_product_attention"),
-    "flash-attention-jax": Published("flash_attention_jax.flash_attention:flash_attention"),
-    "flash-attention-triton": Published("flash_attention_triton.flash_attention_2:flash_attention_v2"),
-    "gpt-oss": Published("gpt_oss.triton.attention:attention"),
+    "aule-attention": Published("aule.triton_flash:flash_attention_triton", ("with window", "biased output")),
+    "flag-gems": Published(
+        "flag_gems.ops.attention:scaled_dot_product_attention",
+        ("wrong output with mask", "log2", "strided views"),
+    ),
+    "flash-attention-jax": Published(
+        "flash_attention_jax.flash_attention:flash_attention", ("wrong: wrong output", "wrong shape")
+    ),
+    "flash-attention-triton": Published(
+        "flash_attention_triton.flash_attention_2:flash_attention_v2", ("with bf16",)
+    ),
+    "gpt-oss": Published("gpt_oss.triton.attention:attention", ("wrong: .*fewer queries than keys",)),
     "memory-efficient-attention": Published(
-        "memory_efficient_attention.attention_torch:efficient_dot_product_attention"
+        "memory_efficient_attention.attention_torch:efficient_dot_product_attention",
+        ("more than 4,096 keys", "wrong shape"),
     ),
     "memory-efficient-attention-pytorch": Published(
-        "memory_efficient_attention_pytorch.memory_efficient_attention:memory_efficient_attention"
+        "memory_efficient_attention_pytorch.memory_efficient_attention:memory_efficient_attention",
+        ("wrong: NaN",),
     ),
     "pascal-attn": Published("pascal_attn.nn:TiledAttention"),
-    "ring-attention-pytorch": Published("ring_attention_pytorch.ring_flash_attention:ring_flash_attn"),
+    "ring-attention-pytorch": Published(
+        "ring_attention_pytorch.ring_flash_attention:ring_flash_attn",
+        ("only the first 1024 keys", "causal, and mask", "more queries than keys"),
+    ),
     "x-transformers": Published("x_transformers.attend:Attend"),
 }
 

@@ -40,7 +40,8 @@ def distinct_faults(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[L
 
 def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
     if lead.undeclared:
-        return not lead.is_rounding or len(lead.members) > _FEW
+        is_of_range = lead.smallest.result.cause in _OF_THE_MAXIMUM
+        return not lead.is_rounding or (len(lead.members) > _FEW and not is_of_range)
     if not lead.launches or lead.is_chance or len(lead.main_traits) > _MOST_TRAITS:
         return False
     if len(lead.traits) > len(lead.main_traits):  # most cases run only some of the probes
@@ -82,6 +83,8 @@ def _may_cover(host: Lead, lead: Lead, is_host_firm: bool) -> bool:
     ours, theirs = host.smallest.result, lead.smallest.result
     causes = {ours.cause, theirs.cause} - {None}
     if theirs.outcome is Outcome.MISMATCH and sort_of(theirs) in _OF_VALUES and host.is_hostile:
+        if theirs.diagnosis and theirs.diagnosis["cause"] == "mask":  # read back on ordinary values
+            return False
         return len(causes) < 2 or causes <= _OF_THE_MAXIMUM
     if len(causes) > 1 or not host.may_explain(theirs) or host.undeclared or lead.undeclared:
         return False
