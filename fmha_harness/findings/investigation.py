@@ -316,6 +316,8 @@ class Investigation:
             result = replace(result, diagnosis=self._kernel.diagnose(case))
         if result.intermittent or "-x-after" in result.argv:
             return Lead(Failed(case, result))
+        if not (self._shrinks or self._run):  # the quickest answer was asked for
+            return Lead(Failed(case, result), is_hostile=result.hostile)
         case, result = self._without_steering(Failed(case, result))
         experiments = Experiments(case, result, self._kernel.claims, self._launch)
         traits = experiments.traits()

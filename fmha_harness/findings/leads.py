@@ -213,7 +213,7 @@ class Lead:
         if self.undeclared:
             return "unless it is declared as below"
         if not self.launches:
-            return "not looked into: further launches would have taken too long"
+            return "not looked into, for lack of time or by request; `shrink` can narrow it down"
         return (
             "in cases with no simple trait in common"
             if any(map(self._is_in, passed))

@@ -52,9 +52,9 @@ def said(result):
 
 
 def test_the_example_passes_and_everything_says_that_the_gpu_was_simulated(project):
-    result = project.cli("check", "triton-flash", "--report", "report.jsonl")
+    result = project.cli("check", "-v", "triton-flash", "--report", "report.jsonl")
     assert result.returncode == 0, said(result)
-    assert "device: simulated H100 (sm90); the hardware is cpu" in result.stdout
+    assert "device:     simulated H100 (sm90); the hardware is cpu" in result.stdout
     assert re.search(r"^OK: \d+ passed.* on a simulated H100 \(sm90\)", result.stdout, re.MULTILINE)
     assert "every line of its Triton kernels ran" in result.stdout
     assert "paths found" not in result.stdout
@@ -146,7 +146,7 @@ def test_the_summary_lists_lines_that_never_ran_and_masks_that_were_never_false(
         source.replace("head_dims=[32, 128]", "head_dims=[32], key_lens=[128], heads=[1, 2], batches=[1]"),
     )
     written = (project.path / "mine.py").read_text()
-    result = project.cli("check", "mine.py:attention")
+    result = project.cli("check", "-v", "mine.py:attention")
     assert f"lines that no case ran: mine.py:{line_of(written, 'tile += ')}\n" in result.stdout, said(result)
     masked = (
         line_of(written, words) for words in ("tile = ", "scores = tl.dot", "result = tl.dot", "tl.store")
@@ -203,7 +203,7 @@ def test_a_configuration_that_does_not_fit_is_passed_over(project):
         "mine.py",
         source.replace("head_dims=[32, 128]", "head_dims=[128], key_lens=[256], heads=[1], batches=[1]"),
     )
-    result = project.cli("check", "mine.py:attention", "--mock-gpu", "L4")
+    result = project.cli("check", "-v", "mine.py:attention", "--mock-gpu", "L4")
     assert result.returncode == 0, said(result)
     assert (
         "too large for this GPU, or refused by the compiler: forward:TILE=128,num_warps=8,num_stages=3"

@@ -56,6 +56,6 @@ def test_a_fault_of_one_configuration_is_named_in_its_reproducer(project, name, 
 
 @pytest.mark.parametrize("name", zoo_triton.CORRECT)
 def test_a_correct_kernel_passes(project, name):
-    result = check(project, name)
+    result = check(project, name, "-v")
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("autotune: 3 of 3 configurations had a passed case" in result.stdout) == (name == "autotuned")
