@@ -82,7 +82,7 @@ def test_only_the_guilty_case_fails_and_the_worker_stays_warm(project, eventuall
         ]
     )
     calls = [line.split() for line in (project.path / "pids").read_text().splitlines()]
-    assert len({pid for pid, mood in calls if int(mood) > 20}) == 6  # one, and one after each fatal mood
+    assert len({pid for pid, mood in calls if 20 < int(mood) < 40}) == 6  # one, and one after each fatal mood
     pids = {pid for pid, _ in calls}
     assert eventually(lambda: all(map(is_gone, pids)))
 
