@@ -13,7 +13,8 @@ FIELD_ggml := llama.cpp=9222=cpu*
 FIELD_published := --no-deps --ignore-requires-python gpt-oss==0.0.9 flag-gems==5.0.2 flash-attention-jax==0.3.1 \
 	ring-attention-pytorch==0.5.20 memory-efficient-attention-pytorch==0.1.6 aule-attention==0.5.0 \
 	flash-attention-triton==0.1.1 x-transformers==2.35.31 pascal-attn==0.1.0 memory-efficient-attention==0.1.3
-PUBLISHED_NEEDS := triton==3.9.0 jax==0.10.2 einops==0.8.1 beartype jaxtyping pyyaml sqlalchemy
+PUBLISHED_NEEDS := triton==3.9.0 jax==0.10.2 einops beartype jaxtyping pyyaml sqlalchemy einx loguru \
+	torch-einops-utils
 FIELD := published onnxruntime executorch ncnn mlx openvino vllm sglang fla pallas ggml
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 

@@ -31,7 +31,8 @@ KERNELS = {
         ("wrong output with mask", "log2", "strided views"),
     ),
     "flash-attention-jax": Published(
-        "flash_attention_jax.flash_attention:flash_attention", ("wrong: wrong output", "wrong shape")
+        "flash_attention_jax.flash_attention:flash_attention",
+        ("wrong: wrong output", "wrong shape", "an exception"),
     ),
     "flash-attention-triton": Published(
         "flash_attention_triton.flash_attention_2:flash_attention_v2", ("with bf16",)
