@@ -101,7 +101,7 @@ def _properties(model: Model) -> SimpleNamespace:
 
 def patches(mode: CudaMode, state: State) -> list[Patch]:
     """What to replace in torch, for all that a `TorchFunctionMode` does not see."""
-    model, stream, generator = state.model, _Stream(), _PhiloxGenerator()
+    model, stream, generator = state.model, _Stream(), _PhiloxGenerator(GPU)
     answers = {
         **dict.fromkeys(("is_available", "is_initialized"), True),
         **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
@@ -233,7 +233,7 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
 class _PhiloxGenerator(_Generator):
     """CUDA's default one, whose state is a seed and an offset. It follows `torch.manual_seed`."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._earlier: dict[int, Tensor] = {}
 
     def initial_seed(self) -> int:
