@@ -17,11 +17,11 @@ _LABEL, _WIDTH = 12, 160
 _MOST_LIMITS = 4
 
 
-def labelled(label: str, parts: Iterable[str], separator: str = "; ") -> list[str]:
+def labelled(label: str, parts: Iterable[str]) -> list[str]:
     """No lines if there are no parts."""
     first = f"{label}:".ljust(_LABEL) if len(label) < _LABEL - 1 else f"{label}: "
     return textwrap.wrap(
-        separator.join(parts),
+        "; ".join(parts),
         _WIDTH,
         initial_indent=first,
         subsequent_indent=" " * _LABEL,
@@ -49,7 +49,7 @@ def coverage_lines(
         if len(shown) < len(by_line)
         else []
     )
-    lines = [line for at, limit in enumerate(shown) for line in labelled("limits", [limit])]
+    lines = [line for limit in shown for line in labelled("limits", [limit])]
     lines = [line if not at else " " * _LABEL + line[_LABEL:] for at, line in enumerate(lines)]
     if details:
         left_out = [

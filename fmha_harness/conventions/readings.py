@@ -26,8 +26,6 @@ class Topic(NamedTuple):
     """The experiments on which a reading must hold. The first that it admits turns the feature on."""
     readings: Callable[[Inquiry, Slot], Iterable[Convention]]
     """The widest first."""
-    follows_rows: bool = False
-    """Whether its value depends on which row is which, in a way that padding Q would spoil."""
 
 
 def off_value(inquiry: Inquiry, slot: Slot, values: Iterable[str]) -> str | None:
@@ -141,10 +139,7 @@ def other_topics() -> Iterator[Topic]:
             feature.role is Role.ATTENTION and len(feature.parameters) == 1 and feature.key not in ROLES
         )
         if is_simple and (settings := feature.values(Claims(features=(str(feature.key),)), False)):
-            axes = feature.parameters[0].axes
-            is_number = not axes and all(type(v) in (int, float) for v in settings[0].values())
-            follows_rows = not (is_number or axes in ("h", "bhqk"))
-            yield Topic(str(feature.key), settings[:2], partial(_by_name, feature), follows_rows)
+            yield Topic(str(feature.key), settings[:2], partial(_by_name, feature))
 
 
 def fixed_conventions(inquiry: Inquiry, topic: Topic) -> Convention | None:

@@ -46,7 +46,7 @@ def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
         return False
     if len(lead.traits) > len(lead.main_traits):  # most cases run only some of the probes
         return len(lead.main_traits) <= 1
-    misses = sum(all(trait.is_in(case) for trait in lead.traits) for case in passed)
+    misses = sum(map(lead.is_in, passed))
     failures = max(len(lead.members), 1)
     return failures >= _FIRM_SHARE * (failures + misses)
 

@@ -102,7 +102,7 @@ class Investigation:
         leads = [lead for lead in self._leads if lead.traits and is_firm(lead, passed)]
         for case in cases:
             for lead in leads:
-                if all(trait.is_in(case) for trait in lead.traits):
+                if lead.is_in(case):
                     case = self._without(lead, case) or case
             changed.append(case)
         return [case for case in dict.fromkeys(changed) if case not in self._results] if leads else changed
@@ -158,7 +158,7 @@ class Investigation:
             for item in list(self._open):
                 tried = {fault for _, fault in item.earlier}
                 for fault in self._leads:
-                    if fault in tried or (item, fault) in refuted or not fault.has_traits(item.failed):
+                    if fault in tried or (item, fault) in refuted or not fault.is_in(item.failed.case):
                         continue
                     if changed := self._around(fault, item):
                         tries.append((item, fault, changed))
@@ -235,7 +235,7 @@ class Investigation:
         known = (
             lead
             for lead in self._leads
-            if lead.may_explain(result) and (not lead.launches or lead.has_traits(item.failed))
+            if lead.may_explain(result) and (not lead.launches or lead.is_in(item.failed.case))
         )
         if (lead := item.studied_as or next(known, None)) is None:
             self._leads.append(lead := Lead(item.failed, is_hostile=result.hostile))
@@ -251,7 +251,7 @@ class Investigation:
             return
         item.studied_as = lead = self._studied(item.failed, self._hazards if item.is_plain else None)
         self._add(lead)
-        if not (lead.has_traits(item.failed) and lead.may_explain(result) and self._around(lead, item)):
+        if not (lead.is_in(item.failed.case) and lead.may_explain(result) and self._around(lead, item)):
             self._file(item, lead)
 
     def _is_familiar(self, result: Result) -> bool:
@@ -277,8 +277,8 @@ class Investigation:
                 if self._add(other):
                     # The new lead comes first from now on, since it says more of its failures.
                     self._leads.sort(key=lambda each: each is lead)
-                    self._open += [_Open(member) for member in lead.members if other.has_traits(member)]
-                    lead.members = [member for member in lead.members if not other.has_traits(member)]
+                    self._open += [_Open(member) for member in lead.members if other.is_in(member.case)]
+                    lead.members = [member for member in lead.members if not other.is_in(member.case)]
                     return True
         return False
 

@@ -97,10 +97,7 @@ class Lead:
     members: list[Failed] = field(default_factory=list)
     second_looks: int = 0
 
-    def has_traits(self, failed: Failed) -> bool:
-        return self._is_in(failed.case)
-
-    def _is_in(self, case: FmhaArgs) -> bool:
+    def is_in(self, case: FmhaArgs) -> bool:
         return all(trait.is_in(case) for trait in self.traits)
 
     def may_explain(self, result: Result) -> bool:
@@ -199,7 +196,7 @@ class Lead:
 
     def _condition(self, words: Sequence[str]) -> str:
         listed = ", and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-        others = sum(not self.has_traits(member) for member in self.members)
+        others = sum(not self.is_in(member.case) for member in self.members)
         return (
             f"with {listed}; also in {counted(others, 'case')} without" if others else f"only with {listed}"
         )
@@ -216,7 +213,7 @@ class Lead:
             return "not looked into, for lack of time or by request; `shrink` can narrow it down"
         return (
             "in cases with no simple trait in common"
-            if any(map(self._is_in, passed))
+            if any(map(self.is_in, passed))
             else "in every case that was tried"
         )
 
