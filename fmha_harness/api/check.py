@@ -227,11 +227,8 @@ class _Check:
         """For a quick answer. They are the search's first cases too."""
         shrinker, fixed = Shrinker(runner, runner.kernel()), 0
         for failure in () if self._settings.dry_run or self._settings.shard else self._saved.failures:
-            decision = shrinker.decide(self._as_asked(failure.case))
-            if decision.stop or decision.xfails:
+            if not (result := shrinker.try_alone(self._as_asked(failure.case))):
                 continue
-            with runner.without_reuse():
-                result = shrinker.launch(decision)
             fixed += result.outcome is Outcome.PASSED
             if result.outcome.fails:
                 self._shown.add(_kind_of(result))

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fmha_harness.attention.feature import Role
+from fmha_harness.attention.features import FEATURES, switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.findings.leads import Lead, sort_of
 from fmha_harness.findings.traits import Kind, Trait, on_probes
@@ -20,14 +22,25 @@ _FEW = 10
 _OF_VALUES = ("output", "lse", "gradient")
 _OF_THE_MAXIMUM = {"no_max", "max_has_a_floor", "max_before_mask"}
 """Where scores leave the range of `exp`, each of these can look like the others."""
+_MASKS = {"not causal", *(feature.name for feature in FEATURES if feature.hides)}
 _COMMON = {"causal", "not causal", "type", "probes"}
 
 
 def distinct_faults(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[Lead]:
     """Each is the best of its leads, with the members of all."""
+    return list(map(_joined, grouped(leads, passed)))
+
+
+def grouped(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[list[Lead]]:
+    """The leads of each fault, with the one that says most first."""
     firm = {lead: is_firm(lead, passed) for lead in leads}
     groups: list[list[Lead]] = []
-    for lead in sorted(leads, key=lambda lead: (not firm[lead], len(lead.main_traits), -len(lead.members))):
+
+    def rank(lead: Lead) -> tuple[int, ...]:
+        is_studied = lead.launches or lead.traits
+        return not is_studied, bool(lead.refutes), not firm[lead], len(lead.main_traits), -len(lead.members)
+
+    for lead in sorted(leads, key=rank):
         hosts = [group for group in groups if any(_is_same(other, lead) for other in group)]
         if not firm[lead]:
             hosts += [group for group in groups if _may_cover(group[0], lead, firm[group[0]])]
@@ -35,12 +48,16 @@ def distinct_faults(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[L
             hosts[0].append(lead)
         else:
             groups.append([lead])
-    return list(map(_joined, groups))
+    return groups
 
 
 def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
     if lead.undeclared:
-        is_of_range = lead.smallest.result.cause in _OF_THE_MAXIMUM
+        case, result = lead.smallest
+        # A case that could not be made plain has met the declaration by chance.
+        if sum(feature.role is Role.ATTENTION for feature in switched_on(case)) > _MOST_TRAITS:
+            return False
+        is_of_range = result.cause in _OF_THE_MAXIMUM
         return not lead.is_rounding or (len(lead.members) > _FEW and not is_of_range)
     if not lead.launches or lead.is_chance or len(lead.main_traits) > _MOST_TRAITS:
         return False
@@ -55,18 +72,29 @@ def _is_same(ours: Lead, theirs: Lead) -> bool:
     first, second = ours.smallest.result, theirs.smallest.result
     if first.outcome is Outcome.ERROR and (first.line, first.message) == (second.line, second.message):
         return True
+    if theirs.refutes and ours.undeclared:
+        return not set(ours.undeclared.split()).isdisjoint(theirs.refutes)
     if ours.undeclared or theirs.undeclared:
         return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
     if first.cause and second.cause:
         return first.cause == second.cause
     if ours.is_declarable and theirs.is_declarable:  # one load may stray for want of either of two checks
         is_alike = ours.main_traits[0].declaration.keys() == theirs.main_traits[0].declaration.keys()
+        is_alike &= Outcome.ERROR not in (first.outcome, second.outcome) or sort_of(first) == sort_of(second)
         return is_alike or _names(ours) == _names(theirs)
     if first.line and first.line == second.line:
         return sort_of(first) == sort_of(second)
     if not ours.may_explain(second) or ours.is_hostile != theirs.is_hostile:
         return False
-    return _names(ours) == _names(theirs) or _is_nested(ours, theirs) or _is_nested(theirs, ours)
+    is_nested = _is_nested(ours, theirs) or _is_nested(theirs, ours)
+    return _names(ours) == _names(theirs) or is_nested or _differ_in_mask_alone(ours, theirs)
+
+
+def _differ_in_mask_alone(ours: Lead, theirs: Lead) -> bool:
+    """A feature that is wrong where keys are hidden fails with every kind of mask."""
+    names = [_names(lead) - _MASKS for lead in (ours, theirs)]
+    has_feature = any(trait.kind is Kind.FEATURE and trait.name in names[0] for trait in ours.traits)
+    return has_feature and names[0] == names[1]
 
 
 def _is_nested(wide: Lead, narrow: Lead) -> bool:
@@ -100,6 +128,7 @@ def _joined(group: Sequence[Lead]) -> Lead:
         host,
         smallest=next(named, host).smallest,
         traits=traits,
+        refutes=[name for lead in group for name in lead.refutes] if host.undeclared else (),
         members=[member for lead in group for member in lead.members],
     )
 

@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fmha_harness.attention.features import switched_on
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops, sequence_groups
 from fmha_harness.filters.rule import Rule
 from fmha_harness.findings.conditions import Experiments
-from fmha_harness.findings.grouping import distinct_faults, is_firm
-from fmha_harness.findings.leads import Failed, Lead, sort_of
+from fmha_harness.findings.grouping import distinct_faults, grouped, is_firm
+from fmha_harness.findings.leads import Failed, Lead, is_rounding, sort_of
 from fmha_harness.findings.survey import input_variants, plain_cases
 from fmha_harness.findings.traits import Kind, Trait
 from fmha_harness.kernels.kernel import Kernel
@@ -40,7 +42,8 @@ _NOT_STUDIED = (Outcome.TIMEOUT, Outcome.XPASSED, Outcome.OOM)
 """Each try would wait out the timeout, pass by right, or need a new worker."""
 _SPREAD = _MOST_SECOND_LOOKS + 1
 _MOST_IN_VAIN = 3
-"""After so many studies in a row that found no new fault, only a new sort of failure is studied."""
+"""After so many studies in a row of one sort of failure that found no new fault, the rest of that sort are
+taken to be known too."""
 
 
 @dataclass(eq=False)
@@ -72,7 +75,9 @@ class Investigation:
         self._results: dict[FmhaArgs, Result] = {}
         self._open: list[_Open] = []
         self._studies, self._seconds, self._deadline = 0, _ALL_SECONDS, math.inf
-        self._turn = self._in_vain = 0
+        self._turn = 0
+        self._in_vain: dict[object, list[Lead]] = defaultdict(list)
+        """For each sort of failure, the leads since the last that was of a new fault."""
         self._hazards: list[Trait] | None = None
         """The kinds of input that alone make a plain case fail."""
 
@@ -245,36 +250,43 @@ class Investigation:
         result = item.failed.result
         is_unsteady = result.intermittent or result.outcome in _NOT_STUDIED or not result.executed
         is_spent = self._studies >= _MOST_STUDIES or (self._is_late and self._studies)
-        is_futile = self._in_vain >= _MOST_IN_VAIN and self._is_familiar(result)
-        if is_unsteady or item.studied_as or is_spent or is_futile:
+        if is_unsteady or item.studied_as or is_spent:
             self._file_unstudied(item)
             return
+        if known := self._known_by_now(result):
+            self._file(item, known)
+            return
         item.studied_as = lead = self._studied(item.failed, self._hazards if item.is_plain else None)
-        self._add(lead)
+        self._add(lead, result)
         if not (lead.is_in(item.failed.case) and lead.may_explain(result) and self._around(lead, item)):
             self._file(item, lead)
 
-    def _is_familiar(self, result: Result) -> bool:
-        studied = (lead for lead in self._leads if lead.launches and not lead.undeclared)
-        return any(sort_of(lead.smallest.result) == sort_of(result) for lead in studied)
+    def _known_by_now(self, result: Result) -> Lead | None:
+        in_vain = self._in_vain[_sort_and_outcome(result)]
+        fitting = (lead for lead in reversed(in_vain) if lead.may_explain(result))
+        return next(fitting, None) if len(in_vain) >= _MOST_IN_VAIN else None
 
-    def _add(self, lead: Lead) -> bool:
+    def _add(self, lead: Lead, studied: Result) -> bool:
         """Returns whether it is of a new fault."""
-        passed, before = self._passed(), self._leads
-        self._leads = [*before, lead]
-        is_new = len(distinct_faults(self._leads, passed)) > len(distinct_faults(before, passed))
-        self._in_vain = 0 if is_new else self._in_vain + 1
+        self._leads.append(lead)
+        is_new = [lead] in grouped(self._leads, self._passed())
+        sort = _sort_and_outcome(studied)
+        self._in_vain[sort] = [] if is_new else [*self._in_vain[sort], lead]
         return is_new
 
     def _look_again(self) -> bool:
         """Shrinks more members of a lead whose traits say little. Returns whether it found a new fault."""
         for lead in [lead for lead in self._leads if self._is_vague(lead)]:
             while lead.second_looks < min(_MOST_SECOND_LOOKS, len(lead.members) - 1):
-                if self._is_late or self._studies >= _MOST_STUDIES or self._in_vain >= _MOST_IN_VAIN:
+                if (
+                    self._is_late
+                    or self._studies >= _MOST_STUDIES
+                    or self._known_by_now(lead.smallest.result)
+                ):
                     return False
                 lead.second_looks += 1
-                other = self._studied(lead.members[len(lead.members) * lead.second_looks // _SPREAD])
-                if self._add(other):
+                member = lead.members[len(lead.members) * lead.second_looks // _SPREAD]
+                if self._add(other := self._studied(member), member.result):
                     # The new lead comes first from now on, since it says more of its failures.
                     self._leads.sort(key=lambda each: each is lead)
                     self._open += [_Open(member) for member in lead.members if other.is_in(member.case)]
@@ -319,10 +331,25 @@ class Investigation:
         if not (self._shrinks or self._run):  # the quickest answer was asked for
             return Lead(Failed(case, result), is_hostile=result.hostile)
         case, result = self._without_steering(Failed(case, result))
+        if self._is_hint_misleading(case, result):
+            result = replace(result, hint=None, assumptions=[])
         experiments = Experiments(case, result, self._kernel.claims, self._launch)
         traits = experiments.traits()
         launches = experiments.launches if self._is_late else max(experiments.launches, 1)
-        return Lead(Failed(case, result), traits, launches, experiments.hostile_only, experiments.is_chance)
+        lead = Lead(Failed(case, result), traits, launches, experiments.hostile_only, experiments.is_chance)
+        lead.refutes = case.assume if case.assume and self._passes(case._replace(assume=())) else ()
+        return lead
+
+    def _is_hint_misleading(self, case: FmhaArgs, result: Result) -> bool:
+        """A convention holds whatever is done to the scores. A failure that needs a softcap, say, is a fault
+        of the softcap."""
+        if not result.assumptions or is_rounding(result.assumptions[0]):
+            return False
+        scoring = (feature for feature in switched_on(case) if feature.overrides("score"))
+        return any(self._passes(case._replace(**feature.off)) for feature in scoring)
+
+    def _passes(self, case: FmhaArgs) -> bool:
+        return (result := self._launch(case)) is not None and result.outcome is Outcome.PASSED
 
     def _without_steering(self, failed: Failed) -> Failed:
         """Its command need not carry the flags that kept other faults away."""
@@ -336,15 +363,12 @@ class Investigation:
         return failed
 
     def _launch(self, case: FmhaArgs) -> Result | None:
-        if not (asked := self._answerable(case)):
-            return None
-        shrinker = Shrinker(self._runner, self._kernel, self._rules)
-        decision = shrinker.decide(asked)
-        if decision.stop or decision.stand_in or decision.xfails or self._is_late:
-            return None
-        with self._runner.without_reuse():  # or a case of the search would get this result, with no diagnosis
-            result = shrinker.launch(decision)
-        return result if result.executed else None
+        asked = None if self._is_late else self._answerable(case)
+        return Shrinker(self._runner, self._kernel, self._rules).try_alone(asked) if asked else None
+
+
+def _sort_and_outcome(result: Result) -> object:
+    return sort_of(result), result.outcome
 
 
 def _promise(item: _Open) -> tuple[float, ...]:

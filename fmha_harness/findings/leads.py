@@ -84,6 +84,10 @@ def sort_of(result: Result) -> object:
     return signature(result.outcome, result.message, result.fault)
 
 
+def is_rounding(declaration: str) -> bool:
+    return declaration not in ("contiguous", *_OF_DECLARATIONS)
+
+
 @dataclass(eq=False)
 class Lead:
     smallest: Failed
@@ -96,6 +100,8 @@ class Lead:
     """Whether the smallest case passes with other values drawn."""
     members: list[Failed] = field(default_factory=list)
     second_looks: int = 0
+    refutes: Sequence[str] = ()
+    """Declarations that were assumed, to steer around a failure, and without which this case passes."""
 
     def is_in(self, case: FmhaArgs) -> bool:
         return all(trait.is_in(case) for trait in self.traits)
@@ -116,6 +122,7 @@ class Lead:
     ) -> Finding:
         """No declaration with a keyword in `meant_for` would be an answer."""
         result, is_meant = self.smallest.result, not meant_for.isdisjoint(self._keywords)
+        is_meant |= bool(self.refutes)
         severity = self._severity(passed, is_meant)
         words = [trait.words for trait in self.traits if trait.words]
         main = [t.words for t in self.traits if t.words and t.kind is not Kind.VALUES][:1]
@@ -151,7 +158,7 @@ class Lead:
 
     @property
     def is_rounding(self) -> bool:
-        return self.undeclared not in (None, "contiguous", *_OF_DECLARATIONS)
+        return self.undeclared is not None and is_rounding(self.undeclared)
 
     @property
     def is_declarable(self) -> bool:
@@ -169,7 +176,7 @@ class Lead:
     def _severity(self, passed: Sequence[FmhaArgs], is_meant: bool) -> Severity:
         result, main = self.smallest.result, self.main_traits
         if main and main[0].kind is Kind.UNDECLARED and main[0].name != "contiguous":
-            return Severity.CONVENTION
+            return Severity.WRONG if self.refutes else Severity.CONVENTION
         if (
             result.outcome in _RAISED
             and main

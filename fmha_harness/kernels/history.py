@@ -47,9 +47,9 @@ class Rerunner:
         self._studied, self._seconds, self._deadline = 0, _SECONDS, 0.0
 
     def is_familiar(self, failure: Reading) -> bool:
-        """Whether many failures have been rerun, this kind too, and each of them was steady."""
+        """Whether several failures have been rerun, this kind too, and each of them was steady."""
         is_known = any(outcome is failure.outcome for outcome, _ in self._seen)
-        is_enough = self._seen.total() >= _MOST_STUDIED * 2
+        is_enough = self._seen.total() >= _MOST_ON_ONE_PATH * 2
         return is_known and is_enough and not (self.state_matters or self.saw_intermittent)
 
     def rerun(

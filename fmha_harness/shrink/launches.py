@@ -72,6 +72,15 @@ class Shrinker:
         with self._warm.undiagnosed() if self._warm and not explained else nullcontext():
             return self._runner.carry_out(decision, self._kernel)
 
+    def try_alone(self, case: Case) -> Result | None:
+        """A launch that is no part of a search. None if a rule skips, mocks or excuses the case."""
+        decision = self.decide(case)
+        if decision.stop or decision.stand_in or decision.xfails:
+            return None
+        with self._runner.without_reuse():  # or a case of the search would get this result, with no diagnosis
+            result = self.launch(decision)
+        return result if result.executed else None
+
     def shrink(self, case: Case, failure: Result, *, budget: int, seconds: float, spent: int = 0) -> Smallest:
         """`failure` is the result of `case`. Of the `budget`, `spent` launches have gone into getting it."""
         known, deadline = self.decide(case), time.monotonic() + seconds
