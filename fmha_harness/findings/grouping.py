@@ -42,8 +42,13 @@ def grouped(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[list[Lead
 
     for lead in sorted(leads, key=rank):
         hosts = [group for group in groups if any(_is_same(other, lead) for other in group)]
+        for group in hosts[1:]:  # this lead shows them to be one
+            if len({each.smallest.result.cause for each in (*hosts[0], *group)} - {None}) < 2:
+                hosts[0] += group
+                groups.remove(group)
         if not firm[lead]:
             hosts += [group for group in groups if _may_cover(group[0], lead, firm[group[0]])]
+            hosts += [group for group in groups if any(_is_excused_form(other, lead) for other in group)]
         if hosts:
             hosts[0].append(lead)
         else:
@@ -53,11 +58,9 @@ def grouped(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[list[Lead
 
 def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
     if lead.undeclared:
-        case, result = lead.smallest
-        # A case that could not be made plain has met the declaration by chance.
-        if sum(feature.role is Role.ATTENTION for feature in switched_on(case)) > _MOST_TRAITS:
+        if len(_features(lead)) > 1:  # a case that could not be made plain may have met it by chance
             return False
-        is_of_range = result.cause in _OF_THE_MAXIMUM
+        is_of_range = lead.smallest.result.cause in _OF_THE_MAXIMUM
         return not lead.is_rounding or (len(lead.members) > _FEW and not is_of_range)
     if not lead.launches or lead.is_chance or len(lead.main_traits) > _MOST_TRAITS:
         return False
@@ -72,12 +75,14 @@ def _is_same(ours: Lead, theirs: Lead) -> bool:
     first, second = ours.smallest.result, theirs.smallest.result
     if first.outcome is Outcome.ERROR and (first.line, first.message) == (second.line, second.message):
         return True
+    if first.cause and first.cause == second.cause:
+        return True
     if theirs.refutes and ours.undeclared:
         return not set(ours.undeclared.split()).isdisjoint(theirs.refutes)
     if ours.undeclared or theirs.undeclared:
         return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
     if first.cause and second.cause:
-        return first.cause == second.cause
+        return False
     if ours.is_declarable and theirs.is_declarable:  # one load may stray for want of either of two checks
         is_alike = ours.main_traits[0].declaration.keys() == theirs.main_traits[0].declaration.keys()
         is_alike &= Outcome.ERROR not in (first.outcome, second.outcome) or sort_of(first) == sort_of(second)
@@ -120,10 +125,21 @@ def _may_cover(host: Lead, lead: Lead, is_host_firm: bool) -> bool:
     return (is_vague and not is_host_firm) or not host.traits or bool(_names(host) & _names(lead) - _COMMON)
 
 
+def _is_excused_form(host: Lead, lead: Lead) -> bool:
+    """A declaration may excuse some failures of a fault, as where its error is small."""
+    are_wrong = all(each.smallest.result.outcome is Outcome.MISMATCH for each in (host, lead))
+    return bool(lead.undeclared and are_wrong and _features(host) & _features(lead) - _COMMON)
+
+
+def _features(lead: Lead) -> set[str]:
+    features = switched_on(lead.smallest.case)
+    return {feature.name for feature in features if feature.role is Role.ATTENTION} - {"precision"}
+
+
 def _joined(group: Sequence[Lead]) -> Lead:
     host, *others = group
     traits = [_widest(trait, host, others) for trait in host.traits]
-    named = (lead for lead in group if lead.smallest.result.cause and _names(lead) == _names(host))
+    named = (lead for lead in group if lead.smallest.result.cause and _names(lead) >= _names(host))
     return replace(
         host,
         smallest=next(named, host).smallest,

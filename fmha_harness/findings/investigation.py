@@ -337,7 +337,7 @@ class Investigation:
         traits = experiments.traits()
         launches = experiments.launches if self._is_late else max(experiments.launches, 1)
         lead = Lead(Failed(case, result), traits, launches, experiments.hostile_only, experiments.is_chance)
-        lead.refutes = case.assume if case.assume and self._passes(case._replace(assume=())) else ()
+        lead.refutes = [name for name in case.assume if self._passes_without(name, case, result.probe)]
         return lead
 
     def _is_hint_misleading(self, case: FmhaArgs, result: Result) -> bool:
@@ -347,6 +347,10 @@ class Investigation:
             return False
         scoring = (feature for feature in switched_on(case) if feature.overrides("score"))
         return any(self._passes(case._replace(**feature.off)) for feature in scoring)
+
+    def _passes_without(self, assumed: str, case: FmhaArgs, probe: str | None) -> bool:
+        others = tuple(name for name in case.assume if name != assumed)
+        return self._passes(case._replace(assume=others, probe=probe or case.probe))
 
     def _passes(self, case: FmhaArgs) -> bool:
         return (result := self._launch(case)) is not None and result.outcome is Outcome.PASSED
