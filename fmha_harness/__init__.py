@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fmha_harness.api.shadowing import shadow
     from fmha_harness.api.tier import Tier
     from fmha_harness.api.verdict import CheckResult
+    from fmha_harness.attention.cache_format import CacheFormat
     from fmha_harness.attention.precision.recipes import RECIPES
     from fmha_harness.cases.args import FmhaArgs, FmhcaArgs
     from fmha_harness.cases.builders import (
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
 
 _MODULES = (
     "errors",
+    "attention.cache_format",
     "attention.precision.recipes",
     "cases.args",
     "cases.builders",
@@ -86,6 +88,7 @@ __all__ = [
     "ARCHITECTURES",
     "HOST_MEMORY",
     "RECIPES",
+    "CacheFormat",
     "CaseError",
     "CheckResult",
     "Device",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fmha_harness import kernel
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import KV_PRECISIONS, format_stored_as
+from fmha_harness.attention.formats import FORMATS, PLAIN_CACHES
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.attention.precision.recipes import QUANTIZERS
 
@@ -17,9 +17,9 @@ _TILE = 128
 
 
 def format_of(tensor: Tensor, *, q: Tensor) -> Format:
-    format = format_stored_as(tensor.dtype, is_cache=tensor.dtype != q.dtype)
-    assert format
-    return format
+    """Of those that this kernel declares. `uint8` is int4 in a cache beside a 16-bit Q, and else hif8."""
+    alike = (format for format in FORMATS.values() if format.dtype == tensor.dtype)
+    return next(f for f in alike if (f.precisions if tensor.dtype == q.dtype else f.is_for_caches))
 
 
 def round_weights(weights: Tensor, format: Format) -> Tensor:
@@ -65,7 +65,7 @@ def attend(
 
 @kernel(
     precisions=("e4m3", "e5m2", "int8", "hif8", "fp16_fp32", "bf16"),
-    kv_precisions=KV_PRECISIONS,
+    kv_precisions=PLAIN_CACHES,
     quantizers=QUANTIZERS,
     scales_weights=True,
     differentiable=False,

@@ -2,7 +2,8 @@
 
 Each adds terms to the bound of oracle/bound.py, in whose notation they are:
 
-narrow_partials   u times the sizes of the partial outputs, for any way to split the keys.
+narrow_partials   u times the sizes of the partial outputs, for any way to split the keys. For gradients,
+                  see oracle/backward/bound.py.
 approximate_tanh  A relative error of 2^-10.987 in each tanh.
 tf32              A truncation of up to 2^-10 in each operand of both matmuls.
 split_scale       u in each of q and k, after each is multiplied by sqrt(scale). That must not be rounded.
@@ -75,7 +76,8 @@ def _narrow(term: str) -> Callable[[Format, float], dict[str, Any]]:
 
 ALLOWANCES = {
     "narrow_partials": Allowance(
-        "split-KV partial outputs are rounded to the input type", _narrow("partials")
+        "partial outputs and gradients, as in split-KV or ring attention, are rounded to the input type",
+        _narrow("partials"),
     ),
     "approximate_tanh": Allowance(
         "tanh is the hardware's, good to 11 bits", lambda format, scale: {"tanh": _TANH_ROUNDOFF}, "O2"

@@ -24,6 +24,7 @@ ASSUMPTIONS: dict[str, tuple[str, Any]] = {
     "contiguous": ("contiguous", True),
     "empty_rows": ("empty_rows", "undefined"),
     "finite_padding": ("finite_padding", True),
+    "constant_lse": ("differentiable_lse", False),
     "top_left": ("alignment", "top_left"),
     "not_deterministic": ("deterministic", False),
     "bhsd": ("layout", "bhsd"),
@@ -67,12 +68,16 @@ class Claims:
     propagates_nan: bool = False
     ignores_masked_nan: bool = False
     differentiable: bool = True
+    backward: tuple[str, ...] | None = None
+    """If its backward pass is a function of its own, the contract's parameters that this names."""
     gradient_tile: int | None = None
     """The backward pass adds so many rows or keys at a time to gradients that it keeps in the input type."""
     level: str = "O1"
     allows: tuple[str, ...] = ()
     kv_precisions: tuple[str, ...] = ()
     """Of a quantized cache beside a 16-bit Q."""
+    own_formats: tuple[tuple[Any, ...], ...] = ()
+    """The `CacheLimits` of those that the user defined."""
     quantizers: tuple[str, ...] = PER_TENSOR
     output: str = "bf16"
     """What 8-bit inputs give, unless the kernel fills `out` or the case says otherwise."""

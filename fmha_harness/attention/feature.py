@@ -127,6 +127,10 @@ class Feature:
         """What is multiplied in place of a group's Q and K: an orthogonal map of each row, in float64."""
         return q, k
 
+    def undoing(self, arguments: Arguments) -> Arguments:
+        """Those under which `transform_qk` is the inverse."""
+        return arguments
+
     def score(self, scores: Tensor, tile: Tile) -> Tensor:
         """Element by element. A score of -inf hides its key."""
         return scores

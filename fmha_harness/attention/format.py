@@ -1,4 +1,4 @@
-"""What each file in formats/ defines: a number format, with its encoding, its packing and its scales."""
+"""A number format, with its encoding, its packing and its scales. Each is a file in formats/."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class Encoded(NamedTuple):
     decoded: Tensor
     """What `data` and `scale` stand for. The reference works from it."""
     scale: float | Tensor
+    block_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +43,8 @@ class Format:
     """The values of a case's `precision` that put Q, K and V in this format, each with its flag."""
     declared_as: tuple[str, ...] = ()
     """Those of them that `@kernel(precisions=...)` takes."""
-    cache_flag: str | None = None
-    """If a KV cache may have this format beside a 16-bit Q, the flag that asks for that."""
+    is_for_caches: bool = False
+    """Whether a KV cache may have this format beside a 16-bit Q."""
     is_integer: bool = False
     packing: int = 1
     """How many values share an element of `storage`."""

@@ -106,6 +106,8 @@ class Parameter:
     may_be_expanded: bool = False
     neutral: float | None = None
     """Filled with this, the tensor hides no key and leaves equal scores equal."""
+    tensor_if: str | None = None
+    """The keyword of `@kernel` that makes it a tensor. Off is then None."""
     gradient: str | None = None
     """The name of its gradient, if it has one."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from fmha_harness.attention.cache_format import CacheFormat
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.format import Format
 from fmha_harness.attention.lengths import Group
@@ -33,6 +34,8 @@ class ProblemView:
     page_size: int
     format: Format
     """In which the probes' values are drawn."""
+    cache_format: CacheFormat | None
+    """Of K and V, if they are quantized."""
 
 
 class Values(NamedTuple):
@@ -110,7 +113,8 @@ class CallView(Protocol):
 
     arguments: dict[str, Any]
     lengths: list[tuple[int, int]]
-    """The queries and keys of each sequence."""
+    """The queries and keys of each sequence, dummies included."""
+    real_sequences: int
     q_layout: str
     random: random.Random
     capacity: int
@@ -125,7 +129,7 @@ class CallView(Protocol):
     def give_integers(self, name: str, values: Sequence[int] | Tensor) -> None: ...
     def give_rows(self, name: str, by_batch: Sequence[Tensor]) -> None: ...
     def give_view(self, name: str, view: Tensor) -> None: ...
-    def leave_last_keys_to_kernel(self) -> None: ...
+    def new_slots(self) -> Tensor: ...
 
 
 class TrialView(Protocol):
@@ -137,4 +141,5 @@ class TrialView(Protocol):
     def calls(self) -> Sequence[CallView]: ...
     def empty_rows(self) -> list[Tensor]: ...
     def bits_changed_alone(self, sequence: int) -> int: ...
-    def replay(self, groups: Sequence[Group]) -> None: ...
+    def replay(self, groups: Sequence[Group], *, is_captured_on_those: bool = False) -> None: ...
+    def append_any_values(self) -> None: ...

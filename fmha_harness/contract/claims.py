@@ -11,6 +11,7 @@ from functools import partial, update_wrapper
 from typing import Any, TypeVar, cast, overload
 
 from fmha_harness.attention.allowances import ALLOWANCES
+from fmha_harness.attention.cache_format import OWN, CacheFormat
 from fmha_harness.attention.claims import Claims, Sizes
 from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
 from fmha_harness.attention.formats import KV_PRECISIONS, PRECISIONS
@@ -32,6 +33,7 @@ LAYOUT_PARAMETERS = {
 _BY_DEVICE = ("accumulator", "level", "allows", "deterministic", "deterministic_backward", "gradient_tile")
 """These say how a result is judged, and not which cases run, so they may differ between devices."""
 _ATTRIBUTE = "fmha_declaration"
+BACKWARD_FIRST = ("do", "q", "k", "v", "out", "lse")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Declaration:
     claims: Claims
     refuses: Callable[[Any], str | None] | None = None
     unclaimed: tuple[str, ...] = ()
+    backward: Callable[..., Any] | None = None
 
 
 UNDECLARED = Declaration(Claims(own_checks=True, is_declared=False))
@@ -73,10 +76,11 @@ def kernel(
     propagates_nan: bool = False,
     ignores_masked_nan: bool = False,
     differentiable: bool = True,
+    backward: Callable[..., Any] | None = None,
     gradient_tile: int | None = None,
     level: str = "O1",
     allows: str | Iterable[str] = (),
-    kv_precisions: str | Iterable[str] = (),
+    kv_precisions: str | CacheFormat | Iterable[str | CacheFormat] = (),
     quantizers: str | Iterable[str] = PER_TENSOR,
     output: str = "bf16",
     scales_weights: bool = False,
@@ -105,10 +109,11 @@ def kernel(
     propagates_nan: A NaN query gives a NaN row
     ignores_masked_nan: NaN at a key that no row sees does not spread
     differentiable: autograd can go through it
+    backward: For a kernel without autograd: `f(do, q, k, v, out, lse, ...)`, which returns dq, dk and dv
     gradient_tile: Gradients are summed in the input type, at least so many rows or keys at a time
     level: `"O2"` allows a 16-bit softmax. At `"OD"`, a bf16 kernel may round only its output
     allows: Its allowances, by name
-    kv_precisions: Of a quantized cache beside a 16-bit Q: `e4m3`, `int8`, `int4`
+    kv_precisions: Of a quantized cache beside a 16-bit Q: [formats](serving.md#cache-formats), ours by name
     quantizers: Those whose scales it can read
     output: What it returns for 8-bit inputs; or `fp16`
     scales_weights: It scales 8-bit weights up to at least half their range, and so may underflow less
@@ -122,6 +127,11 @@ def kernel(
     declared = {name: _plain_data(name, value) for name, value in of_features.items()}
     declared = {name: value for name, value in declared.items() if value != KEYWORDS[name].default}
     pairs = [(size, size) if isinstance(size, int) else size for size in _listed(head_dims)]
+    own_formats = tuple(format for format in _listed(kv_precisions) if isinstance(format, CacheFormat))
+    named_formats = [name for name in _listed(kv_precisions) if not isinstance(name, CacheFormat)]
+    own_names = tuple(OWN + format.name for format in own_formats)
+    if len(set(own_names)) < len(own_names):
+        raise HarnessError("two of @kernel's kv_precisions have the same name; give each its own")
     claims = Claims(
         layouts=_names("layout", layout, LAYOUT_PARAMETERS),
         precisions=_names("precision", precisions, PRECISIONS),
@@ -145,7 +155,8 @@ def kernel(
         gradient_tile=None if gradient_tile is None else _sizes("gradient_tile", [gradient_tile])[0],
         level=_names("level", level, LEVELS)[0],
         allows=_names("allowance", allows, ALLOWANCES),
-        kv_precisions=_names("KV precision", kv_precisions, KV_PRECISIONS),
+        kv_precisions=_names("KV precision", named_formats, KV_PRECISIONS) + own_names,
+        own_formats=tuple(tuple(format.limits) for format in own_formats),
         quantizers=_names("quantizer", quantizers, QUANTIZERS),
         output=_names("output", output, ("bf16", "fp16"))[0],
         scales_weights=bool(scales_weights),
@@ -154,19 +165,22 @@ def kernel(
         read_conventions=bool(read_conventions),
         on=_by_device({} if on is None else on),
         declared=tuple(declared.items()),
-        objects={name: of_features[name] for name in declared},
+        objects={name: of_features[name] for name in declared}
+        | ({"kv_precisions": own_formats} if own_formats else {}),
     )
     spellings = [name for parameter in PARAMETERS.values() for name in parameter.names]
     unclaimed = _names("parameter to unclaim", unclaims, spellings) + tuple(_own_parameters(claims))
     if refuses is not None and not callable(refuses):
         raise HarnessError(f"@kernel's refuses must be a function of the case; got {refuses!r}")
+    if backward is not None and not callable(backward):
+        raise HarnessError(f"@kernel's backward must be a function (do, q, k, v, out, lse); got {backward!r}")
     if not claims.precisions:
         raise HarnessError(f"@kernel needs at least one precision; choose from {', '.join(PRECISIONS)}")
 
     def declare(target: Function) -> Function:
         if inspect.ismethod(target):  # such as `Function.apply`, which can't hold an attribute
             target = cast(Function, update_wrapper(partial(target), target))
-        setattr(target, _ATTRIBUTE, Declaration(claims, refuses, unclaimed))
+        setattr(target, _ATTRIBUTE, Declaration(claims, refuses, unclaimed, backward))
         return target
 
     return declare if function is None else declare(function)
@@ -240,6 +254,9 @@ def declaration_of(function: Callable[..., Any]) -> Declaration:
         ),
         unknown=tuple(parameter.name for parameter in others),
         layouts=layouts,
+        backward=_named_by(declared.backward, function, claimed)
+        if declared.backward
+        else declared.claims.backward,
         forms=tuple(
             form.names[0]
             for name, p in claimed.items()
@@ -258,6 +275,25 @@ def near_misses(function: Callable[..., Any]) -> list[str]:
     return [
         f"the parameter {name!r} is not tested; did you mean {near[0]!r}?" for name, near in matches if near
     ]
+
+
+def _named_by(
+    backward: Callable[..., Any], function: Callable[..., Any], claimed: Mapping[str, inspect.Parameter]
+) -> tuple[str, ...]:
+    """Those of the kernel's features that its backward function takes too."""
+    parameters, count = list(inspect.signature(backward).parameters.values()), len(BACKWARD_FIRST)
+    if sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) < count:
+        raise HarnessError(f"@kernel's backward must begin with the parameters {', '.join(BACKWARD_FIRST)}")
+    known = [*(p.name for p in named_parameters(function)), "dlse"]
+    for p in parameters[count:]:
+        if p.default is p.empty and p.name not in known and p.kind is not p.VAR_KEYWORD:
+            fix = suggest(p.name, known)
+            raise HarnessError(f"@kernel's backward needs {p.name!r}, which the kernel does not have; {fix}")
+    names, takes_any = (
+        {p.name for p in parameters[count:]},
+        parameters[-1].kind is inspect.Parameter.VAR_KEYWORD,
+    )
+    return tuple(name for name, p in claimed.items() if takes_any or p.name in names)
 
 
 def _own_parameters(claims: Claims) -> set[str]:

@@ -20,4 +20,8 @@ def refusal(case: FmhaArgs, claims: Claims) -> str | None:
             return f"it has no parameter named {missing[0]}"
         if reason := feature.refusal(case, claims) or (missing and f"it has no parameter named {missing[0]}"):
             return reason
+    if case.backward and claims.backward is not None:
+        taken = (*claims.backward, "return_lse", *(["causal"] if claims.declares("always_causal") else []))
+        if missing := [name for name in needed_parameters(case) if name not in taken]:
+            return f"its backward function has no parameter named {missing[0]}"
     return None

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fmha_harness.contract.claims import as_declared
 from fmha_harness.conventions.roles import Slot
 from fmha_harness.conventions.signature import Signature, signature_of
+from fmha_harness.errors import HarnessError
+from fmha_harness.kernels.worker.paired import paired, roles_of
 
 _PLANS = ("plan", "begin_forward")
 _CALLS = ("run", "forward")
@@ -71,7 +74,23 @@ def as_function(found: Any) -> Callable[..., Any]:
             found, [_Step(lambda _: plan, _own(plan), takes_plan), _Step(lambda _: found, signature)]
         )
     function: Callable[..., Any] = found
-    return function
+    backward = backward_of(function)
+    return paired(function, backward, roles_of(function, backward) or {}) if backward else function
+
+
+def backward_of(function: Any) -> Callable[..., Any] | None:
+    """The one that it declares, or the function beside it whose name has `bwd` for `fwd`, or the like."""
+    if (declared := as_declared(function)) and declared.backward:
+        if not roles_of(function, declared.backward):
+            raise HarnessError(
+                "the parameters of @kernel's backward must be named do, out, lse, or as the kernel's are"
+            )
+        return declared.backward
+    name, scope = getattr(function, "__name__", ""), getattr(function, "__globals__", {})
+    other = scope.get(name.replace("fwd", "bwd").replace("forward", "backward"))
+    return (
+        other if inspect.isfunction(other) and other is not function and roles_of(function, other) else None
+    )
 
 
 def _of_object(owner: Any) -> list[_Step]:

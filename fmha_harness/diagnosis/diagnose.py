@@ -25,7 +25,7 @@ _MODELLED = ("fp16", "fp16_fp32", "bf16", "fp32")
 
 def is_modelled(case: FmhaArgs) -> bool:
     """Whether the case is plain forward attention, whose right answer is the float64 reference."""
-    special = (case.recipe, case.quantizer, case.kv_precision, case.backward, case.dropout_p)
+    special = (case.recipe, case.quantizer, case.backward, case.dropout_p)
     return case.precision in _MODELLED and not any(special)
 
 

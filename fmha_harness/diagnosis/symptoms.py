@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES
-from fmha_harness.attention.parts import Setting
+from fmha_harness.attention.parts import Setting, shape
 from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.cases.geometry import query_length
 from fmha_harness.diagnosis.formulas.masks import TILES
 from fmha_harness.diagnosis.formulas.softmax import Split, by_split, splits
 from fmha_harness.diagnosis.observation import Observation
@@ -70,8 +71,11 @@ def _of_nan(problem: Problem, spoilt: Tensor, rows: Rows) -> Iterator[Symptom]:
         text = "a row whose first tile of keys is all hidden gives NaN, as from exp(-inf - -inf)"
         yield Symptom("hidden_tile_nan", text, plain, rare=True)
     elif any(torch.equal(spoilt, rows(_some_hidden(split))) for split in splits(problem).values()):
-        text = "a row gives NaN if any split of its keys is all hidden, as from merging an LSE of -inf"
-        yield Symptom("empty_split_nan", text, plain, rare=True)
+        text = (
+            "a row gives NaN if a part of its keys is empty or all hidden: "
+            "the merge meets that part's LSE as +inf, or takes -inf from -inf"
+        )
+        yield Symptom("empty_split_nan", text, plain | _with_a_prefix(problem.case), rare=True)
     for mistake in (m for feature in problem.features for m in feature.mistakes(problem)):
         if mistake.spoils and _between(rows(_nth(mistake.spoils, 0)), spoilt, rows(_nth(mistake.spoils, 1))):
             yield Symptom(mistake.name, mistake.text, mistake.control or {})
@@ -119,7 +123,7 @@ def _in_last_tile(size: int) -> Callable[[Block], Tensor]:
 
 def _some_hidden(split: Split) -> Callable[[Block], Tensor]:
     def test(block: Block) -> Tensor:
-        parts = split(block.tile.key)
+        parts = split(block.tile)
         return by_split(block.visible.double(), parts, "amax", 0).eq(0).any(-1)
 
     return test
@@ -146,6 +150,14 @@ def _nth(tests: Callable[[Block], tuple[Tensor, Tensor]], which: int) -> Callabl
 
 def _overshadowed(block: Block) -> Tensor:
     return (block.scores.logsumexp(-1) - _top(block) > _UNDERFLOW_GAP) & block.visible.any(-1)
+
+
+def _with_a_prefix(case: FmhaArgs) -> Setting:
+    """No part is empty, however the keys are split."""
+    queries = max(query_length(case), 1)
+    return shape(queries, max(case.seq_len, queries + 64), case.batch, q_lens=None, kv_lens=None) | (
+        {} if case.layout == "packed_qkv" else {"layout": case.layout}
+    )
 
 
 def unmasked(case: FmhaArgs) -> Setting:

@@ -113,6 +113,7 @@ class Experiments:
         case, fault = self._case, self._failure.fault
         names = [["contiguous"]]
         names += [["not_deterministic"]] if fault == "repeat" else []
+        names += [["constant_lse"]] if fault == "ignored_dlse" else []
         if self._failure.outcome is Outcome.MISMATCH and query_length(case) != case.seq_len:
             names += [["top_left"]]
         takes_fp32 = case.precision != "fp32" and self._claims and "fp32" in self._claims.precisions

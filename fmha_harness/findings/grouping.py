@@ -18,7 +18,7 @@ from fmha_harness.findings.traits import Kind, Trait, on_probes
 from fmha_harness.results.outcome import Outcome
 
 _MOST_TRAITS, _FIRM_SHARE = 3, 0.6
-_FEW = 10
+_FEW, _FEW_SHARE = 10, 0.05
 _OF_VALUES = ("output", "lse", "gradient")
 _OF_THE_MAXIMUM = {"no_max", "max_has_a_floor", "max_before_mask"}
 """Where scores leave the range of `exp`, each of these can look like the others."""
@@ -61,7 +61,9 @@ def is_firm(lead: Lead, passed: Sequence[FmhaArgs]) -> bool:
         if len(_features(lead)) > 1:  # a case that could not be made plain may have met it by chance
             return False
         is_of_range = lead.smallest.result.cause in _OF_THE_MAXIMUM
-        return not lead.is_rounding or (len(lead.members) > _FEW and not is_of_range)
+        return not lead.is_rounding or (
+            len(lead.members) > max(_FEW, _FEW_SHARE * len(passed)) and not is_of_range
+        )
     if not lead.launches or lead.is_chance or len(lead.main_traits) > _MOST_TRAITS:
         return False
     if len(lead.traits) > len(lead.main_traits):  # most cases run only some of the probes

@@ -30,6 +30,7 @@ _OF_FAULTS = {
     "repeat": "results that differ from call to call",
     "return": "a result of the wrong shape or type",
     "dropout": "wrong dropout",
+    "ignored_dlse": "wrong gradients",
     "promise": "a broken declaration",
 }
 _OF_OUTCOMES = {
@@ -46,6 +47,7 @@ _OF_OUTCOMES = {
 _OF_DECLARATIONS = {
     "empty_rows": "a row that sees no key is not zeros",
     "finite_padding": "NaN from the unused slots of the cache",
+    "constant_lse": "the gradient of the LSE is ignored",
     "top_left": "the mask is aligned at the top left",
     "not_deterministic": "results that differ from call to call",
     "bhsd": "the tensors are taken as [batch, heads, seq, dim]",

@@ -25,10 +25,14 @@ _MOST_CALLS = 6
 def blank_calls(problem: Problem) -> Iterator[dict[str, Any]]:
     """Features with tensors of an unusual form get their real arguments, which take longer to make."""
     with_out = "out" in problem.claims.required
-    if is_quantized(problem.case) or not all(
-        all(p.axes in ("", "h", "bhqk") for p in feature.parameters)
-        and (not feature.overrides("arrange") or isinstance(feature, MaxSeqlen))
-        for feature in problem.features
+    if (
+        is_quantized(problem.case)
+        or problem.case.dummies
+        or not all(
+            all(p.axes in ("", "h", "bhqk") for p in feature.parameters)
+            and (not feature.overrides("arrange") or isinstance(feature, MaxSeqlen))
+            for feature in problem.features
+        )
     ):
         inputs = draw_inputs(problem, all_probes()["noise"])
         batches = inputs.batches if problem.is_one_call else inputs.batches[:1]

@@ -13,11 +13,11 @@ from torch import Tensor
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.attention.features.run import GUARDS
 from fmha_harness.attention.parts import Parameter
-from fmha_harness.attention.views import Cache
 from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.fault import Fault
-from fmha_harness.oracle.inputs import Batch, Inputs
-from fmha_harness.oracle.layouts import pack, padded, stored, unpack
+from fmha_harness.oracle.inputs import Batch, Inputs, not_a_number
+from fmha_harness.oracle.keys import KeysAndValues
+from fmha_harness.oracle.layouts import pack, padded, unpack
 from fmha_harness.oracle.memory import (
     Guarded,
     bits,
@@ -26,15 +26,30 @@ from fmha_harness.oracle.memory import (
     same_bits,
     scattered_strides,
 )
-from fmha_harness.oracle.padding import padding_bits
 from fmha_harness.oracle.problem import Problem
-from fmha_harness.oracle.quantize import scale_block
 
 
 class Call:
-    def __init__(self, problem: Problem, inputs: Inputs, batches: Sequence[Batch], *, with_out: bool) -> None:
-        self.problem, self.batches, self.q_layout = problem, batches, problem.q_layout
-        self.lengths = [batch.group[1:] for batch in batches for _ in range(len(batch.q))]
+    def __init__(
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        batches: Sequence[Batch],
+        *,
+        with_out: bool,
+        like: Call | None = None,
+    ) -> None:
+        """`like` is a call whose tensors are to take over the contents of this one's."""
+        self.problem, self.q_layout = problem, problem.q_layout
+        self.real_batches, self.real_sequences = batches, sum(len(batch.q) for batch in batches)
+        dummies = len(like.lengths) - self.real_sequences if like else problem.case.dummies
+        self.batches = [*batches, batches[-1].dummies(problem, dummies)] if dummies else batches
+        self.lengths: list[tuple[int, int]] = [
+            batch.group[1:] for batch in self.batches for _ in range(len(batch.q))
+        ]
+        self._rows: int = sum(queries for queries, _ in self.lengths)
+        if dummies and self.q_layout == "thd":  # their rows follow the last sequence, and belong to none
+            self._rows = like._rows if like else self._rows + dummies
         self.random = random.Random(inputs.seed)
         self.is_far = inputs.probe.memory == "far"
         self.arguments: dict[str, Any] = dict(batches[0].arguments)
@@ -42,14 +57,11 @@ class Call:
         self._guarded: dict[str, Guarded] = {}
         self._signed = ["k", "v"]
         self._has_guards = GUARDS not in problem.case.skipped_probes
-        self._padding = padding_bits(problem, batches)
-        self.capacity = max(keys for _, keys in self.lengths)
-        self.give_rows("q", [batch.fed[0] for batch in batches])
-        self._cache = self._give_keys()
+        self.capacity: int = like.capacity if like else max(keys for _, keys in self.lengths)
+        self.give_rows("q", [batch.fed[0] for batch in self.batches])
+        self._keys = self._give_keys()
         for name in [name for name in batches[0].arguments if name in PARAMETERS and PARAMETERS[name].axes]:
             self._give_drawn(PARAMETERS[name])
-        if batches[0].scales:
-            self._give_scales()
         self._shape = (*self.arguments["q"].shape[:-1], problem.dv)
         self._dtype = problem.arithmetic.output.dtype
         self._out = self._allocate("out", self._shape, self._dtype) if with_out else None
@@ -84,7 +96,7 @@ class Call:
 
     def give_rows(self, name: str, by_batch: Sequence[Tensor]) -> None:
         """A tensor that is laid out as Q is, and changes its sign with Q."""
-        self.give(name, pack(by_batch, self.q_layout))
+        self.give(name, self._packed(by_batch))
         self._signed.append(name)
 
     def give_view(self, name: str, view: Tensor) -> None:
@@ -92,28 +104,8 @@ class Call:
         self.arguments[name] = view
         del self._guarded[name]
 
-    def leave_last_keys_to_kernel(self) -> None:
-        """Each sequence's keys and values for its own queries are not in the cache before the call, but must
-        be after it."""
-        assert self._cache
-        format = self.problem.format
-        for name, which in (("k", 1), ("v", 2)):
-            before, after, slack = [], [], []
-            for batch in self.batches:
-                old, fed = batch.group.keys - batch.group.queries, batch.fed[which]
-                exact = batch.transformed_qk(self.problem, *batch.fed[:2])[1] if name == "k" else fed
-                before.append(fed.clone())
-                bits(before[-1])[:, :, old:] = self._padding[name]
-                after.append(torch.cat([fed[:, :, :old], exact[:, :, old:].to(fed.dtype)], 2))
-                size = exact.float().abs().nan_to_num()
-                error = 2 * format.roundoff * size + 2.0**-22 * size.amax(-1, keepdim=True) + 2 * format.tiny
-                slack.append(torch.full_like(size, 2.0**-126) if exact is fed else error)
-                slack[-1][:, :, :old] = 0
-            self._guarded[name].fill(stored(before, self._cache, elsewhere=self._padding[name]))
-            self._guarded[name].expect_writes(
-                stored(after, self._cache, elsewhere=self._padding[name]),
-                stored(slack, self._cache, elsewhere=0),
-            )
+    def new_slots(self) -> Tensor:
+        return self._keys.new_slots(self._rows)
 
     def place(self, name: str, values: Tensor) -> Guarded:
         guarded = self._allocate(name, values.shape, values.dtype)
@@ -131,10 +123,11 @@ class Call:
     def negate(self) -> None:
         for name in self._guarded.keys() & self._signed:
             self._guarded[name].negate()
+        self._keys.writes = [write.negated() for write in self._keys.writes]
 
     def take_over(self, other: Call) -> None:
         """The same tensors, with the contents of another call's, which are no larger."""
-        self.batches = other.batches
+        self.real_batches, self._keys.writes = other.real_batches, other._keys.writes
         for name, guarded in self._guarded.items():
             guarded.take_over(other._guarded[name])
 
@@ -147,20 +140,29 @@ class Call:
             except Fault as fault:
                 if self._has_guards or not guarded.restore():
                     faults.append(fault)
-        return sorted(faults, key=lambda fault: not fault.is_about_memory)
+        try:
+            self._keys.check_writes()
+        except Fault as fault:
+            faults.append(fault)
+        return faults
 
     def read(self, result: Any) -> list[Output]:
         """The output of each batch, copied, since the kernel may use its memory again."""
         if faults := self.input_faults():
             raise faults[0]
         out, lse = self.split(result)
-        queries = [batch.q for batch in self.batches]
-        outs = unpack(self._copy(out), queries, self.q_layout)
+        outs = self.unpacked(self._copy(out), self.q_layout)
         if lse is None:
             return [Output(part, None) for part in outs]
         packed = self.q_layout == "thd"
-        lses = unpack(self._copy(lse.T if packed else lse)[..., None], queries, "thd" if packed else "bhsd")
+        lses = self.unpacked(self._copy(lse.T if packed else lse)[..., None], "thd" if packed else "bhsd")
         return [Output(part, sums[..., 0]) for part, sums in zip(outs, lses, strict=True)]
+
+    def unpacked(self, rows: Tensor, layout: str) -> list[Tensor]:
+        """Each batch's part of a result, without the dummies."""
+        queries = [batch.q for batch in self.real_batches]
+        real = sum(len(q) * (q.shape[2] if layout == "thd" else 1) for q in queries)
+        return unpack(rows[:real], queries, layout)
 
     def split(self, result: Any) -> tuple[Tensor, Tensor | None]:
         """The output and the LSE in what the kernel returned, if they have the right form."""
@@ -189,19 +191,20 @@ class Call:
         for guarded in self._guarded.values() if self._has_guards else ():
             guarded.check_surroundings()
 
-    def _give_keys(self) -> Cache | None:
+    def _packed(self, by_batch: Sequence[Tensor], padding: float | None = None) -> Tensor:
+        """Laid out as Q is."""
+        whole = pack(by_batch, self.q_layout)
+        if self.q_layout != "thd" or len(whole) == self._rows:
+            return whole
+        shape = (self._rows - len(whole), *whole.shape[1:])
+        rest = not_a_number(shape, whole) if padding is None else whole.new_full(shape, padding)
+        return torch.cat([bits(whole), bits(rest)]).view(whole.dtype)
+
+    def _give_keys(self) -> KeysAndValues:
         cache = next(filter(None, (feature.cache(self) for feature in self.problem.features)), None)
-        for name, which in (("k", 1), ("v", 2)):
-            tensors = [batch.fed[which] for batch in self.batches]
-            if cache:
-                values = stored(tensors, cache, elsewhere=self._padding[name])
-                guarded = self._allocate_pool(name, values, cache)
-                guarded.pad_with(self._padding[name])
-            else:
-                values = pack(tensors, self.problem.layout)
-                guarded = self._allocate(name, values.shape, values.dtype)
-            guarded.fill(values)
-            self.arguments[name] = guarded.view
+        keys = KeysAndValues(self.problem, self.batches, len(self.real_batches), cache, self._allocate)
+        self._guarded |= keys.guarded
+        self.arguments |= keys.arguments
         for name, layout, side in (
             ("cu_seqlens_q", self.q_layout, 0),
             ("cu_seqlens_kv", self.problem.layout, 1),
@@ -209,12 +212,12 @@ class Call:
             if layout == "thd":
                 self.give_integers(name, [0, *accumulate(lengths[side] for lengths in self.lengths)])
         self.capacity = cache.capacity if cache else self.capacity
-        return cache
+        return keys
 
     def _give_drawn(self, parameter: Parameter) -> None:
         name, tensors = parameter.name, [batch.arguments[parameter.name] for batch in self.batches]
         if parameter.follows_q:
-            whole = pack(tensors, self.q_layout)
+            whole = self._packed(tensors, parameter.padding or 0)
         elif "b" in parameter.axes:
             keys = self.capacity if parameter.axes.endswith("k") and self.problem.layout != "paged" else 0
             whole = padded(
@@ -227,13 +230,6 @@ class Call:
             self.arguments[name] = self.place(name, distinct).view.expand(whole.shape)
         else:
             self.give(name, whole)
-
-    def _give_scales(self) -> None:
-        self.arguments["scale_block"] = scale_block(self.problem)
-        for which, name in enumerate(("q_scale", "k_scale", "v_scale")):
-            scales = [batch.scales[which] for batch in self.batches]
-            tensors = [scale for scale in scales if isinstance(scale, Tensor)]
-            self.arguments[name] = self.place(name, torch.cat(tensors)).view if tensors else scales[0]
 
     def _require(
         self, what: str, value: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
@@ -250,35 +246,12 @@ class Call:
         copy.copy_(tensor.detach())
         return copy
 
-    def _allocate_pool(self, name: str, values: Tensor, cache: Cache) -> Guarded:
-        if cache.heads_first is None:
-            return self._allocate(name, values.shape, values.dtype, cache.skipped)
-        if name == "v" and cache.fused_axis is not None:
-            self._guarded[name] = self._guarded["k"].twin(name)
-            return self._guarded[name]
-        pages, size, heads, dim = values.shape
-        page = size * heads * dim
-        within = (dim, size * dim, 1) if cache.heads_first else (heads * dim, dim, 1)
-        step, twin_at = {None: (page, 0), 0: (page, (pages + cache.skipped) * page), 1: (2 * page, page)}[
-            cache.fused_axis
-        ]
-        self._guarded[name] = Guarded(
-            name,
-            values.shape,
-            values.dtype,
-            self.problem.device,
-            (step, *within),
-            skipped=cache.skipped,
-            twin_at=twin_at,
-        )
-        return self._guarded[name]
-
     def _allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype, skipped: int = 0) -> Guarded:
         strides = contiguous_strides(shape)
         if len(shape) > 2 and not self.problem.claims.contiguous and not skipped:
             if self._is_strided:
                 strides = scattered_strides(shape, self.random)
-            elif self.is_far and not (name in PARAMETERS and PARAMETERS[name].axes):
+            elif self.is_far and not (name in PARAMETERS and PARAMETERS[name].axes) and "scale" not in name:
                 strides = far_strides(shape)
         self._guarded[name] = Guarded(name, shape, dtype, self.problem.device, strides, skipped=skipped)
         return self._guarded[name]

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
+IGNORED_DLSE = "ignored_dlse"
+
 
 class Fault(Exception):
     """The kernel broke the contract.
 
     `kind` is one word: value, nan, bias, lse, guard, input, cache, access, tampering, repeat, return,
-    dropout, promise, or a gradient's name in lower case.
+    dropout, promise, ignored_dlse, or a gradient's name in lower case.
     """
 
     def __init__(

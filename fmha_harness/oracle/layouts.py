@@ -43,10 +43,9 @@ def padded(tensors: Sequence[Tensor], padding: float, last: int = 0) -> Tensor:
     return whole
 
 
-def stored(tensors: Sequence[Tensor], cache: Cache, *, elsewhere: int) -> Tensor:
-    """Keys or values in their slots. The other slots get these bits."""
-    tokens = bits(pack(tensors, "thd"))
-    pool: Tensor = tokens.new_full((cache.pages * cache.size, *tokens.shape[1:]), elsewhere)
+def stored(tokens: Tensor, cache: Cache, *, elsewhere: Tensor | int) -> Tensor:
+    """[token, heads, n] in their slots of [pages, size, heads, n]. The other slots get `elsewhere`."""
+    pool: Tensor = tokens.new_empty((cache.pages * cache.size, *tokens.shape[1:]))
+    pool[...] = elsewhere
     pool[cache.slots.to(pool.device)] = tokens
-    pool = pool.unflatten(0, (cache.pages, cache.size)).view(tensors[0].dtype)
-    return pool.transpose(1, 2) if cache.layout == "bhsd" else pool
+    return torch.unflatten(pool, 0, (cache.pages, cache.size))

@@ -86,10 +86,10 @@ class Guarded:
         self.view = self._buffer.view(dtype).as_strided(whole, tuple(strides), band // dtype.itemsize)
         self._live = bits(self.view)[skipped:]
         self._values: Tensor | None = None
-        self._padding = POISON_BITS
-        self._written: tuple[Tensor, Tensor] | None = None
+        self._padding: Tensor | None = None
+        self._writable: Tensor | None = None
         # The gigabytes between far slices are left alone, so on a CPU they take no memory.
-        sparse = extent > FAR and extent > 4 * math.prod(shape)
+        sparse = skipped or (extent > FAR and extent > 4 * math.prod(shape))
         bands = (self._buffer[:band], self._buffer[-band:]) if band else ()
         self._poisoned = bands if sparse else (self._buffer,)
         for part in self._poisoned:
@@ -108,35 +108,35 @@ class Guarded:
 
     def poison(self) -> None:
         self._live.fill_(POISON_BITS)
-        if self._padding != POISON_BITS and self._skipped:
+        if self._padding is not None and self._skipped:
             bits(self.view)[0].fill_(POISON_BITS)
 
-    def pad_with(self, padding: int) -> None:
-        """The bits in a cache's unused slots. Page 0 has them even where it is skipped, since a kernel may
-        load it in place of a page past its table."""
+    def pad_with(self, padding: Tensor | None) -> None:
+        """The bits in a cache's unused slots, unless they are poison. Page 0 has them even where it is
+        skipped, since a kernel may load it in place of a page past its table."""
         self._padding = padding
-        if padding != POISON_BITS and self._skipped:
-            bits(self.view)[0].fill_(padding)
+        if padding is not None and self._skipped:
+            bits(self.view)[0].copy_(padding)
 
-    def fill(self, values: Tensor) -> None:
+    def fill(self, values: Tensor, writable: Tensor | None = None) -> None:
+        """`writable` marks the elements that the kernel is to write."""
         self._values = bits(values.to(self._buffer.device))
+        self._writable = None if writable is None else writable.to(self._buffer.device)
         self._live.copy_(self._values)
 
-    def expect_writes(self, values: Tensor, slack: Tensor) -> None:
-        """What the tensor must hold after a call: these bits or, where the slack is above 0, nearly this
-        value."""
-        self._written = bits(values.to(self._buffer.device)), slack.to(self._buffer.device)
+    def contents(self) -> Tensor:
+        """Without the skipped slices."""
+        return self._live.view(self.view.dtype)
 
     def reset(self) -> None:
         """Undoes what a call was meant to write."""
-        if self._written and self._values is not None:
+        if self._writable is not None and self._values is not None:
             self._live.copy_(self._values)
 
     def negate(self) -> None:
         """Flips every sign bit in place, poisoned slots of a cache aside."""
         assert self._values is not None
         self._values = _negated(self._values)
-        self._written = self._written and (_negated(self._written[0]), self._written[1])
         self._live.copy_(self._values)
 
     def take_over(self, other: Guarded) -> None:
@@ -144,45 +144,36 @@ class Guarded:
         valid."""
         if self._values is None or other._values is None:
             return
-        corner = tuple(map(slice, other._values.shape))
-
-        def embedded(values: Tensor, around: Tensor) -> Tensor:
-            around[corner] = values
-            return around
-
-        rest = torch.full_like(self._live, other._padding) if self.view.is_floating_point() else self._values
-        self.fill(embedded(other._values, rest.clone()))
-        if other._written:
-            values, slack = other._written
-            self.expect_writes(embedded(values, rest.clone()), embedded(slack, slack.new_zeros(rest.shape)))
+        corner, values, writable = tuple(map(slice, other._values.shape)), self._values.clone(), None
+        if self.view.is_floating_point():
+            values[...] = POISON_BITS if other._padding is None else other._padding
+        values[corner] = other._values
+        if other._writable is not None:
+            writable = torch.zeros_like(values, dtype=torch.bool)
+            writable[corner] = other._writable
+        self.fill(values, writable)
 
     def check_unchanged(self) -> None:
-        if self._written:
-            self._check_written(*self._written)
-        elif self._values is not None and not same_bits(self._live, self._values):
-            changed = int((self._live != self._values).sum())
-            raise Fault("input", f"the kernel changed {changed} elements of its input {self.name}")
+        if self._values is None or (self._writable is None and same_bits(self._live, self._values)):
+            return
+        changed = self._live != self._values
+        if self._writable is None:
+            raise Fault("input", f"the kernel changed {int(changed.sum())} elements of its input {self.name}")
+        if (stray := changed & ~self._writable).any():
+            index = tuple(stray.nonzero()[0].tolist())
+            found, before = (float(part.view(self.view.dtype)[index]) for part in (self._live, self._values))
+            raise Fault(
+                "input",
+                f"the kernel changed {int(stray.sum())} elements of the cache {self.name} outside the new "
+                f"keys' slots; {self.name}{list(index)} is {found:.6g}, but should have stayed {before:.6g}",
+            )
 
     def restore(self) -> bool:
         """Undoes the kernel's changes to an input. Returns False for one that it was to write."""
-        if self._written or self._values is None:
+        if self._writable is not None or self._values is None:
             return False
         self._live.copy_(self._values)
         return True
-
-    def _check_written(self, values: Tensor, slack: Tensor) -> None:
-        found, wanted = self._live.view(self.view.dtype), values.view(self.view.dtype)
-        wrong = (self._live != values) & ~((slack > 0) & ((found.float() - wanted.float()).abs() <= slack))
-        if wrong.any():
-            is_stray = bool((stray := wrong & (slack == 0)).any())
-            index = tuple((stray if is_stray else wrong).nonzero()[0].tolist())
-            duty = "have stayed" if is_stray else "be"
-            raise Fault(
-                "input" if is_stray else "cache",
-                f"after the call, {int(wrong.sum())} elements of the cache {self.name} are wrong; "
-                f"{self.name}{list(index)} is {float(found[index]):.6g}, but "
-                f"should {duty} {float(wanted[index]):.6g}",
-            )
 
     def check_surroundings(self) -> None:
         """This ends the tensor's use: it is poisoned again, so that all of the buffer must be poison."""

@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import kv_format
 from fmha_harness.oracle.inputs import Batch
-from fmha_harness.oracle.memory import POISON_BITS, bits
+from fmha_harness.oracle.memory import bits
 from fmha_harness.oracle.problem import Problem
 
 _HUGE = 2.0**40
@@ -18,14 +17,25 @@ _HUGE = 2.0**40
 finite in fp32, and an exp that stops at 2^-127 must still count as 0."""
 
 
-def padding_bits(problem: Problem, batches: Sequence[Batch]) -> dict[str, int]:
-    """The bits of each element of an unused slot, for `k` and for `v`."""
+def finite_padding(problem: Problem, batches: Sequence[Batch], name: str) -> dict[str, Tensor]:
+    """The bits of an unused slot of `k` or `v`, and of its scales, for one head. Empty where they are NaN."""
     if not problem.claims.declares("finite_padding"):
-        return {"k": POISON_BITS, "v": POISON_BITS}
-    stored = kv_format(problem.case)
-    value = min(_HUGE, problem.arithmetic.accumulator.largest)
-    key = min(value, _largest_key(problem, batches)) if stored.bits > 8 else value
-    return {"k": _encoded(key, stored), "v": _encoded(value, stored)}
+        return {}
+    format, value = problem.cache_format, min(_HUGE, problem.arithmetic.accumulator.largest)
+    if not (format and format.largest):  # or it saturates
+        value = min(value, _largest_key(problem, batches)) if name == "k" else value
+        value = (
+            min(value, problem.format.largest / 4) if format else value
+        )  # a kernel may decode to that type
+    row = torch.full((problem.d if name == "k" else problem.dv,), value, device=problem.oracle_device)
+    if not format:
+        return {name: bits(problem.format.encode(row))}
+    data, block_scales = format.store(row)
+    parts = {name: data, f"{name}_block_scales": block_scales}
+    if problem.kv_scales == "token":
+        scales = [torch.as_tensor(batch.scales["qkv".index(name)]).flatten() for batch in batches]
+        parts[f"{name}_scale"] = torch.cat([*scales, row.new_zeros(1)]).amax()[None]
+    return {part: bits(values) for part, values in parts.items() if values is not None}
 
 
 def _largest_key(problem: Problem, batches: Sequence[Batch]) -> float:
@@ -38,8 +48,3 @@ def _largest_key(problem: Problem, batches: Sequence[Batch]) -> float:
     rows = [batch.q.float().abs().sum(-1) for batch in batches if batch.q.numel()]
     gain = max((float(sums.max()) for sums in rows), default=0.0) * max(1.0, abs(problem.scale))
     return room / gain if gain else math.inf
-
-
-def _encoded(value: float, format: Format) -> int:
-    """Encoding saturates."""
-    return int(bits(format.encode(torch.full((format.packing,), value)))[0])

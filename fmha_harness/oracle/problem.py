@@ -10,8 +10,10 @@ import torch
 from fmha_harness.attention import views
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES, in_force, plain_arguments
+from fmha_harness.attention.features.cache_scales import kv_scales
 from fmha_harness.attention.features.paging import is_paged, page_size
 from fmha_harness.attention.features.precision import precision_run, wide_format
+from fmha_harness.attention.formats import cache_format
 from fmha_harness.attention.lengths import Group, sequence_groups
 from fmha_harness.attention.parts import Arguments
 from fmha_harness.attention.tile import Tile
@@ -43,6 +45,10 @@ class Problem(views.ProblemView):
     @property
     def keep_rate(self) -> float:
         return 1 - (self.case.dropout_p or 0)
+
+    @property
+    def kv_scales(self) -> str | None:
+        return kv_scales(self.case, self.claims)
 
     @property
     def q_layout(self) -> str:
@@ -92,6 +98,7 @@ def resolve_case(case: FmhaArgs, claims: Claims, device: torch.device) -> Proble
         page_size=page_size(case, claims),
         precision=precision_run(case, claims),
         format=wide_format(case, claims),
+        cache_format=cache_format(case, claims),
         arithmetic=arithmetic_of(case, claims, arguments["scale"]),
         device=device,
     )

@@ -65,10 +65,13 @@ class Subject:
         """The kernel's own name for each parameter that it is given."""
         # A default that means "off" is the kernel's own way to say so, and is left to apply.
         self._off = {
-            p.name: PARAMETERS[name].off
+            p.name: None if self.claims.declares(PARAMETERS[name].tensor_if or "") else PARAMETERS[name].off
             for name, p in claimed.items()
             if p.default is p.empty or (p.default not in _MEANS_OFF and not PARAMETERS[name].beside)
         }
+        for name, p in claimed.items():  # nor is a scale that would be a tensor
+            if p.default is not p.empty and self.claims.declares(PARAMETERS[name].tensor_if or ""):
+                self._off.pop(p.name, None)
         self._encoders = {
             name: partial(form.encode, default=p.default)
             for name, p in claimed.items()

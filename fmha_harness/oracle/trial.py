@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import torch
 
+from fmha_harness.attention.formats import FORMATS, cache_name
 from fmha_harness.attention.lengths import Group
 from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.fault import Evidence, Fault
-from fmha_harness.oracle.inputs import Inputs, draw_inputs
+from fmha_harness.oracle.inputs import Inputs, draw_inputs, with_any_new_rows
 from fmha_harness.oracle.memory import bits, same_bits
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
@@ -24,13 +25,17 @@ from fmha_harness.oracle.verify import NEW_VALUES, SECOND_CALL, Runs, repeated, 
 
 
 class Trial:
-    def __init__(self, subject: Subject, problem: Problem, inputs: Inputs) -> None:
+    def __init__(self, subject: Subject, problem: Problem, inputs: Inputs, like: Trial | None = None) -> None:
+        """`like` is a trial whose calls are to take over the contents of this one's."""
         self._subject, self.problem, self._inputs = subject, problem, inputs
         # An optional `out` is left out for one probe, so that both ways are tried.
         optional_out = not inputs.probe.tests_bias and not problem.case.backward  # autograd takes no `out`
         self._with_out = "out" in subject.claims.features and (subject.needs_out or optional_out)
         parts = [inputs.batches] if problem.is_one_call else [[batch] for batch in inputs.batches]
-        self.calls = [Call(problem, inputs, part, with_out=self._with_out) for part in parts]
+        self.calls: list[Call] = [
+            Call(problem, inputs, part, with_out=self._with_out, like=like.calls[at] if like else None)
+            for at, part in enumerate(parts)
+        ]
         self._first: list[Output] = []
         self._rows: list[torch.Tensor] | None = None
         """Those that get the float64 bound in any case, if they are not the usual sample."""
@@ -72,28 +77,40 @@ class Trial:
                 problem = replace(
                     self.problem,
                     groups=(alone.group,),
-                    case=self.problem.case._replace(batch=1, q_lens=None, kv_lens=None),
+                    case=self.problem.case._replace(batch=1, q_lens=None, kv_lens=None, dummies=None),
                 )
                 [output] = Trial(self._subject, problem, replace(self._inputs, batches=[alone])).run()
                 return _changed([together.part(sequence)], [output])
             sequence -= len(batch.q)
         raise IndexError(sequence)
 
-    def replay(self, groups: Sequence[Group]) -> None:
+    def replay(self, groups: Sequence[Group], *, is_captured_on_those: bool = False) -> None:
         """Captures each call, gives its tensors the contents for other lengths, and checks what it does
-        then."""
+        then. Or it goes the other way, from those lengths to its own."""
         case = self.problem.case._replace(seed=(self.problem.case.seed or 0) ^ 1)
         problem = replace(self.problem, groups=tuple(groups), case=case)
-        inputs = draw_inputs(problem, self._inputs.probe)
-        other, outputs = Trial(self._subject, problem, inputs), []
-        for call, contents in zip(self.calls, other.calls, strict=True):
-            call.prepare()
-            again = self._subject.capture(self.problem, call.qkv, call.features)
-            call.take_over(contents)
-            call.prepare()
-            outputs += call.read(again())
+        inputs = draw_inputs(problem, self._inputs.probe, self._inputs.batches[0].scales)
+        captured, later = self, Trial(self._subject, problem, inputs, like=self)
+        if is_captured_on_those:
+            captured = Trial(self._subject, self.problem, self._inputs)
+            for call, contents in zip(captured.calls, later.calls, strict=True):
+                call.take_over(contents)
+            captured.run()
+            later = Trial(self._subject, self.problem, self._inputs)
+        outputs = []
         with repeated("when the captured call is replayed on new contents"):
-            verify(problem, inputs, {None: other._reviewed(outputs)}, Evidence())
+            for call, contents in zip(captured.calls, later.calls, strict=True):
+                call.prepare()
+                again = self._subject.capture(self.problem, call.qkv, call.features)
+                call.take_over(contents)
+                call.prepare()
+                outputs += call.read(again())
+            verify(later.problem, later._inputs, {None: later._reviewed(outputs)}, Evidence())
+
+    def append_any_values(self) -> None:
+        """Checks only the cache, after an append of values that need rounding, or lie beyond its range."""
+        batches = [with_any_new_rows(self.problem, batch) for batch in self._inputs.batches]
+        Trial(self._subject, self.problem, replace(self._inputs, batches=batches)).run()
 
     def _reviewed(self, outputs: list[Output]) -> list[Output]:
         for feature in self.problem.features:
@@ -142,7 +159,8 @@ class Trial:
         if repeat and probe.repeats:
             with repeated(SECOND_CALL):
                 runs[SECOND_CALL] = self.run()
-            if probe.memory == "contiguous" and all(t.is_floating_point() for t in self.calls[0].qkv):
+            has_signs = all(tensor.is_floating_point() for tensor in self.calls[0].qkv)
+            if probe.memory == "contiguous" and has_signs and cache_name(problem.case) in FORMATS:
                 self.negate()
                 with repeated(NEW_VALUES):
                     runs[NEW_VALUES] = [output._replace(out=-output.out) for output in self.run()]

@@ -143,7 +143,9 @@ class Space:
         take([step for step in steps if any(wanted[axis] != anchor[axis] for axis in step)])
         for step in refused:
             partners = self._partners.get((step[0], wanted[step[0]]), {})
-            changes = (change | partners for change in _near(wanted, step))
+            changes = (
+                change | partners for change in (*_near(wanted, step), *self._to_fit(wanted, anchor, step))
+            )
             any(moved(change) for change in changes if cost(sketch | change) <= most)
         return sketch if cost(sketch) <= most else anchor
 
@@ -156,6 +158,20 @@ class Space:
         return (
             [value for value in values if value in getattr(regime, axis)] if axis in vars(regime) else values
         )
+
+    def _to_fit(self, wanted: Sketch, anchor: Sketch, step: tuple[str, ...]) -> Iterator[Sketch]:
+        """A format of the cache, with a head size and a page size that its blocks divide."""
+        [name, *_] = step
+        if name in self.settings and "kv_precision" in self.settings[name][wanted[name]]:
+            pages = {
+                other: anchor[other] for other in self.settings if self.features[other].overrides("cache")
+            }
+            for block in (16, 32, 64):
+                if whole := [
+                    pair for pair in self.values["dims"] if not (pair[0] % block or pair[1] % block)
+                ]:
+                    change = {name: wanted[name], "dims": _nearest(whole, wanted["dims"])}
+                    yield from (change, change | pages)
 
     def _sizes(self, sketch: Sketch) -> Setting:
         fields = lengths(sketch["queries"], sketch["keys"], sketch["batch"])

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.contract.claims import declared_claims
 from fmha_harness.errors import HarnessError
 from fmha_harness.oracle.memory import bits
 from fmha_harness.oracle.subject import Subject
@@ -124,7 +126,14 @@ def _part(unpacked: Unpacked, run: int, cuts: Cuts, dropped: str) -> UserCall:
         features=features,
         allows=tuple(dict.fromkeys(problem.claims.allows)),
         empty_rows=unpacked.empty_rows,
+        claims=declared_claims(**_formats(problem.case)),
     )
+
+
+def _formats(case: FmhaArgs) -> dict[str, Any]:
+    """As keywords of `@kernel`, since `uint8` names none."""
+    of_q = {"precisions": "hif8"} if case.precision == "hif8" else {}
+    return of_q | {"kv_precisions": case.kv_precision or ()}
 
 
 def _in_pages(tensor: Tensor, size: int) -> Tensor:

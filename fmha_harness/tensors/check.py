@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -36,6 +37,8 @@ def check(call: UserCall) -> Checked:
             if other := other_layout(call):
                 raise type(error)(f'{error}. The tensors would fit layout="{other.layout}"') from None
             raise
+        if unpacked.wrong_write:
+            return Checked(math.inf, unpacked.wrong_write, None)
         verdict = compare_all(unpacked)
         failure = explain(unpacked, verdict, call) if verdict.worst else None
     return Checked(verdict.margin, failure, verdict.unverified)

@@ -6,6 +6,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fmha_harness.attention.features import FEATURES
 from fmha_harness.calling import KernelRaised
 from fmha_harness.errors import HarnessError
@@ -67,8 +69,10 @@ def _for_kernel(subject: Subject, saved: Unpacked) -> Unpacked:
         case = case._replace(layout="separate_q_k_v", tokens_per_block=None)
     if "kv_lens" not in claims.features or "block_table" in claims.features:
         case = case._replace(cache_slack=None)
-    if any(not isinstance(scale, float) for scale in saved.batches[0].scales):
-        raise CallNotClaimed("a call whose scales are tensors can't be replayed")
+    first = saved.batches[0]
+    has_tensors = any(isinstance(scale, Tensor) for scale in (*first.scales, *first.block_scales))
+    if has_tensors or first.new or (first.scales and claims.declares("kv_scales")):
+        raise CallNotClaimed("a call can't be replayed if its scales are tensors, or it quantizes new keys")
     is_usual = math.isclose(arguments["scale"], case.head_dim**-0.5)
     needed = [name for name in arguments if name != "return_lse" and not (name == "scale" and is_usual)]
     if missing := [name for name in needed if name not in claims.features]:

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from fmha_harness.errors import HarnessError, SetupError
 from fmha_harness.replacing import replace_file
-from fmha_harness.tensors.call import UserCall, read_allows, read_empty_rows, switched_on
+from fmha_harness.tensors.call import UserCall, read_allows, read_declarations, read_empty_rows, switched_on
 
 SUFFIX = ".safetensors"
-_KEY, _SCHEMA = "fmha_harness_call", 1
+_KEY, _SCHEMA = "fmha_harness_call", 2
+_DECLARED = ("kv_scales", "padded_batches", "shared_kv")
+_OF_SCHEMA_1 = {"precisions": "hif8", "kv_precisions": "int4"}
+"""What `uint8` meant there."""
 _OWN = ("q", "k", "v", "out", "lse")
 
 
@@ -27,6 +30,8 @@ class _Header(msgspec.Struct):
     features: dict[str, Any]
     allows: tuple[str, ...]
     empty_rows: str
+    declared: dict[str, Any] = {}
+    """The keywords of `@kernel` that say how its tensors are read. Schema 1 has none."""
 
 
 @contextmanager
@@ -56,6 +61,8 @@ def write(call: UserCall, path: Path) -> None:
 
     if functions := [name for name, value in call.features.items() if callable(value)]:
         raise HarnessError(f"a file can't hold the function {functions[0]}")
+    if call.claims.own_formats:
+        raise HarnessError("a file can't hold a cache format of your own")
     tensors = {name: getattr(call, name) for name in _OWN if getattr(call, name) is not None}
     plain = {}
     for name, value in call.features.items():
@@ -66,7 +73,11 @@ def write(call: UserCall, path: Path) -> None:
             tensors[name] = value[
                 tuple(slice(None) if s or not is_mask else slice(1) for s in value.stride())
             ]
-    header = _Header(_SCHEMA, call.layout, plain, (*call.claims.allows, *call.allows), call.empty_rows)
+    declared = {name: value for name, value in call.claims.declared if name in _DECLARED}
+    declared |= {"kv_precisions": call.claims.kv_precisions}
+    declared |= {"precisions": "hif8"} if "hif8" in call.claims.precisions else {}
+    allows = (*call.claims.allows, *call.allows)
+    header = _Header(_SCHEMA, call.layout, plain, allows, call.empty_rows, declared)
     copies = {
         name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
     }
@@ -85,7 +96,7 @@ def read(path: Path) -> UserCall:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
     except (OSError, SafetensorError, msgspec.DecodeError) as error:
         raise HarnessError(f"{path} can't be read as a saved call: {error}") from None
-    if header.schema != _SCHEMA:
+    if header.schema not in (1, _SCHEMA):
         raise HarnessError(f"{path} has schema {header.schema}, not {_SCHEMA}; upgrade fmha-harness")
     own: dict[str, Any] = {name: tensors.pop(name, None) for name in _OWN}
     return UserCall(
@@ -94,4 +105,5 @@ def read(path: Path) -> UserCall:
         features=switched_on(header.features | tensors),
         allows=read_allows(header.allows),
         empty_rows=read_empty_rows(header.empty_rows),
+        claims=read_declarations(_OF_SCHEMA_1 if header.schema == 1 else header.declared)[0],
     )

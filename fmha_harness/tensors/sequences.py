@@ -19,7 +19,15 @@ AXES = {
     "thd": "[tokens, heads, dim]",
     "paged": "[pages, page_size, heads, dim]",
 }
-PLACING = ("cu_seqlens_q", "cu_seqlens_kv", "block_table", "kv_lens", "max_seqlen_q", "max_seqlen_kv")
+PLACING = (
+    "cu_seqlens_q",
+    "cu_seqlens_kv",
+    "block_table",
+    "kv_lens",
+    "max_seqlen_q",
+    "max_seqlen_kv",
+    "slot_mapping",
+)
 
 
 class SequenceRun(NamedTuple):
@@ -32,10 +40,12 @@ class SequenceRun(NamedTuple):
 
 
 class Sequences:
-    def __init__(self, layout: str, q: Tensor, k: Tensor, given: dict[str, Any], *, appends: bool) -> None:
+    def __init__(
+        self, layout: str, q: Tensor, k: Tensor, given: dict[str, Any], *, has_dummies: bool
+    ) -> None:
         if not isinstance(layout, str) or layout not in AXES:
             raise ArgumentError(f"layout={layout!r} is not known; {suggest(layout, AXES)}")
-        self._given, self._appends = given, appends
+        self._given, self._appends, self._has_dummies = given, "k_new" in given, has_dummies
         if "block_table" in given:
             layout = "paged"
         elif "cu_seqlens_q" in given and layout == "bhsd":
@@ -51,6 +61,12 @@ class Sequences:
         self.queries = self._lengths("cu_seqlens_q", q, self.q_layout)
         self._q_starts = [0, *accumulate(self.queries)]
         self.keys = self._key_lengths(k)
+        self.real = len(self.keys)
+        """How many sequences come before the dummies."""
+        while has_dummies and self.real > 1 and not self.keys[self.real - 1]:
+            self.real -= 1
+        if "slot_mapping" in given:
+            self._require_slots(k, q.shape[:-1].numel() // max(self.heads, 1))
         self.is_padded = "kv_lens" in given or layout == "thd"
         """Whether a tensor with an axis of rows or keys may be longer than the longest sequence."""
         for name, lengths in (("max_seqlen_q", self.queries), ("max_seqlen_kv", self.keys)):
@@ -62,7 +78,7 @@ class Sequences:
 
     def runs(self) -> Iterator[SequenceRun]:
         first = 0
-        for (queries, keys), members in groupby(zip(self.queries, self.keys, strict=True)):
+        for (queries, keys), members in groupby(zip(self.queries, self.keys[: self.real], strict=False)):
             last = first + len(list(members))
             yield SequenceRun(slice(first, last), queries, keys)
             first = last
@@ -75,9 +91,9 @@ class Sequences:
         count = run.sequences.stop - run.sequences.start
         return torch.unflatten(tokens, 0, (count, run.queries)).transpose(1, 2)
 
-    def cached(self, tensor: Tensor, run: SequenceRun) -> Tensor:
-        """A run's part of k or v, without the keys that the call appends."""
-        length = run.keys - run.queries * self._appends
+    def cached(self, tensor: Tensor, run: SequenceRun, *, with_new: bool = False) -> Tensor:
+        """A run's part of k or v, by default without the keys that the call appends."""
+        length = run.keys - run.queries * (self._appends and not with_new)
         if self.layout == "paged":
             pages = self._table[run.sequences, : -(-length // tensor.shape[1])]
             tensor = bits(tensor)[pages].flatten(1, 2).view(tensor.dtype)
@@ -87,6 +103,36 @@ class Sequences:
         else:
             tensor = tensor[run.sequences]
         return _heads_first(tensor, self.layout)[:, :, :length]
+
+    def new_slots(self, k: Tensor, run: SequenceRun) -> tuple[Tensor, Tensor]:
+        """The page and the row of each new key. A padded cache has one page for each sequence."""
+        keys = torch.arange(run.keys - run.queries, run.keys, device=k.device)
+        sequences = torch.arange(run.sequences.start, run.sequences.stop, device=k.device)
+        if self.layout == "paged":
+            pages = self._table[run.sequences][:, keys // k.shape[1]]
+            return pages.flatten(), (keys % k.shape[1]).repeat(len(sequences))
+        return sequences.repeat_interleave(len(keys)), keys.repeat(len(sequences))
+
+    def _require_slots(self, k: Tensor, rows: int) -> None:
+        given, size = (
+            self._integers("slot_mapping", 1).to(k.device),
+            k.shape[2 if self.layout == "bhsd" else 1],
+        )
+        require(len(given) == rows, "slot_mapping", given, f"one slot for each of the {rows} rows of k_new")
+        if any(run.queries > run.keys for run in self.runs()):
+            raise ArgumentError(
+                "with slot_mapping, kv_lens counts the new keys, but a sequence has fewer keys than queries; "
+                "if it is a dummy, pass padded_batches=True"
+            )
+        places = (self.new_slots(k, run) for run in self.runs())
+        wanted = torch.cat(
+            [*(pages * size + within for pages, within in places), given.new_full((rows,), -1)]
+        )
+        for row in (given != wanted[:rows]).nonzero()[:1, 0].tolist():
+            raise ArgumentError(
+                f"slot_mapping[{row}] is {int(given[row])}, but by kv_lens, which counts the new keys, "
+                f"it should be {int(wanted[row])}"
+            )
 
     def _integers(self, name: str, dims: int) -> Tensor:
         if name not in self._given:
@@ -107,7 +153,10 @@ class Sequences:
             return [tensor.shape[2 if layout == "bhsd" else 1]] * len(tensor)
         starts = self._integers(name, 1).tolist()
         lengths = [end - start for start, end in pairwise(starts)]
-        is_right = starts[:1] == [0] and starts[-1] == len(tensor) and min(lengths, default=0) >= 0
+        is_right = starts[:1] == [0] and min(lengths, default=0) >= 0
+        is_right = is_right and (
+            starts[-1] <= len(tensor) if self._has_dummies else starts[-1] == len(tensor)
+        )
         require(is_right, name, starts, f"offsets that rise from 0 to the number of tokens, {len(tensor)}")
         return lengths
 
@@ -127,7 +176,8 @@ class Sequences:
             return room
         old = self._integers("kv_lens", 1).tolist()
         require(len(old) == batch and min(old, default=0) >= 0, "kv_lens", old, f"{batch} lengths from 0 up")
-        keys = [length + new * self._appends for length, new in zip(old, self.queries, strict=True)]
+        is_before = self._appends and "slot_mapping" not in self._given
+        keys = [length + new * is_before for length, new in zip(old, self.queries, strict=True)]
         for sequence, (length, most) in enumerate(zip(keys, room, strict=True)):
             if length > most:
                 raise ArgumentError(

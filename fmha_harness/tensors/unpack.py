@@ -9,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmha_harness.attention.cache_format import CacheFormat, Stored
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES, PARAMETERS
 from fmha_harness.attention.parts import Arguments, Parameter
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.oracle.arithmetic import arithmetic_of
 from fmha_harness.oracle.comparison import Output
+from fmha_harness.oracle.fault import Fault
 from fmha_harness.oracle.inputs import Batch
+from fmha_harness.oracle.layouts import pack
 from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.oracle.reference import row_tiles
+from fmha_harness.oracle.writes import Write
 from fmha_harness.tensors.call import (
     ArgumentError,
     UserCall,
@@ -26,7 +30,7 @@ from fmha_harness.tensors.call import (
     read_tensor,
     require,
 )
-from fmha_harness.tensors.encodings import SCALING, Decoder, formats_of
+from fmha_harness.tensors.encodings import SCALING, Decoded, Decoder, formats_of
 from fmha_harness.tensors.sequences import AXES, PLACING, SequenceRun, Sequences
 
 _APPENDED = ("k_new", "v_new")
@@ -40,6 +44,7 @@ class Unpacked:
     batches: list[Batch]
     outputs: list[Output]
     empty_rows: str
+    wrong_write: str | None = None
 
     def allowing(self, allows: tuple[str, ...]) -> Unpacked:
         claims = replace(self.problem.claims, allows=allows)
@@ -52,12 +57,15 @@ def unpack(call: UserCall) -> Unpacked:
     device = call.q.device
     k, v, out = (read_tensor(name, getattr(call, name), device) for name in ("k", "v", "out"))
     _require_companions(given)
-    sequences = Sequences(call.layout, q, k, given, appends="k_new" in given)
-    q_format, kv_format, precision = formats_of(q, k, v, out)
-    d, dv = _head_sizes(q, k, v, out, sequences, packing=kv_format.packing)
+    sequences = Sequences(call.layout, q, k, given, has_dummies=bool(call.claims.declares("padded_batches")))
+    q_format, kv_format, precision = formats_of(q, k, v, out, given, call.claims)
+    d, dv = _head_sizes(q, k, v, out, sequences, is_quantized=kv_format is not None)
+    quantizes = "kv_precision" in precision and getattr(given.get("k_new"), "dtype", None) == q.dtype
     new = [
-        _appended(name, given, like, q, sequences, device)
-        for name, like in zip(_APPENDED, (k, v), strict=True)
+        _appended(
+            name, given, (q.dtype, dim) if quantizes else (cache.dtype, cache.shape[-1]), q, sequences, device
+        )
+        for name, cache, dim in zip(_APPENDED, (k, v), (d, dv), strict=True)
     ]
     lse = _as_rows(call.lse, out, sequences, device)
 
@@ -70,30 +78,42 @@ def unpack(call: UserCall) -> Unpacked:
             arguments[name] = _broadcast(PARAMETERS[name], value, arguments, sequences, q)
     _require_meaning(arguments, sequences, d)
 
-    formats = (q_format, kv_format, kv_format)
-    decoders = [Decoder(name, format, given, sequences) for name, format in zip("qkv", formats, strict=True)]
-    batches, outputs = [], []
+    kind = call.claims.declares("kv_scales")
+    is_shared = kv_format and (kv_format.mla_dims or call.claims.declares("shared_kv"))
+    decoders = [Decoder("q", q, d, q_format, given, sequences, None)]
+    decoders += [
+        Decoder(name, tensor, dim, kv_format, given, sequences, kind)
+        for name, tensor, dim in (("k", k, d), ("v", v, dv))[: 1 if is_shared else 2]
+    ]
+    batches, outputs, caches = [], [], []
     for run in sequences.runs():
-        fed = [sequences.rows(q, run), sequences.cached(k, run), sequences.cached(v, run)]
-        for which, more in enumerate(new, 1):
-            if more is not None:
-                fed[which] = torch.cat([fed[which], sequences.rows(more, run)], 2)
-        values = [decoder.decode(stored, run) for decoder, stored in zip(decoders, fed, strict=True)]
+        rows = [None, *(more if more is None else sequences.rows(more, run) for more in new)]
+        parts = [
+            decoder.decode(run, with_new=quantizes, new_codes=None if quantizes else codes)
+            for decoder, codes in zip(decoders, rows, strict=False)
+        ]
+        caches.append(parts[1:])
+        if is_shared:
+            start = Stored(parts[1].stored.data[..., : v.shape[-1]])
+            parts = [*parts, Decoded(start, parts[1].scale, parts[1].values[..., :dv])]
+        fed_q, fed_k, fed_v = (part.stored.data for part in parts)
         batches.append(
             Batch(
-                q=values[0],
-                k=values[1],
-                v=values[2],
-                fed=(fed[0], fed[1], fed[2]),
+                q=parts[0].values,
+                k=parts[1].values,
+                v=parts[2].values,
+                fed=(fed_q, fed_k, fed_v),
                 arguments={name: _of_run(name, arguments, sequences, run) for name in arguments},
                 first=run.sequences.start,
-                scales=tuple(decoder.scale(run) for decoder in decoders if kv_format.bits <= 8),
+                scales=tuple(part.scale for part in parts if kv_format),
+                block_scales=tuple(part.stored.block_scales for part in parts),
+                new=tuple(more for more in rows if quantizes and more is not None),
             )
         )
         sums = None if lse is None else sequences.rows(lse, run)[..., 0]
         outputs.append(Output(sequences.rows(out, run), sums))
 
-    if q_format.name == "fp16" and "fp16" in call.claims.precisions:  # which the case then runs as declared
+    if q.dtype == torch.float16 and "fp16" in call.claims.precisions:  # which the case then runs as declared
         precision["precision"] = "fp16"
     case = FmhaArgs(
         head_dim=d, head_dim_v=dv, num_head=sequences.heads, num_kv_heads=sequences.kv_heads, **precision
@@ -107,7 +127,39 @@ def unpack(call: UserCall) -> Unpacked:
         call.claims, layouts=(layout, "bshd"), allows=(*call.claims.allows, *call.allows), required=()
     )
     problem, batches = problem_of(case, claims, q.device, batches)
-    return Unpacked(problem, [_finite(problem, batch) for batch in batches], outputs, call.empty_rows)
+    wrong_write = None
+    if quantizes and kv_format:
+        for batch, run, parts in zip(batches, sequences.runs(), caches, strict=True):
+            wrong_write = wrong_write or _wrong_write(
+                problem, kv_format, batch, parts, sequences.new_slots(k, run)
+            )
+        batches = [replace(batch, k=batch.untransformed_k(problem, batch.k)) for batch in batches]
+    batches = batches if wrong_write else [_finite(problem, batch) for batch in batches]
+    return Unpacked(problem, batches, outputs, call.empty_rows, wrong_write)
+
+
+def _wrong_write(
+    problem: Problem, format: CacheFormat, batch: Batch, caches: list[Decoded], slots: tuple[Tensor, Tensor]
+) -> str | None:
+    """What is wrong with the keys and values that the call quantized, in the cache as it is afterwards."""
+    old, by_token = batch.group.keys - batch.group.queries, problem.kv_scales == "token"
+
+    def appended(tensor: Tensor | float) -> Tensor:
+        whole = torch.as_tensor(tensor, device=batch.k.device)
+        return pack([whole.expand(*batch.k.shape[:3], *whole.shape[3:] or [1])[:, :, old:]], "thd")
+
+    for name, wanted, cache in zip("kv", (batch.new_keys(problem), batch.new[1]), caches, strict=False):
+        data, block_scales = cache.stored
+        scale = appended(cache.scale)
+        write = Write(
+            name, pack([wanted], "thd"), *slots, problem.format, format, None if by_token else scale
+        )
+        stored = Stored(appended(data), None if block_scales is None else appended(block_scales))
+        try:
+            write.check(stored, scale if by_token else None)
+        except Fault as fault:
+            return f"{fault}. The cache must be given as it is after the call"
+    return None
 
 
 def problem_of(
@@ -146,7 +198,7 @@ def _require_companions(given: dict[str, Any]) -> None:
 
 
 def _head_sizes(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, sequences: Sequences, packing: int
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, sequences: Sequences, *, is_quantized: bool
 ) -> tuple[int, int]:
     heads, kv_heads, form = sequences.heads, sequences.kv_heads, AXES[sequences.layout]
     require(q.numel(), "q", q, "a tensor with elements, or there is nothing to check")
@@ -155,22 +207,29 @@ def _head_sizes(
             f"q of shape {list(q.shape)} has {heads} heads, which the {kv_heads} of k, of shape "
             f"{list(k.shape)}, don't divide; layout={sequences.layout!r} reads k as {form}"
         )
-    require(k.shape[-1] * packing == q.shape[-1], "k", k, f"{form} with the dim of q, {q.shape[-1]}")
+    require(is_quantized or k.shape[-1] == q.shape[-1], "k", k, f"{form} with the dim of q, {q.shape[-1]}")
     require(v.shape[:-1] == k.shape[:-1] and v.shape[-1], "v", v, f"as k, {list(k.shape)}, but for its dim")
-    shape = [*q.shape[:-1], v.shape[-1] * packing]
+    is_packed = is_quantized and k.shape[-1] != q.shape[-1]  # then the format checks the width of v
+    shape = [*q.shape[:-1], *(out if is_packed else v).shape[-1:]]
     require(list(out.shape) == shape, "out", out, f"of shape {shape}, which is {AXES[sequences.q_layout]}")
     return q.shape[-1], shape[-1]
 
 
 def _appended(
-    name: str, given: Arguments, cache: Tensor, q: Tensor, sequences: Sequences, device: torch.device
+    name: str,
+    given: Arguments,
+    form: tuple[torch.dtype, int],
+    q: Tensor,
+    sequences: Sequences,
+    device: torch.device,
 ) -> Tensor | None:
+    """`form` is its type and its last size."""
     if name not in given:
         return None
-    new, shape = read_tensor(name, given[name], device), [*q.shape[:-1], cache.shape[-1]]
+    new, shape = read_tensor(name, given[name], device), [*q.shape[:-1], form[1]]
     shape[1 if sequences.q_layout == "bhsd" else -2] = sequences.kv_heads
-    is_right = list(new.shape) == shape and new.dtype == cache.dtype
-    require(is_right, name, new, f"of shape {shape} and of the cache's type, {cache.dtype}")
+    is_right = list(new.shape) == shape and new.dtype == form[0]
+    require(is_right, name, new, f"of shape {shape} and of type {form[0]}")
     return new
 
 
@@ -234,7 +293,7 @@ def _of_run(name: str, arguments: Arguments, sequences: Sequences, run: Sequence
 
 def _require_meaning(arguments: Arguments, sequences: Sequences, d: int) -> None:
     """The limits that a parameter's axes don't tell."""
-    lacks_keys = any(queries > keys for queries, keys in zip(sequences.queries, sequences.keys, strict=True))
+    lacks_keys = any(run.queries > run.keys for run in sequences.runs())
     for name in ("rotary_cos", "tree_mask"):
         if name in arguments and lacks_keys:
             raise ArgumentError(f"{name} needs a key for each query, but a sequence has fewer keys")

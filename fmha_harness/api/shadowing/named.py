@@ -22,6 +22,7 @@ from fmha_harness.contract.signature import claimed_parameters
 from fmha_harness.errors import HarnessError
 from fmha_harness.kernels.worker.loader import find_function
 from fmha_harness.tensors.call import ArgumentError, UserCall, require, require_values, switched_on
+from fmha_harness.tensors.encodings import SCALING
 
 
 class NamedFunction:
@@ -115,6 +116,10 @@ class NamedFunction:
         new = [arguments.get(name) for name in ("k_new", "v_new") if self._is_feature(name)]
         if len(new) == 2 and isinstance(new[0], Tensor) and isinstance(new[1], Tensor):
             outputs |= {k: new[0].numel(), v: new[1].numel()}
+            if (
+                getattr(arguments[k], "dtype", None) != new[0].dtype
+            ):  # it is judged by the cache that it leaves
+                outputs |= dict.fromkeys((k, v, *(name for name in others if name in SCALING)))
         return outputs
 
     def _read(self, arguments: dict[str, Any], result: Any) -> list[UserCall]:

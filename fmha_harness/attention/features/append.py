@@ -8,7 +8,6 @@ from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
 from fmha_harness.attention.features.padded_cache import cache_refusal, padded_cache
 from fmha_harness.attention.features.paging import is_paged
-from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.lengths import has_more_queries
 from fmha_harness.attention.parts import (
     Arguments,
@@ -23,7 +22,7 @@ from fmha_harness.attention.parts import (
 from fmha_harness.attention.spelling import (
     Switch,
 )
-from fmha_harness.attention.views import Cache, CallView, ProblemView
+from fmha_harness.attention.views import Cache, CallView, ProblemView, TrialView
 
 
 class Append(Feature):
@@ -35,20 +34,32 @@ class Append(Feature):
             "`[batch, kv_heads, s_q, dim]`, laid out as `q` is. The kernel "
             "writes it into `k` from `kv_lens[b]` on, so "
             "`s_kv = kv_lens[b] + s_q`, and leaves `kv_lens` as it is. "
-            "All of the cache is checked afterwards",
+            "All of the cache is checked afterwards. It is in q's type, even for a quantized cache",
             beside=("v_new", "kv_lens"),
         ),
         Parameter("v_new", "Likewise for `v`", beside=("k_new", "kv_lens")),
+        Parameter(
+            "slot_mapping",
+            "int64, flat, one for each row of `k_new`: it goes to page `slot // page_size`, row "
+            "`slot % page_size`, and -1 writes nothing. With it, `kv_lens` already counts the new keys",
+            beside=("k_new", "v_new", "kv_lens"),
+        ),
     )
 
     def arguments(self, case: Fields, claims: Claims) -> Arguments:
         """Each call has tensors in place of these."""
-        return {"k_new": True, "v_new": True}
+        return {"k_new": True, "v_new": True} | ({"quantizes": True} if case.kv_precision else {})
+
+    def needs(self, case: Fields) -> list[str]:
+        return ["k_new", "v_new"]
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         return first_reason(
             (has_more_queries(case), "each query appends a key, so there are no fewer keys than queries"),
-            (is_quantized(case), "the oracle does not append to a quantized cache"),
+            (
+                case.kv_precision and case.probe == "extremes",
+                "an append may put a floor under its scales, which such values are below",
+            ),
         ) or (None if is_paged(case, claims) else cache_refusal(case, claims))
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
@@ -59,10 +70,22 @@ class Append(Feature):
         return padded_cache(call)
 
     def arrange(self, call: CallView) -> None:
-        for name, which in (("k_new", 1), ("v_new", 2)):
-            call.give_rows(name, [b.fed[which][:, :, b.group.keys - b.group.queries :] for b in call.batches])
-        call.give_integers("kv_lens", [keys - queries for queries, keys in call.lengths])
-        call.leave_last_keys_to_kernel()
+        for name, rows in zip(
+            ("k_new", "v_new"), zip(*(b.new_rows() for b in call.batches), strict=True), strict=True
+        ):
+            call.give_rows(name, rows)
+        if "slot_mapping" in call.problem.claims.features:
+            call.give("slot_mapping", call.new_slots())
+        else:
+            call.give_integers("kv_lens", [keys - queries for queries, keys in call.lengths])
+
+    def operand_roundings(self, arguments: Arguments) -> int:
+        """A rotated key is a little off the value that its code stands for."""
+        return int("quantizes" in arguments and "rotary_cos" in arguments)
+
+    def verify(self, trial: TrialView) -> None:
+        if trial.problem.case.kv_precision:
+            trial.append_any_values()
 
     def mistakes(self, problem: ProblemView) -> Iterator[Mistake]:
         text = "the new keys are not attended to"

@@ -57,6 +57,7 @@ class BadArguments(Feature):
             (case.flaw == "length" and not has_lengths, "a bad length needs a cache"),
             (case.flaw == "page" and not paged, "a bad page needs a paged cache"),
             (not all(all(group) for group in sequence_groups(case)), "an empty sequence would hide the flaw"),
+            (case.dummies, "a dummy sequence would hide the flaw"),
             (case.backward or case.dropout_p, "bad arguments are tried on the forward pass"),
         )
 

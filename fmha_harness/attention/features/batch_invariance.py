@@ -24,8 +24,8 @@ class BatchInvariance(Feature):
             callable(v) and n not in problem.claims.objects for n, v in problem.arguments.items()
         ):
             return None  # a dropout mask, and a function that we pass, depend on the sequence's index
-        lengths = [pair for call in trial.calls for pair in call.lengths]
-        shared = [len(call.lengths) > 1 for call in trial.calls for _ in call.lengths]
+        lengths = [pair for call in trial.calls for pair in call.lengths[: call.real_sequences]]
+        shared = [len(call.lengths) > 1 for call in trial.calls for _ in range(call.real_sequences)]
         live = [at for at, pair in enumerate(lengths) if all(pair) and shared[at]]
         by_length = sorted(live, key=lambda at: lengths[at][::-1])
         for sequence in dict.fromkeys([*by_length[:1], *by_length[len(live) // 2 :][:1], *by_length[-1:]]):

@@ -32,7 +32,7 @@ def padded_capacity(case: Fields, most_keys: int) -> int:
 def padded_cache(call: CallView) -> Cache:
     """The slots past each length are poison."""
     lengths = call.indices(0).new_tensor([keys for _, keys in call.lengths])
-    capacity = padded_capacity(call.problem.case, int(lengths.max()))
+    capacity = max(padded_capacity(call.problem.case, int(lengths.max())), call.capacity)
     call.give_integers("kv_lens", lengths)
     slots = call.indices(len(lengths) * capacity).view(-1, capacity)[
         call.indices(capacity) < lengths[:, None]

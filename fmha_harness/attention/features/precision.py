@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fmha_harness.attention.cache_format import OWN, CacheLimits
 from fmha_harness.attention.claims import Claims
-from fmha_harness.attention.feature import Feature
-from fmha_harness.attention.features.paging import is_paged
+from fmha_harness.attention.feature import NO_CLAIMS, Feature
+from fmha_harness.attention.features.paging import is_paged, page_size
 from fmha_harness.attention.format import BLOCK_QUANTIZERS, Format
-from fmha_harness.attention.formats import FORMATS, input_format, is_quantized, kv_format
+from fmha_harness.attention.formats import (
+    FORMATS,
+    KV_PRECISIONS,
+    cache_limits,
+    cache_name,
+    input_format,
+    is_quantized,
+)
 from fmha_harness.attention.parts import (
     Field,
     Fields,
@@ -24,7 +35,25 @@ from fmha_harness.attention.spelling import (
 from fmha_harness.errors import suggest
 
 PRECISION = Choice(**{name: flag for format in FORMATS.values() for name, flag in format.precisions.items()})
-_CACHE = Choice("kv_", **{name: format.cache_flag for name, format in FORMATS.items() if format.cache_flag})
+
+
+class _CacheChoice(Choice):
+    """Ours have a flag each. A user's own format is named after `-x-kv-own`."""
+
+    _FLAG, _NAME = "-x-kv-own", Name("", "")
+
+    def check(self, value: Any) -> str:
+        is_own = isinstance(value, str) and value.startswith(OWN)
+        return self._NAME.check(value) if is_own else super().check(value)
+
+    def render(self, value: str) -> list[str]:
+        return [self._FLAG, value.removeprefix(OWN)] if value.startswith(OWN) else super().render(value)
+
+    def valued_flags(self) -> Mapping[str, Callable[[str], Any]]:
+        return {self._FLAG: lambda name: OWN + self._NAME.check(name)}
+
+
+_CACHE = _CacheChoice("kv_", **{name: f"-x-kv-{name.replace('_', '-')}" for name in KV_PRECISIONS})
 
 
 def precision_run(case: Fields, claims: Claims) -> str:
@@ -67,8 +96,15 @@ class Precision(Feature):
     )
     parameters = (
         Parameter("q_scale", "What an 8-bit `q` is multiplied by to decode it", off=1.0),
-        Parameter("k_scale", "Likewise for `k`", off=1.0),
-        Parameter("v_scale", "Likewise for `v`", off=1.0),
+        Parameter(
+            "k_scale", "Likewise for `k`: a float, or as `kv_scales` says", off=1.0, tensor_if="kv_scales"
+        ),
+        Parameter("v_scale", "Likewise for `v`", off=1.0, tensor_if="kv_scales"),
+        Parameter(
+            "k_block_scales",
+            "For NVFP4 and MXFP4: shaped as `k`, with a scale for each block of channels along the last axis",
+        ),
+        Parameter("v_block_scales", "Likewise for `v`"),
         Parameter("scale_block", "How many elements share a scale, where the scales are tensors"),
     )
 
@@ -79,19 +115,18 @@ class Precision(Feature):
         return True
 
     def needs(self, case: Fields) -> list[str]:
+        """Those of V are left to `refusal`, since V may be a part of K."""
         if not is_quantized(case):
             return []
-        by_blocks = case.quantizer in BLOCK_QUANTIZERS
-        of_q = input_format(case.precision).bits == 8
-        return (["q_scale"] if of_q else []) + ["k_scale", "v_scale"] + (["scale_block"] if by_blocks else [])
+        of_q = ["q_scale"] if input_format(case.precision).bits == 8 else []
+        by_blocks = ["scale_block"] if case.quantizer in BLOCK_QUANTIZERS else []
+        return [*of_q, *_scales("k", cache_limits(case, NO_CLAIMS)), *by_blocks]
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        """Each precision, each format of the cache, and each quantizer once."""
+        """Each precision, each format of the cache beside each 16-bit Q, and each quantizer once."""
         settings = each("precision", *claims.precisions)
         half = [precision for precision in claims.precisions if "16" in precision]
-        if half:
-            caches = enumerate(claims.kv_precisions)
-            settings += [{"precision": half[i % len(half)], "kv_precision": cache} for i, cache in caches]
+        settings += [{"precision": q, "kv_precision": cache} for cache in claims.kv_precisions for q in half]
         for quantizer in claims.quantizers:
             precision = _formats_for(quantizer)[0]
             if quantizer != "current" and precision in claims.precisions:
@@ -112,27 +147,56 @@ class Precision(Feature):
         )
 
 
+def _scales(tensor: str, cache: CacheLimits | None) -> list[str]:
+    kinds = {"scale": cache.has_scale, "block_scales": cache.has_block_scales} if cache else {}
+    return [f"{tensor}_{kind}" for kind in kinds if kinds[kind]]
+
+
+def _format_limits(case: Fields, claims: Claims, cache: CacheLimits) -> list[tuple[object, str]]:
+    dims, is_shared = (case.head_dim, case.head_dim_v or case.head_dim), claims.declares("shared_kv")
+    needed = [name for tensor in ("k" if is_shared else "kv") for name in _scales(tensor, cache)]
+    heads, pages = cache.head_size_multiple, cache.page_size_multiple
+    return [
+        *((name not in claims.features, f"it has no parameter named {name}") for name in needed),
+        (any(size % heads for size in dims), f"{cache.name} needs head sizes that are multiples of {heads}"),
+        (
+            cache.mla_dims and (dims != cache.mla_dims or not is_shared),
+            f"{cache.name} needs shared_kv, and head sizes of {cache.mla_dims}",
+        ),
+        (cache.is_paged and not is_paged(case, claims), f"{cache.name} needs a paged cache"),
+        (
+            cache.is_paged and is_shared,
+            f"{cache.name} orders a page in its own way, so V can't be a part of K",
+        ),
+        (
+            is_paged(case, claims) and page_size(case, claims) % pages,
+            f"{cache.name} needs page sizes that are multiples of {pages}",
+        ),
+    ]
+
+
 def _quantized_limits(case: Fields, claims: Claims) -> list[tuple[object, str]]:
     stored, kv, quantizer = input_format(case.precision), case.kv_precision, case.quantizer or "current"
     output = wide_format(case, claims).name
     layouts = {"paged"} if is_paged(case, claims) else set(claims.layouts) - {"paged"}
-    cache = kv_format(case)
-    is_unpackable = case.head_dim % cache.packing or (case.head_dim_v or 0) % cache.packing
+    cache = cache_limits(case, claims)
+    taken = FORMATS[cache_name(case)].quantizers if cache_name(case) in FORMATS else {}
     return [
         (kv and kv not in claims.kv_precisions, f"it does not declare kv_precisions={kv!r}"),
         (kv and stored.bits != 16, "a quantized KV cache goes with a 16-bit Q"),
-        (
-            is_unpackable,
-            f"{kv} packs {cache.packing} values in a byte, so head sizes must be multiples of that",
-        ),
+        *(_format_limits(case, claims, cache) if cache else ()),
         (quantizer not in claims.quantizers, f"it does not declare the quantizer {quantizer}"),
         (
-            quantizer not in PER_TENSOR and quantizer not in cache.quantizers,
+            quantizer not in PER_TENSOR and quantizer not in taken,
             f"the quantizer {quantizer} needs inputs of type {_formats_for(quantizer)[0]}",
         ),
         (
-            quantizer not in PER_TENSOR and layouts.difference(cache.quantizers.get(quantizer, ())),
+            quantizer not in PER_TENSOR and layouts.difference(taken.get(quantizer, ())),
             f"{quantizer} has no scales for its layout",
+        ),
+        (
+            quantizer not in PER_TENSOR and (claims.declares("shared_kv") or case.append),
+            f"{quantizer} has no scales for an append, or for a V that is a part of K",
         ),
         (not kv and output != claims.output and "out" not in claims.features, f"it does not return {output}"),
         (case.probe in ("nan_query", "masked_nan"), "the NaN probes are for 16 and 32 bits"),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
-from fmha_harness.attention.formats import is_quantized
+from fmha_harness.attention.formats import input_format
 from fmha_harness.attention.lengths import has_more_queries
 from fmha_harness.attention.parts import (
     Arguments,
@@ -80,7 +80,7 @@ class Rotary(Feature):
         return first_reason(
             (case.head_dim < 2, "a rotation needs two channels"),
             (has_more_queries(case), "a rotated query needs a position, so no fewer keys than queries"),
-            (is_quantized(case), "the oracle does not rotate quantized inputs"),
+            (input_format(case.precision).bits <= 8, "a rotated 8-bit Q would have to be quantized again"),
         )
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
@@ -106,14 +106,18 @@ class Rotary(Feature):
         values = build(draw)
         if not draw.probe.exact_q:
             return values
-        q, k = self.transform_qk(
-            values.q, values.k, {**draw.arguments, "rotary_sin": -draw.arguments["rotary_sin"]}
-        )
+        q, k = self.transform_qk(values.q, values.k, self.undoing(draw.arguments))
         return values._replace(q=q, k=k)
 
     def transform_qk(self, q: Tensor, k: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
         first = k.shape[2] - q.shape[2]
         return _rotated(q, 0, first, arguments), _rotated_keys(k, first, arguments)
+
+    def undoing(self, arguments: Arguments) -> Arguments:
+        """Rounded tables don't quite keep lengths."""
+        cos, sin = arguments["rotary_cos"].double(), arguments["rotary_sin"].double()
+        square = cos * cos + sin * sin
+        return {**arguments, "rotary_cos": cos / square, "rotary_sin": -sin / square}
 
     def operand_roundings(self, arguments: Arguments) -> int:
         """A quarter turn only swaps channels and signs."""

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
-from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.parts import (
     Arguments,
     Fields,
@@ -23,7 +22,7 @@ class SharedKv(Feature):
         Keyword(
             "shared_kv",
             False,
-            "`v` is a view of the first `dv` channels of `k`, as in absorbed MLA",
+            "`v` is a view of the first `dv` channels of `k`, as in absorbed MLA. V has the scales of K",
             true_or_false,
         ),
     )
@@ -35,7 +34,6 @@ class SharedKv(Feature):
         return first_reason(
             ((case.head_dim_v or 0) > case.head_dim, "V is a part of K, so dv can't be above d"),
             (case.backward or case.dropout_p, "the oracle does not train on a shared K and V"),
-            (is_quantized(case), "the oracle does not quantize a shared K and V"),
             (case.rotary or "rotary_cos" in claims.required, "rotating the start of K would rotate V"),
         )
 
@@ -59,6 +57,5 @@ class SharedKv(Feature):
         return bool(arguments["channels_of_k_alone"] < 16)
 
     def arrange(self, call: CallView) -> None:
-        for keys, values in (("k", "v"), ("k_new", "v_new")):
-            if keys in call.arguments:
-                call.give_view(values, call.arguments[keys][..., : call.problem.dv])
+        if "k_new" in call.arguments:
+            call.give_view("v_new", call.arguments["k_new"][..., : call.problem.dv])

@@ -9,10 +9,12 @@ from fmha_harness.attention.parts import (
     Arguments,
     Field,
     Fields,
+    Keyword,
     Parameter,
     Setting,
     each,
     first_reason,
+    true_or_false,
 )
 from fmha_harness.attention.spelling import (
     Real,
@@ -23,6 +25,11 @@ from fmha_harness.attention.spelling import (
 class Gradients(Feature):
     name, stage = "gradients", 42
     fields = (Field(71, "backward", Switch("-x-backward", "backward"), False),)
+    keywords = (
+        Keyword(
+            "differentiable_lse", True, "A returned LSE that requires a gradient is sent one", true_or_false
+        ),
+    )
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         return first_reason(

@@ -1,20 +1,34 @@
-"""One file for each number format. A file's `FORMAT` is found by itself; there is nothing to register."""
+"""One file for each number format. Its `Format` or `CacheFormat` is found; there is nothing to register."""
+
+from __future__ import annotations
 
 import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
+from fmha_harness.attention.cache_format import OWN, CacheFormat, CacheLimits, of_elements
 from fmha_harness.attention.format import Format
 from fmha_harness.attention.parts import Fields
 
+if TYPE_CHECKING:
+    from fmha_harness.attention.claims import Claims
+
 _FOUND = [
-    importlib.import_module(f"{__name__}.{info.name}").FORMAT for info in pkgutil.iter_modules(__path__)
+    value
+    for info in pkgutil.iter_modules(__path__)
+    for value in vars(importlib.import_module(f"{__name__}.{info.name}")).values()
 ]
 FORMATS: dict[str, Format] = {
-    format.name: format for format in sorted(_FOUND, key=lambda format: (-format.bits, format.name))
+    format.name: format
+    for format in sorted((f for f in _FOUND if isinstance(f, Format)), key=lambda f: (-f.bits, f.name))
 }
 FP32, FP16 = FORMATS["fp32"], FORMATS["fp16"]
 PRECISIONS = tuple(name for format in FORMATS.values() for name in format.declared_as)
-KV_PRECISIONS = tuple(format.name for format in FORMATS.values() if format.cache_flag)
+PLAIN_CACHES = tuple(format.name for format in FORMATS.values() if format.is_for_caches)
+"""Those with one code for each value, and no other scale than `k_scale` and `v_scale`."""
+_PACKED = {format.name: format for format in _FOUND if isinstance(format, CacheFormat)}
+KV_PRECISIONS = (*PLAIN_CACHES, *_PACKED)
+CACHE_FORMATS = {name: of_elements(format) for name, format in FORMATS.items() if format.bits <= 8} | _PACKED
 
 
 def input_format(precision: str) -> Format:
@@ -22,17 +36,22 @@ def input_format(precision: str) -> Format:
     return FORMATS[precision.partition("_")[0]]
 
 
-def kv_format(case: Fields) -> Format:
-    return FORMATS[case.kv_precision] if case.kv_precision else input_format(case.precision)
-
-
 def is_quantized(case: Fields) -> bool:
-    return kv_format(case).bits <= 8
+    return bool(case.kv_precision) or input_format(case.precision).bits <= 8
 
 
-def format_stored_as(dtype: object, *, is_cache: bool = False) -> Format | None:
-    """That of a tensor of this torch type. A cache beside a 16-bit Q has formats of its own."""
-    alike = [format for format in FORMATS.values() if format.dtype == dtype]
-    return max(
-        alike, key=lambda format: bool(format.cache_flag if is_cache else format.precisions), default=None
-    )
+def cache_name(case: Fields) -> str:
+    """Of the format of K and V."""
+    return case.kv_precision or input_format(case.precision).name
+
+
+def cache_format(case: Fields, claims: Claims) -> CacheFormat | None:
+    """None where K and V are not quantized. A user's own format is only in the kernel's process."""
+    own = {OWN + format.name: format for format in claims.objects.get("kv_precisions", ())}
+    return own.get(cache_name(case)) or CACHE_FORMATS.get(cache_name(case))
+
+
+def cache_limits(case: Fields, claims: Claims) -> CacheLimits | None:
+    if format := CACHE_FORMATS.get(cache_name(case)):
+        return format.limits
+    return next((CacheLimits(*own) for own in claims.own_formats if OWN + own[0] == case.kv_precision), None)

@@ -11,6 +11,6 @@ FORMAT = Format(
     storage="float8_e4m3fn",
     precisions={"e4m3": "-e4m3", "e4m3_fp16": "-e4m3-fp16", "e4m3_fp32": "-e4m3-fp32"},
     declared_as=("e4m3",),
-    cache_flag="-x-kv-e4m3",
+    is_for_caches=True,
     quantizers=BLOCK_QUANTIZERS,
 )

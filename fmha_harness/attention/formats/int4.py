@@ -20,7 +20,7 @@ FORMAT = Int4(
     roundoff=0.5 / 7,
     tiny=0.5,
     storage="uint8",
-    cache_flag="-x-kv-int4",
+    is_for_caches=True,
     is_integer=True,
     packing=2,
 )

@@ -11,6 +11,6 @@ FORMAT = Format(
     storage="int8",
     precisions={"int8": "-int8"},
     declared_as=("int8",),
-    cache_flag="-x-kv-int8",
+    is_for_caches=True,
     is_integer=True,
 )

@@ -9,13 +9,14 @@ from functools import partial
 
 from torch import Tensor
 
+from fmha_harness.attention.tile import Tile
 from fmha_harness.diagnosis.formula import Formula, weighed, with_weights
 from fmha_harness.diagnosis.formulas.masks import tile_sizes
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block
 
-Split = Callable[[Tensor], Tensor]
-"""From the keys' indices to those of their splits."""
+Split = Callable[[Tile], Tensor]
+"""For each key, the index of its split."""
 Shares = Callable[[Tensor, Tensor], Tensor]
 """From each split's LSE and its largest score, to its share of the output."""
 
@@ -28,9 +29,11 @@ _MERGES: dict[tuple[str, str], list[Shares]] = {
     ("splits_summed", "the splits of the keys are added up, not weighted by their LSEs"): [
         lambda lse, top: lse.new_ones(lse.shape)
     ],
-    ("splits_in_wrong_base", "the splits of the keys are weighted with exp and log of different bases"): [
-        lambda lse, top: (lse * math.log(2)).softmax(-1),
-        lambda lse, top: (lse / math.log(2)).softmax(-1),
+    ("splits_in_wrong_base", "the parts' LSEs are in base 2, but are merged as natural logs"): [
+        lambda lse, top: (lse / math.log(2)).softmax(-1)
+    ],
+    ("splits_in_wrong_base", "the parts' LSEs are natural logs, but are merged as if in base 2"): [
+        lambda lse, top: (lse * math.log(2)).softmax(-1)
     ],
     ("splits_by_max", "the splits of the keys are weighted by their maxima alone, without their sums"): [
         lambda lse, top: top.softmax(-1)
@@ -62,7 +65,8 @@ def formulas(problem: Problem) -> Iterator[Formula]:
     for form, split in splits(problem).items():
         for (name, text), ways in _MERGES.items():
             for way, shares in enumerate(ways):
-                yield Formula(name, text, amend=partial(_merged, split, shares), form=(form, way), rare=True)
+                amend = partial(_merged, split, shares)
+                yield Formula(name, text, amend=amend, form=(form, text, way), rare=True)
 
 
 def split_counts(problem: Problem) -> dict[object, int]:
@@ -77,20 +81,25 @@ def splits(problem: Problem) -> dict[object, Split]:
     found: dict[object, Split] = {size: partial(_of_size, size) for size in sizes}
     for form, count in split_counts(problem).items():
         found[form, "even"], found[form, "rounded up"] = partial(_even, count), partial(_rounded_up, count)
-    return found
+    return found | {"prefix": _at_the_queries}
 
 
-def _of_size(size: int, key: Tensor) -> Tensor:
-    return key // size
+def _of_size(size: int, tile: Tile) -> Tensor:
+    return tile.key // size
 
 
-def _rounded_up(count: int, key: Tensor) -> Tensor:
-    return key // max(-(-len(key) // count), 1)
+def _rounded_up(count: int, tile: Tile) -> Tensor:
+    return tile.key // max(-(-len(tile.key) // count), 1)
 
 
-def _even(count: int, key: Tensor) -> Tensor:
-    size, longer = divmod(len(key), count)
-    return (key // (size + 1)).maximum((key - longer) // max(size, 1))
+def _even(count: int, tile: Tile) -> Tensor:
+    size, longer = divmod(len(tile.key), count)
+    return (tile.key // (size + 1)).maximum((tile.key - longer) // max(size, 1))
+
+
+def _at_the_queries(tile: Tile) -> Tensor:
+    """The cached keys, and the queries' own."""
+    return (tile.key >= tile.offset).long()
 
 
 def by_split(values: Tensor, parts: Tensor, reduce: str, start: float) -> Tensor:
@@ -138,7 +147,7 @@ def _online(size: int, stale_output: bool, stale_sum: bool, block: Block) -> Blo
 
 
 def _merged(split: Split, shares: Shares, block: Block) -> Block:
-    scores, parts = _masked(block), split(block.tile.key)
+    scores, parts = _masked(block), split(block.tile)
     top = by_split(scores, parts, "amax", -math.inf)
     terms = _exp(scores, top[..., parts])
     sums = by_split(terms, parts, "sum", 0)

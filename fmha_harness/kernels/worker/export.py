@@ -40,11 +40,13 @@ _MOST_BYTES = 256 << 20
 
 def export(subject: Subject, case: FmhaArgs, name: str, base: Path, folder: Path) -> None:
     """Each probe is written before it is tried, so that even a crash leaves the inputs that caused it."""
-    if not is_modelled(case):
+    if not is_modelled(case) or case.kv_precision:
         raise SetupError("only forward attention in 16 or 32 bits, without dropout, can be exported")
     problem = subject.problem(case)
-    if any(map(callable, problem.arguments.values())) or any(
-        f.overrides("verify") or f.expects_error or f.key == "k_new" for f in problem.features
+    if (
+        case.dummies
+        or any(map(callable, problem.arguments.values()))
+        or any(f.overrides("verify") or f.expects_error or f.key == "k_new" for f in problem.features)
     ):
         raise SetupError(
             "a script can't hold functions as arguments, or check a cache or a promise; use the reproducer"

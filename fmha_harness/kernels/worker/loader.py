@@ -80,12 +80,15 @@ def load(name: str, base: Path, options: RunOptions | None = None) -> Subject:
 
 def load_function(name: str, base: Path, options: RunOptions) -> tuple[Callable[..., Any], KernelGpu]:
     """As the contract calls it. Raises UnreadKernel if it needs a wrapper that has not been written."""
+    from fmha_harness.contract.own_formats import require_well_formed
     from fmha_harness.kernels.worker.own_checks import with_own_checks
+    from fmha_harness.kernels.worker.paired import with_backward
 
     function, gpu = load_as_written(name, base, options)
     with gpu.running({}, FmhaArgs(), as_cuda=True):
         function = _for_the_contract(function, saved_wrapper(name, base), must_be_read=options.adapt)
-    claims = declaration_of(function).claims
+    claims = declaration_of(function := with_backward(function)).claims
+    require_well_formed(claims)
     gpu.provide_for(claims)
     return with_own_checks(function) if claims.own_checks else function, gpu
 

@@ -2,8 +2,8 @@
 
 With M dropout's factor on each weight, and g the derivative of all that acts on a score:
 
-    dP = M * (dO V')      D = rowsum(dO * O)      dS = g * P * (dP - D)
-    dQ = scale * dS K     dK = scale * dS' Q      dV = (M * P)' dO
+    dP = M * (dO V')      D = rowsum(dO * O) - dLSE      dS = g * P * (dP - D)
+    dQ = scale * dS K     dK = scale * dS' Q             dV = (M * P)' dO
 
 An extra logit of weight P_x has the gradient -sum(P_x * D). Each freedom of a correct pass gives an error of
 known half-width, where u is the input type's roundoff:
@@ -33,14 +33,21 @@ errors count as coherent too.
 dK, dV and an extra logit's gradient sum down the rows. Each row's error is odd in that row's dO, whose signs
 are random, so the rows are independent. In `same_sign` they are not, and the errors of D (for dK) and of P
 (for dV) count as coherent too.
+
+Under `narrow_partials` the keys, and the rows, may be cut into parts that each have a pass of their own. A
+part's dO is then its share of the whole, rounded, which puts u * |dO| * |v - its output| on dP, and u on P.
+Its output is rounded, which puts u * |dO| * (P |V|) on D. And its gradients are rounded before they are
+added. Their sizes are taken from those of `_PARTS` equal parts, since they may be far above their sum.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -51,6 +58,8 @@ from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, over_values
 from fmha_harness.oracle.rounding import HEADROOM
 from fmha_harness.oracle.score_errors import NARROW_STEP, largest_roundoffs, score_errors
+
+_PARTS = 8
 
 
 @dataclass
@@ -118,6 +127,10 @@ def shares(
     if inputs.correlated:
         along_row += over_values(errors.d_raw, block.k, k_size)
     squares = over_values(errors.d_raw.square(), block.k, lambda k: k_size(k).square_())
+    partials = problem.arithmetic.partials
+    if partials:
+        parts = zip(exact.d_raw.chunk(_PARTS, -1), block.k.chunk(_PARTS, -2), strict=True)
+        squares += _of_parts((over_values(*part) for part in parts), partials * scale)
     dq = Sum(exact.dq, squares, along_row, keys_seen)
 
     # Down a column they are independent, as each is odd in its own row of dO.
@@ -129,12 +142,21 @@ def shares(
     same_sign, none = inputs.probe.tests_bias, exact.dq.new_zeros(())
     coherent_dk = over_rows(from_delta, q_size) if same_sign else none.clone()
     coherent_dv = over_rows(in_dv, exact.d_out.abs()) if same_sign else none.clone()
-    return Shares(
-        dq,
-        Sum(exact.dk, over_rows(in_dk.square_(), q_size.square_()), coherent_dk, rows_seeing),
-        Sum(exact.dv, over_rows(in_dv.square_(), exact.d_out.square()), coherent_dv, rows_seeing),
-        arguments,
-    )
+    dk = Sum(exact.dk, over_rows(in_dk.square_(), q_size.square_()), coherent_dk, rows_seeing)
+    dv = Sum(exact.dv, over_rows(in_dv.square_(), exact.d_out.square()), coherent_dv, rows_seeing)
+    if partials:
+        for total, weights, rows, factor in (
+            (dk, exact.d_raw, block.q, scale),
+            (dv, block.dropped(block.weights), exact.d_out, 1),
+        ):
+            parts = zip(weights.chunk(_PARTS, -2), rows.chunk(_PARTS, -2), strict=True)
+            total.variance += _of_parts((over_rows(*part) for part in parts), partials * factor)
+    return Shares(dq, dk, dv, arguments)
+
+
+def _of_parts(parts: Iterable[Tensor], roundoff: float) -> Tensor | float:
+    """The squared half-width from rounding any sum of these, which is at most their own sum of sizes."""
+    return sum(part.square_() for part in parts) * (_PARTS * roundoff**2)
 
 
 def _of_arguments(block: Block, exact: Derivatives, errors: _Errors, *, same_sign: bool) -> dict[str, Sum]:
@@ -144,9 +166,8 @@ def _of_arguments(block: Block, exact: Derivatives, errors: _Errors, *, same_sig
         sums[name] = Sum(exact.d_scores * slope, error.mul_(slope).square(), error.abs() * same_sign, visible)
     for name, slope in exact.extra_slopes.items():
         error = block.extra_weight * (from_delta + exact.delta.abs() * errors.lse) * slope.abs()
-        sums[name] = Sum(
-            exact.d_extra * slope, error.square(), error * same_sign, visible.sum(-1, keepdim=True)
-        )
+        terms = visible.sum(-1, keepdim=True) + (exact.d_lse != 0)
+        sums[name] = Sum(exact.d_extra * slope, error.square(), error * same_sign, terms)
     return sums
 
 
@@ -166,10 +187,11 @@ def limit(problem: Problem, total: Sum, size: int, *, stored: int) -> Tensor:
     relative = (
         drift
         + arithmetic.weight_roundoff
-        + 2 * arithmetic.operand_roundoff
+        + 2 * (arithmetic.operand_roundoff + arithmetic.partials)
         + HEADROOM * arithmetic.output.roundoff * (stored + 1) / 2
     )
     noise = total.variance.sqrt().mul_(spread(size)).add_(total.coherent)
+    stored *= _PARTS if arithmetic.partials else 1
     underflow = HEADROOM * arithmetic.output.tiny * stored * max(1, abs(problem.scale))
     return noise.addcmul_(total.value.abs().add_(noise), relative).add_(underflow).mul_(total.terms > 0)
 
@@ -199,6 +221,14 @@ def _errors(
     in_dp = (
         (dp_size * (u + u_dot)).add_(products, alpha=u_dot + summing).add_(arithmetic.weights.tiny).mul_(p)
     )
+    of_parts = torch.zeros_like(mean)
+    if arithmetic.partials:  # a part's share of dO may also underflow
+        d_out = exact.d_out.abs().amax(-1, keepdim=True)
+        of_parts = (p * d_out).clamp_(max=arithmetic.output.tiny)
+        in_dp += block.dropped((p * d_out).mul_(arithmetic.partials).add_(of_parts)) * (
+            2 * v_norm.amax(-1, keepdim=True)
+        )
+        of_parts /= d_out.clamp(min=arithmetic.output.tiny)
 
     def gathered(errors: Tensor) -> Tensor:
         total: Tensor = vector_norm(errors, 1 if inputs.correlated else 2, -1, keepdim=True)
@@ -209,17 +239,25 @@ def _errors(
         (exact.d_weights - exact.delta).abs_(),
         underflow_errors(arithmetic, p, block.extra_weight),
     )
-    delta = gathered((own * p).mul_(difference).add_(in_dp).addcmul_(underflow, dp_size, value=2))
+    from_output = (exact.d_weights - exact.delta - exact.d_lse).abs_()
+    delta = gathered((own * p).mul_(from_output).add_(in_dp).addcmul_(underflow, dp_size, value=2))
     delta += gathered(exact.d_out * block.out) * (
         arithmetic.output.roundoff + arithmetic.partials + u_dot + drift
     )
-    delta += gathered(exact.d_out) * arithmetic.output.tiny + exact.delta.abs() * shared
+    if arithmetic.partials:
+        delta += (
+            gathered(exact.d_out * over_values(block.dropped(p), block.v, Tensor.abs_)) * arithmetic.partials
+        )
+    delta += gathered(exact.d_out) * arithmetic.output.tiny + (exact.delta + exact.d_lse).abs() * shared
+    delta += exact.d_lse.abs() * u
     delta *= growth
 
     # One rounding each for P, dS and the scaled operand, and those of the partial sums.
     down_column = u_sum * math.sqrt(batch.q.shape[2] * group / (NARROW_STEP if arithmetic.narrow else 1))
     rounding = u * math.sqrt(2 + max(stores(problem, batch))) + summing + down_column + 2 * roundoffs.k
-    weights = own.add_(rounding).mul_(p).add_(underflow, alpha=2).mul_(growth)
+    weights = (
+        own.add_(rounding + arithmetic.partials).mul_(p).add_(underflow, alpha=2).add_(of_parts).mul_(growth)
+    )
     difference += spread(size) * delta
     in_scores = in_dp.mul_(growth).addcmul_(weights, difference)
     largest = difference.mul_(p).mul_(growth)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fmha_harness.attention.features import PARAMETERS
 from fmha_harness.oracle.backward.bound import Sum, limit, shares, stores
 from fmha_harness.oracle.backward.reference import differentiate
+from fmha_harness.oracle.backward.upstream import Upstream
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.inputs import Inputs
 from fmha_harness.oracle.problem import Problem
@@ -34,7 +35,7 @@ class Piece(NamedTuple):
 
 
 def expect_gradients(
-    problem: Problem, inputs: Inputs, expected: list[Expected], upstream: list[Tensor]
+    problem: Problem, inputs: Inputs, expected: list[Expected], upstream: list[Upstream]
 ) -> Iterator[Piece]:
     """Leaves out the groups that have no queries or no keys: all their gradients are zero."""
     size = sum(tensor.numel() for batch in inputs.batches for tensor in (batch.q, batch.k, batch.v))
@@ -52,7 +53,7 @@ def expect_gradients(
             bound += 2 * problem.format.roundoff * (total.value.abs() + bound).amax(-1, keepdim=True)
         return bound
 
-    for group, (batch, wanted, d_out) in enumerate(zip(inputs.batches, expected, upstream, strict=True)):
+    for group, (batch, wanted, given) in enumerate(zip(inputs.batches, expected, upstream, strict=True)):
         if not batch.q.numel() or not batch.k.numel():
             continue
         keys = torch.arange(batch.k.shape[2], device=wanted.rows.device)
@@ -62,9 +63,13 @@ def expect_gradients(
             sums: dict[str, Sum] = {}
             for block in same_heads:
                 rows = wanted.rows[block.index[2]]
-                sent = d_out[sequences, heads][:, :, rows].double().unflatten(1, (-1, in_group))
+                sent = [
+                    part[sequences, heads][:, :, rows].double().unflatten(1, (-1, in_group))
+                    for part in given
+                    if part is not None
+                ]
                 drift = wanted.drift[block.index].unflatten(1, (-1, in_group))
-                exact = differentiate(problem, block, sent)
+                exact = differentiate(problem, block, *sent)
                 dq, dk, dv, of_arguments = shares(problem, inputs, batch, block, exact, drift, size)
                 parts = (dq.value, bounded(dq, dq_stores, turned=turns), dq.terms)
                 yield Piece("dQ", group, sequences, heads, rows, *(part.flatten(1, 2) for part in parts))

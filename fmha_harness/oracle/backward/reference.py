@@ -19,7 +19,8 @@ class Derivatives:
     d_weights: Tensor
     """dP, of the weights before dropout."""
     delta: Tensor
-    """D = rowsum(dO * O)"""
+    """D = rowsum(dO * O) - dLSE"""
+    d_lse: Tensor
     d_scores: Tensor
     slope: Tensor | None
     """Of the scores against `scale * q.k`, unless that is 1."""
@@ -36,9 +37,10 @@ class Derivatives:
     """Likewise of the extra logit."""
 
 
-def differentiate(problem: Problem, block: Block, d_out: Tensor) -> Derivatives:
+def differentiate(problem: Problem, block: Block, d_out: Tensor, d_lse: Tensor | None = None) -> Derivatives:
     d_weights = block.dropped(against_keys(d_out, block.v))
-    delta = (d_out * block.out).sum(-1, keepdim=True)
+    d_lse = torch.zeros_like(block.lse) if d_lse is None else d_lse
+    delta = (d_out * block.out).sum(-1, keepdim=True) - d_lse
     d_scores = (d_weights - delta).mul_(block.weights)
     score_slopes, extra_slopes = _slopes(block)
     slope = score_slopes.pop("", None)
@@ -47,6 +49,7 @@ def differentiate(problem: Problem, block: Block, d_out: Tensor) -> Derivatives:
         d_out=d_out,
         d_weights=d_weights,
         delta=delta,
+        d_lse=d_lse,
         d_scores=d_scores,
         slope=slope,
         d_raw=d_raw,

@@ -27,5 +27,12 @@ NOISE = Probe(
     name="noise", build=_noise, order=0, repeats=True, tests_promises=True, gradients=True, always=True
 )
 STRIDED = Probe(name="strided", build=_noise, order=80, memory="strided", repeats=True, gradients=True)
-EXTREMES = Probe(name="extremes", build=_extremes, order=90, is_hostile=True, gradients=True)
+EXTREMES = Probe(
+    name="extremes",
+    build=_extremes,
+    order=90,
+    is_hostile=True,
+    gradients=True,
+    applies=lambda problem: "quantizes" not in problem.arguments,
+)
 FAR = Probe(name="far", build=_noise, order=100, memory="far", on_request=True, gradients=True)
