@@ -18,10 +18,11 @@ BUILD = FIELD.parent / "build"
 PAGE = FIELD.parent / "docs" / "field.md"
 COLUMNS = ["kernel", "version", "tier", "passed", "skipped", "xfailed", "failed", "paths", "faults"]
 COLUMNS += ["allowances", "lines"]
+BACKWARD = "-backward"
 
 
 class Trial(NamedTuple):
-    """Its wrapper is `attention`, in the file of its name in kernels/."""
+    """Its wrapper is `attention`, in the file of its name in kernels/, without any `-backward`."""
 
     name: str
 
@@ -31,7 +32,7 @@ class Trial(NamedTuple):
 
     @property
     def wrapper(self) -> Path:
-        return Path("kernels", f"{self.name.replace('-', '_')}.py")
+        return Path("kernels", f"{self.name.removesuffix(BACKWARD).replace('-', '_')}.py")
 
     @property
     def python(self) -> Path:
@@ -42,11 +43,9 @@ class Trial(NamedTuple):
         return BUILD / "field" / f"{self.name}.jsonl"
 
 
-TRIALS = {
-    name: Trial(name)
-    for wrapper in sorted(FIELD.glob("kernels/[a-z]*.py"))
-    if not (name := wrapper.stem.replace("_", "-")).startswith("old-")
-}
+_NAMES = [wrapper.stem.replace("_", "-") for wrapper in FIELD.glob("kernels/[a-z]*.py")]
+_NAMES += [f"fla-parallel{BACKWARD}"]
+TRIALS = {name: Trial(name) for name in sorted(_NAMES) if not name.startswith("old-")}
 
 
 def check(trial: Trial, options: list[str]) -> None:
@@ -56,6 +55,7 @@ def check(trial: Trial, options: list[str]) -> None:
     trial.report.unlink(missing_ok=True)
     command = [str(trial.python), "-m", "fmha_harness", "check", f"{trial.wrapper}:attention", "--no-shrink"]
     command += ["--tier", "standard", "--timeout", "300", "--report", str(trial.report), *options]
+    command += ["--backward"] * trial.name.endswith(BACKWARD)
     tiers = [value for option, value in pairwise(command) if option == "--tier"]
     trial.report.with_suffix(".tier").write_text(tiers[-1])
     print(f"== {trial.name}", flush=True)

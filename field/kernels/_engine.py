@@ -1,8 +1,8 @@
 """Loads one file of a serving engine, without the engine or its dependencies."""
 
 import importlib
-import importlib.util
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -16,7 +16,7 @@ DECLARED = {"precisions": ("fp32", "fp16_fp32", "bf16"), "allows": "tf32", "diff
 def load(name, stubs):
     """Imports the module `name` but not its packages. `stubs` has the contents of other modules."""
     parts = name.split(".")
-    root = Path(importlib.util.find_spec(parts[0]).origin).parent
+    root = Path(PathFinder.find_spec(parts[0]).origin).parent
     for depth in range(1, len(parts)):
         package = sys.modules[".".join(parts[:depth])] = ModuleType(".".join(parts[:depth]))
         package.__path__ = [str(root.joinpath(*parts[1:depth]))]

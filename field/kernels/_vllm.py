@@ -8,10 +8,20 @@ import torch
 import triton
 from _engine import load
 
+Mode = enum.IntEnum(
+    "KVQuantMode", "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD", start=0
+)
+STEP = {"always_causal": True, "always_quantized": True, "padded_batches": True, "differentiable": False}
+STEP |= {"head_dims": (64, 80, 128), "page_sizes": (32, 64), "tiles": (16, 32), "cache": "nhd"}
+"""Of a write and then attention. Smaller pages meet a fault that the unified kernel's own trial has."""
+
 
 class _Platform:
     def fp8_dtype(self):
         return torch.float8_e4m3fn
+
+    def has_device_capability(self, capability):
+        return capability <= 90
 
     def __getattr__(self, question):
         return lambda *arguments: False
@@ -22,7 +32,6 @@ def operator(name):
 
 
 def module(name):
-    modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
     stubs = {
         "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
         "vllm.logger": {"init_logger": logging.getLogger},
@@ -30,6 +39,13 @@ def module(name):
         "vllm.triton_utils": {"triton": triton, "tl": triton.language},
         "vllm.utils.math_utils": {"RCP_LN2": 1 / math.log(2)},
         "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": None},
-        "vllm.v1.kv_cache_interface": {"KVQuantMode": enum.IntEnum("KVQuantMode", modes, start=0)},
+        "vllm.v1.kv_cache_interface": {
+            "KVQuantMode": Mode,
+            "is_quantized_kv_cache": lambda name: name != "auto",
+        },
+        "vllm.model_executor.layers.quantization.utils.quant_utils": {
+            "FP8_DTYPE": torch.float8_e4m3fn,
+            "get_fp8_min_max": lambda: (-448.0, 448.0),
+        },
     }
     return load(name, stubs)

@@ -81,7 +81,7 @@ def _unshifted(result: Any, slopes: Tensor, positions: Tensor) -> tuple[Tensor, 
     return out, (lse - slopes.double()[:, None] * positions[..., None, :]).float()
 
 
-@kernel(layout="bshd", devices="cuda", allows=ALLOWS, refuses=_refusal)
+@kernel(layout="bshd", devices="cuda", differentiable_lse=False, allows=ALLOWS, refuses=_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -110,7 +110,7 @@ def attention(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", allows=ALLOWS, refuses=_packed_refusal)
+@kernel(devices="cuda", differentiable_lse=False, allows=ALLOWS, refuses=_packed_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,

@@ -1,4 +1,4 @@
-"""FlashAttention-3, built from the `hopper` folder of flash-attention: dense, packed, and with a cache."""
+"""FlashAttention-3, built from the `hopper` folder of flash-attention: dense, packed, fp8, and cached."""
 
 import inspect
 
@@ -46,7 +46,7 @@ def _unpaged_refusal(case: FmhaArgs) -> str | None:
     return _refusal(case)
 
 
-@kernel(layout="bshd", devices="cuda", allows=ALLOWS, refuses=_unpaged_refusal)
+@kernel(layout="bshd", devices="cuda", differentiable_lse=False, allows=ALLOWS, refuses=_unpaged_refusal)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -68,7 +68,7 @@ def attention(
     return answer(result, return_lse)
 
 
-@kernel(devices="cuda", allows=ALLOWS, refuses=_unpaged_refusal)
+@kernel(devices="cuda", differentiable_lse=False, allows=ALLOWS, refuses=_unpaged_refusal)
 def varlen(
     q: Tensor,
     k: Tensor,
@@ -90,6 +90,41 @@ def varlen(
         **options(scale, softcap, causal, window),
     )
     return answer(result, return_lse)
+
+
+def _fp8_refusal(case: FmhaArgs) -> str | None:
+    if case.head_dim % 16 or not _may_be_hopper():
+        return "flash-attn 3 has e4m3 only on sm90, for a d that is a multiple of 16"
+    return _refusal(case)
+
+
+@kernel(
+    layout="bshd",
+    devices="cuda",
+    precisions="e4m3",
+    kv_scales="batch_head",
+    equal_head_dims=True,
+    differentiable=False,
+    allows=ALLOWS,
+    refuses=_fp8_refusal,
+)
+def fp8(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    q_scale: float,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    scales = {"q_descale": torch.full_like(k_scale, q_scale), "k_descale": k_scale, "v_descale": v_scale}
+    result = flash_attn_interface.flash_attn_func(
+        q, k, v, **scales, **options(scale, softcap, causal, window)
+    )
+    return answer(result, return_lse=False)
 
 
 @kernel(refuses=_refusal, **_WITH_CACHE)

@@ -22,17 +22,17 @@ def _refusal(case: FmhaArgs) -> str | None:
     return "FlashInfer's window has no right side" if right else None
 
 
-_declared = kernel(
-    devices="cuda",
-    head_dims=(64, 128, 256, (192, 128)),
-    differentiable=False,
-    compiles=True,
-    allows=_ALLOWS,
-    refuses=_refusal,
-)
+_DECLARED: dict[str, Any] = {
+    "devices": "cuda",
+    "head_dims": (64, 128, 256, (192, 128)),
+    "differentiable": False,
+    "compiles": True,
+    "allows": _ALLOWS,
+    "refuses": _refusal,
+}
 
 
-@_declared
+@kernel(**_DECLARED)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -46,7 +46,7 @@ def attention(
     return_lse: bool = False,
     tree_mask: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(q.device), "NHD")
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(q.device), "NHD")
     wrapper.plan(
         cu_seqlens_q,
         cu_seqlens_kv,
@@ -56,7 +56,7 @@ def attention(
     return _answer(wrapper.run(q, k, v, return_lse=return_lse), return_lse)
 
 
-@_declared
+@kernel(kv_precisions="e4m3", **_DECLARED)
 def paged(
     q: Tensor,
     k: Tensor,
@@ -70,16 +70,49 @@ def paged(
     window: Window | None = None,
     return_lse: bool = False,
     tree_mask: Tensor | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(q.device), "NHD")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(q.device), "NHD")
     wrapper.plan(
         cu_seqlens_q,
         *_page_list(block_table, kv_lens, k.shape[1]),
         page_size=k.shape[1],
+        kv_data_type=k.dtype,
         custom_mask=_custom_mask(tree_mask, cu_seqlens_q.diff(), kv_lens, causal, window),
         **_options(q, v, scale, softcap, causal, window),
     )
-    return _answer(wrapper.run(q, _with_equal_strides(k, v, block_table), return_lse=return_lse), return_lse)
+    cache = _with_equal_strides(k, v, block_table)
+    return _answer(wrapper.run(q, cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse), return_lse)
+
+
+@kernel(
+    **_DECLARED
+    | {"kv_precisions": "nvfp4", "always_quantized": True, "head_dims": (64, 128, 256), "contiguous": True}
+)
+def nvfp4(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    k_scale: float,
+    v_scale: float,
+    k_block_scales: Tensor,
+    v_block_scales: Tensor,
+    causal: bool = False,
+    window: Window | None = None,
+) -> Tensor:
+    """The backend is the one that reads the block scales in plain order."""
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(q.device), "NHD", backend="fa2")
+    options = _options(q, v, scale, None, causal, window) | {"head_dim_vo": q.shape[-1]}
+    pages = _page_list(block_table, kv_lens, k.shape[1])
+    wrapper.plan(cu_seqlens_q, *pages, page_size=k.shape[1], kv_data_type=k.dtype, **options)
+    scales = {"k_scale": k_scale, "v_scale": v_scale, "kv_cache_sf": (k_block_scales, v_block_scales)}
+    out: Tensor = wrapper.run(q, (k, v), **scales)
+    return out
 
 
 def _decode_refusal(case: FmhaArgs) -> str | None:
@@ -96,6 +129,7 @@ def _decode_refusal(case: FmhaArgs) -> str | None:
     differentiable=False,
     compiles=True,
     allows=_ALLOWS,
+    kv_precisions="e4m3",
     vary={"use_tensor_cores": (True, False)},
     refuses=_decode_refusal,
 )
@@ -110,12 +144,14 @@ def decode(
     causal: bool = False,
     window: Window | None = None,
     return_lse: bool = False,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
     use_tensor_cores: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The one query is at the last key, so only the left of its band hides anything."""
     left, _ = band(causal, window)
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(q.device), "NHD", use_tensor_cores=use_tensor_cores
+        workspace(q.device), "NHD", use_tensor_cores=use_tensor_cores
     )
     wrapper.plan(
         *_page_list(block_table, kv_lens, k.shape[1]),
@@ -129,7 +165,8 @@ def decode(
         q_data_type=q.dtype,
         kv_data_type=k.dtype,
     )
-    result = wrapper.run(q[:, 0], _with_equal_strides(k, v, block_table), return_lse=return_lse)
+    cache = _with_equal_strides(k, v, block_table)
+    result = wrapper.run(q[:, 0], cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
     out, lse = result if return_lse else (result, None)
     return out[:, None] if lse is None else (out[:, None], lse[..., None] * math.log(2))
 
@@ -140,7 +177,7 @@ def _with_equal_strides(k: Tensor, v: Tensor, block_table: Tensor) -> tuple[Tens
         return k, v
     pages = block_table.unique().long()
     moved = v.new_empty_strided(v.shape, k.stride())
-    moved[pages] = v[pages]
+    moved.view(torch.uint8)[pages] = v.view(torch.uint8)[pages]
     return k, moved
 
 
@@ -167,7 +204,7 @@ def _custom_mask(
 
 
 @cache
-def _workspace(device: torch.device) -> Tensor:
+def workspace(device: torch.device) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 

@@ -37,7 +37,13 @@ def _refusal(case: FmhaArgs) -> str | None:
 
 
 # cuDNN does not promise equal bits, and both backward passes add dQ up with atomics.
-@kernel(devices="cuda", deterministic=False, deterministic_backward=False, refuses=_refusal)
+@kernel(
+    devices="cuda",
+    deterministic=False,
+    deterministic_backward=False,
+    differentiable_lse=False,
+    refuses=_refusal,
+)
 def attention(
     q: Tensor,
     k: Tensor,

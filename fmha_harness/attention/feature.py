@@ -75,6 +75,10 @@ class Feature:
         """The parameters that a kernel must name."""
         return [*(p.name for p in self.parameters if p.axes), *self.arguments(case, NO_CLAIMS)]
 
+    def given(self, case: Fields, claims: Claims) -> list[str]:
+        """The parameters that get a value, if the kernel names them."""
+        return [*(parameter.name for parameter in self.parameters), *self.needs(case)]
+
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         return None
 

@@ -17,10 +17,12 @@ from torch import Tensor
 
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.lengths import has_more_queries
 from fmha_harness.calling import synchronize
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.conventions.arrays import libraries_of
 from fmha_harness.conventions.draft import Draft
+from fmha_harness.conventions.entry import backward_of
 from fmha_harness.conventions.glossary import IMPORTS
 from fmha_harness.conventions.source import decorator, functions
 from fmha_harness.errors import SetupError
@@ -32,7 +34,7 @@ from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output, comparisons
 from fmha_harness.oracle.expected import Expected, expect
 from fmha_harness.oracle.inputs import Batch, draw_inputs
-from fmha_harness.oracle.layouts import unpack
+from fmha_harness.oracle.memory import bits
 from fmha_harness.oracle.probes import all_probes
 from fmha_harness.oracle.problem import Problem, resolve_case
 from fmha_harness.simulator.errors import BadAccess, NotSimulated
@@ -41,7 +43,7 @@ from fmha_harness.wording import shortened
 PRECISIONS = ("fp16_fp32", "bf16", "fp32")
 _ANY_ROUNDING = tuple(ALLOWANCES)
 """A convention is right if any declared rounding would excuse the result. The ones needed are found last."""
-_SHAPING = ("cache", "fused_cache", "mask_axes", "alignment")
+_SHAPING = ("cache", "fused_cache", "mask_axes", "alignment", "kv_scales")
 """The declarations that change an experiment's inputs, or its right answer."""
 _NOTHING = object()
 
@@ -108,9 +110,9 @@ class _Experiment:
         given = dict(self._call.arguments)
         for name, value in given.items() if self.problem.case.probe is None else ():
             if name in ("k", "v") and self.problem.claims.declared:  # where they lie matters
-                value.detach().nan_to_num_(0)
+                bits(value.detach()).masked_fill_(value.float().isnan(), 0)
             elif isinstance(value, Tensor):
-                given[name] = value.detach().nan_to_num(0, torch.inf, -torch.inf)
+                given[name] = bits(value.detach()).masked_fill(value.float().isnan(), 0).view(value.dtype)
                 given[name].requires_grad_(value.requires_grad)
         return given
 
@@ -124,14 +126,14 @@ class _Experiment:
         if not isinstance(output, Tensor) or output.shape != (*q.shape[:-1], problem.dv):
             return CallResult(malformed=True)
         like, packed = [batch.q for batch in self._inputs.batches], problem.q_layout == "thd"
-        outputs = unpack(output.detach().to(problem.oracle_device), like, problem.q_layout)
+        outputs = self._call.unpacked(output.detach().to(problem.oracle_device), problem.q_layout)
         sums: list[Any] = [None] * len(like)
         if problem.case.save_softmax:
             shape = (problem.heads, len(q)) if packed else (len(q), *like[0].shape[1:3])
             if not isinstance(lse, Tensor) or lse.shape != shape:
                 return CallResult(malformed=True)
             lse = lse.detach().to(problem.oracle_device)
-            sums = unpack((lse.T if packed else lse)[..., None], like, "thd" if packed else "bhsd")
+            sums = self._call.unpacked((lse.T if packed else lse)[..., None], "thd" if packed else "bhsd")
         errors, cosines, right, clean = [], [], 0, True
         for out, sums_of_out, wanted in zip(outputs, sums, self.expected, strict=True):
             found = Output(out.double(), None if sums_of_out is None else sums_of_out[..., 0].double())
@@ -165,12 +167,15 @@ class Bench:
         self._function, self._fatal, self.announce = function, fatal or {}, announce
         self.device, self._gpu = torch.device("cpu"), gpu
         self.is_simulated = bool(gpu and gpu.simulated)
+        self.backward = getattr(backward_of(getattr(function, "__wrapped__", None)), "__name__", None)
+        """The name of the function that was paired with it."""
         self.libraries = libraries_of(function)
         self.result: Any = None
         """What the function itself last returned."""
         self.output: Any = None
         """What the wrapper made of that."""
         self.calls = 0
+        self._under_way: tuple[str, str] | None = None
         self._experiments = lru_cache(maxsize=24)(_Experiment)
         self._imported: dict[str, Any] = {"__name__": __name__}
         exec("\n".join(IMPORTS.values()), self._imported)
@@ -191,6 +196,10 @@ class Bench:
         has_limits = any(convention.refuses for convention in draft.conventions.values())
         if draft.declares.get("always_causal") and not case.causal:
             return True
+        if ((case.append or draft.form.appends) and has_more_queries(case)) or (
+            case.backward and case.kv_precision
+        ):
+            return True  # such a case has no inputs
         return has_limits and bool(self._define(draft, self._function)["refusal"](case))
 
     def try_simulator(self, complaint: str) -> bool:
@@ -205,7 +214,8 @@ class Bench:
         """None if the experiment may go ahead, or else how it ended a process before."""
         key = hashlib.sha256(f"{functions(draft)}{draft.form}{case.id}{self.device}".encode()).hexdigest()
         if key not in self._fatal:
-            self.announce(key, case.id)
+            self._under_way = key, case.id
+            self.announce(*self._under_way)
         return self._fatal.get(key)
 
     def try_call(
@@ -237,6 +247,7 @@ class Bench:
         if "out" in taken:
             given["out"] = given["q"].new_full((*given["q"].shape[:-1], experiment.problem.dv), torch.nan)
         given["causal"] = given.get("causal", False)
+        given = {name: value for name, value in given.items() if value is not None}
         try:
             self.output = scope["attention"](**{name: given[name] for name in taken if name in given})
         except SetupError:
@@ -257,6 +268,8 @@ class Bench:
 
     def _call(self, *args: Any, **keywords: Any) -> Any:
         """A wrong guess may make even a correct kernel access memory that is not its own."""
+        if self._under_way:  # the timeout is for one call, and an experiment may make many
+            self.announce(*self._under_way)
         try:
             with self._gpu.running({}, FmhaArgs(), as_cuda=self.is_simulated) if self._gpu else nullcontext():
                 return self._function(*args, **keywords)
@@ -269,7 +282,7 @@ class Bench:
         names, layouts = draft.form.parameters, (draft.form.layout,)
         declared = tuple((name, value) for name, value in draft.declares.items() if name in _SHAPING)
         claims = Claims(
-            features=names,
+            features=(*names, *(name for c in draft.conventions.values() for name in c.takes)),
             required=names,
             layouts=layouts,
             precisions=PRECISIONS,

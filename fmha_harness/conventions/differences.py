@@ -33,7 +33,7 @@ def in_any_way(draft: Draft, plain: FmhaArgs, claims: Claims) -> bool:
     return (
         in_the_call(draft, plain, claims)
         or not set(draft.declares["precisions"]) & set(claims.precisions)
-        or "mask_axes" in draft.declares
+        or bool({"mask_axes", "kv_precisions"} & draft.declares.keys())
         or not draft.passes.keys().isdisjoint(claims.unknown)
         or bool(window and window.refuses and not window.flag and "window" in window.passes)
     )

@@ -86,7 +86,7 @@ def backward_of(function: Any) -> Callable[..., Any] | None:
                 "the parameters of @kernel's backward must be named do, out, lse, or as the kernel's are"
             )
         return declared.backward
-    name, scope = getattr(function, "__name__", ""), getattr(function, "__globals__", {})
+    name, scope = getattr(function, "__name__", ""), getattr(inspect.unwrap(function), "__globals__", {})
     other = scope.get(name.replace("fwd", "bwd").replace("forward", "backward"))
     return (
         other if inspect.isfunction(other) and other is not function and roles_of(function, other) else None

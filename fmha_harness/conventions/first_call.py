@@ -10,12 +10,14 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
-from fmha_harness.attention.parts import shape
+from fmha_harness.attention.parts import each, shape
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.conventions.bench import Bench, CallResult
 from fmha_harness.conventions.draft import Convention, Draft, OutputConvention
@@ -103,6 +105,8 @@ class _Family:
             name: value for axis in list(chosen) if axis[0] == " " for name, value in chosen.pop(axis).items()
         }
         passes = {name: code for name, code in chosen.items() if code is not None and name not in tensors}
+        for of_v, of_k in _twins(self.slots).items():
+            passes |= {of_v: re.sub(r"\bk_", "v_", passes[of_k])} if of_k in passes else {}
         output = OutputConvention(BUFFER if BUFFER in passes.values() else "result", form.q)
         draft = Draft(
             self.slots, form, tensors, joint, output, {PLAIN: Convention(passes=passes)}, arrays=arrays
@@ -227,11 +231,18 @@ def _families(slots: tuple[Slot, ...], libraries: list[str], device: str) -> Ite
             continue
         if forms is PAGED:  # packed queries need a parameter of their own
             forms = sorted(forms, key=lambda form: form.packed != bool(roles & _PACKING))
+        if "k_new" in required:
+            by_slot = "slot_mapping" in required
+            cached = [form for form in forms if form.paged or not form.packed]
+            forms = [replace(form, appends=True, by_slot=by_slot, padded=not form.paged) for form in cached]
+            if not forms:
+                continue
         axes: dict[str, Sequence[Any]] = {  # a space, which no parameter's name has
             " form": forms,
             " arrays": libraries,
             " tensors": _tensors(slots),
             " type": [{"precision": precision} for precision in precisions],
+            " cache": [{}, *each("kv_precision", "e4m3", "int8")] if "k_scale" in required else [{}],
             " shape": _SHAPES,
             " mask": [{}, {"causal": True}],
             " scale": [{}, {"scale_bmm1": 1.0}],
@@ -239,9 +250,18 @@ def _families(slots: tuple[Slot, ...], libraries: list[str], device: str) -> Ite
             if forms[0].paged
             else [{}],
         }
-        axes |= {slot.name: plain_values(slot, forms[0]) for slot in slots if must_be_given(slot, forms[0])}
+        free = (slot for slot in slots if must_be_given(slot, forms[0]) and slot.name not in _twins(slots))
+        axes |= {slot.name: plain_values(slot, forms[0]) for slot in free}
         if axes[" tensors"]:
             yield _Family(slots, axes, handicap)
+
+
+@cache
+def _twins(slots: tuple[Slot, ...]) -> dict[str, str]:
+    """Parameters of V's that take what one of K's does, and so need no search of their own."""
+    names = {role: [slot.name for slot in slots if role_of(slot) == role] for role in map(role_of, slots)}
+    parts = ((names.get(f"v_{part}", []), names.get(f"k_{part}", [])) for part in ("scale", "new"))
+    return {of_v: of_k for part in parts for of_v, of_k in zip(*part, strict=False)}
 
 
 def _tensors(slots: tuple[Slot, ...]) -> list[tuple[tuple[str, ...], int | None]]:
@@ -267,4 +287,6 @@ def _fitted(setting: dict[str, Any], form: InputLayout) -> FmhaArgs:
         "page_sizes": {"tokens_per_block": 1},
     }
     setting = setting | {"layout": "paged_kv" if form.paged else "separate_q_k_v"}
+    if setting.get("kv_precision") and setting["precision"] == "fp32":
+        setting["precision"] = "fp16_fp32"
     return FmhaArgs(**setting | {name: v for limit in form.fixed for name, v in ones.get(limit, {}).items()})

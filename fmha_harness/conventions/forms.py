@@ -22,6 +22,10 @@ class InputLayout:
     """K and V have more room than `kv_lens` says is in use."""
     grouped: bool = False
     """Q's heads are two axes: the KV heads, and the heads of each one's group."""
+    appends: bool = False
+    """Every call brings new keys and values."""
+    by_slot: bool = False
+    """And their slots."""
 
     @property
     def takes_lengths(self) -> bool:
@@ -51,7 +55,13 @@ class InputLayout:
         """Those of the contract that come with its layout."""
         of_queries = ("cu_seqlens_q",) if self.packed else ()
         of_keys = ("block_table", "kv_lens") if self.paged else ("cu_seqlens_kv",) if self.packed else ()
-        return (*of_queries, *of_keys, *(("kv_lens",) if self.padded else ()))
+        new = ("k_new", "v_new", *(["slot_mapping"] if self.by_slot else [])) if self.appends else ()
+        return (*of_queries, *of_keys, *(("kv_lens",) if self.padded else ()), *new)
+
+    def new_rows(self, name: str) -> list[str]:
+        """Code for `k_new` or `v_new`: laid out as Q is, and with one axis of tokens."""
+        flat = name if self.packed else to_theirs(name, self.q_order, "bs h d", copy=True)
+        return [to_theirs(name, self.q_order, self.q, copy=True), flat]
 
     @property
     def fixed(self) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def glossary_of(form: InputLayout) -> Glossary:
         of_q["q_lens"] = f"torch.full((batch,), queries, {_INTEGERS})"
     if form.paged:
         of_k = {
-            "keys": "int(kv_lens.max())",
+            "keys": f"int({'(kv_lens + q_lens)' if form.appends and not form.by_slot else 'kv_lens'}.max())",
             "halves": "k.as_strided((2, *k.shape), (v.storage_offset() - k.storage_offset(), *k.stride()))",
             "page_size": "k.shape[1]",
             "pages": "(kv_lens + page_size - 1) // page_size",
@@ -101,4 +101,6 @@ def glossary_of(form: InputLayout) -> Glossary:
         "buffer": blank,
         "lse_buffer": f"torch.full({rows}, torch.nan, device=q.device)",
     }
+    for name in "kv" if form.appends else ():
+        values[f"{name}_rows"], values[f"{name}_tokens"] = form.new_rows(f"{name}_new")
     return {name: f"{name} = {value}" for name, value in values.items()} | {"left": _SIDES, "right": _SIDES}

@@ -78,6 +78,8 @@ def try_gradients(inquiry: Inquiry) -> None:
     if not (verdict.answered and isinstance(output, Tensor) and _has_backward(output.grad_fn)):
         found = Convention("autograd can't go through it.", declares={"differentiable": False}, is_usual=True)
         inquiry.learn("gradients", found)
+    elif name := inquiry.bench.backward:
+        inquiry.learn("gradients", Convention(f"Its backward pass is `{name}`."))
 
 
 def _has_backward(node: Any) -> bool:

@@ -23,7 +23,7 @@ OFF_BY_HEAD = (
 )
 OFF_NUMBERS = ("None", "0.0", "-1", "1e30")
 _ALWAYS = {"scale", "scale in base 2", "causal", "grouping", "group", "heads", "kv_heads", "offset"}
-_ALWAYS |= {"dim", "value dim", "width", "type", "device", "interpret"}
+_ALWAYS |= {"dim", "value dim", "width", "type", "kv type", "cache type", "device", "interpret"}
 """Their defaults, if they have any, can't suit every case."""
 _OF_LAYOUT = {
     *("cu_seqlens_q", "cu_seqlens_kv", "queries", "keys", "kv_lens"),
@@ -53,6 +53,8 @@ def plain_values(slot: Slot, form: InputLayout) -> list[str | None]:
     named: list[str | None] = list(ROLES[role].values if role in ROLES else ())
     if role in PARAMETERS and role not in ROLES:
         named = list(OFF_BY_HEAD if PARAMETERS[role].axes == "h" else OFF_NUMBERS)
+    if role == "kv_lens" and form.appends:
+        named += ["kv_lens - q_lens" if form.by_slot else "kv_lens + q_lens"]
     if not slot.required:
         of_layout = _OF_LAYOUT if form.paged else _OF_LAYOUT - {"kv_lens", "block_table", "page_size"}
         named = [*named, None] if role in {*_ALWAYS, *of_layout, "dropout_p"} else [None, *named]
@@ -62,4 +64,5 @@ def plain_values(slot: Slot, form: InputLayout) -> list[str | None]:
 
 
 def is_defined(code: str, form: InputLayout) -> bool:
-    return names_in(code) <= {"q", "v", "scale", "causal", *IMPORTS, *form.parameters, *glossary_of(form)}
+    given = ("q", "k", "v", "scale", "causal", "k_scale", "v_scale")
+    return names_in(code) <= {*given, *IMPORTS, *form.parameters, *glossary_of(form)}

@@ -25,7 +25,7 @@ from fmha_harness.kernels.python.wrappers import SavedWrapper, saved_wrapper, wr
 from fmha_harness.replacing import replace_file
 from fmha_harness.results.outcome import Outcome
 
-_NEVER_READ = {"q_scale", "k_scale", "rotary_cos", "k_new", "block_mask", "score_mod", "mask_mod"}
+_NEVER_READ = {"q_scale", "rotary_cos", "block_mask", "score_mod", "mask_mod"}
 """A wrapper would lose these, so a kernel that names one is held to the contract."""
 _FEATURE_ROLES = {
     *("scale", "scale in base 2", "causal", "window", "window right", "mask", "return_lse", "grouping"),
@@ -93,6 +93,10 @@ def _may_differ(kernel: WarmKernel) -> Literal["", "call", "features"]:
     """In what a kernel with the contract's signature may have conventions of its own."""
     claims = kernel.claims
     if not claims or claims.is_declared or _NEVER_READ.intersection(claims.features):
+        return ""
+    if {"k_scale", "k_block_scales"}.intersection(claims.features):  # the formats are not in its signature
+        return "features"
+    if "k_new" in claims.features:
         return ""
     if any(role_of(Slot(name, required=False)) in _FEATURE_ROLES for name in claims.unknown):
         return "features"

@@ -23,6 +23,8 @@ class Slot:
     by_keyword: bool = False
     guessed: bool = False
     """It is not declared, but `**kwargs` may take it."""
+    role: str | None = None
+    """Where the other parameters' names settle it."""
 
 
 class ParameterRole(NamedTuple):
@@ -38,6 +40,24 @@ _COUNT = r"(n|num)_?"
 KEY_MASK = r"(src_)?((k|kv|keys?)_(pad(ding)?_)?|pad(ding)?_)mask"
 BUFFER, LSE_BUFFER = "buffer", "lse_buffer"
 
+
+def _of_cache(name: str, pattern: str) -> dict[str, ParameterRole]:
+    """Where every entry of a scale is alike, a tensor of any of its usual shapes does for plain attention."""
+    shapes = ("(kv_heads,)", "(batch, kv_heads)", "k.shape[:-1]")
+    filled = [f"torch.full({shape}, {name}_scale, device=q.device)" for shape in shapes]
+    return {
+        f"{name}_scale": ParameterRole(
+            rf"{pattern}(_cache)?_(de)?scales?(_cache)?|descale_{name}", ("None", f"{name}_scale", *filled)
+        ),
+        f"{name}_block_scales": ParameterRole(
+            rf"{pattern}(_cache)?_(block_scales?|sf|scale_factors?)", ("None",)
+        ),
+        f"{name}_new": ParameterRole(
+            rf"{pattern}s?_?(new|cur|append)|(new|cur|append)_{pattern}s?", (f"{name}_rows", f"{name}_tokens")
+        ),
+    }
+
+
 ROLES = {
     "q": ParameterRole(rf"(x?q|quer(y|ies)){_TENSOR}"),
     "k": ParameterRole(rf"(paged_|cache_)?(x?k|keys?){_TENSOR}"),
@@ -51,9 +71,10 @@ ROLES = {
         ("False",),
     ),
     "lse": ParameterRole(r"\w*(lse|log_?sum_?exp)\w*", (LSE_BUFFER, "None", "False")),
-    "factor": ParameterRole(
-        r"[qkvo]_(de)?scale|descale_[qkvo]|(out|output|kv)_scale", ("None", "1.0", "ones")
-    ),
+    **_of_cache("k", r"(k|key)"),
+    **_of_cache("v", r"(v|value)"),
+    "slot_mapping": ParameterRole(r"slot_mapping|slots|(out_)?cache_loc", ("slot_mapping", "None")),
+    "factor": ParameterRole(r"[qo]_(de)?scale|descale_[qo]|(out|output|kv)_scale", ("None", "1.0", "ones")),
     "scale": ParameterRole(
         r"(sm_|softmax_|attn_|attention_|qk_|logits?_)?scal(e|ing)(_(factor|value|qk))?", ("scale",)
     ),
@@ -87,7 +108,8 @@ ROLES = {
     "dim": ParameterRole(r"(qk?_)?head_?(dim|size)(_qk?)?|d_(head|k|qk)|dim_head", ("dim",)),
     "value dim": ParameterRole(r"v_head_?(dim|size)|head_?(dim|size)_vo?|d_?v|v_dim", ("v.shape[-1]",)),
     "width": ParameterRole(r"d|dim|(embed|hidden|model)_(dim|size)|d_model|n_embd", ("dim", "heads * dim")),
-    "type": ParameterRole(r"((q|kv)_)?(dtype|data_type)", ("q.dtype",)),
+    "type": ParameterRole(r"(q_)?(dtype|data_type)", ("q.dtype",)),
+    "kv type": ParameterRole(r"kv_(dtype|data_type)", ("k.dtype",)),
     "device": ParameterRole(r"device", ("q.device",)),
     "workspace": ParameterRole(r"\w*workspace\w*", ("q.new_zeros(128 << 20, dtype=torch.uint8)", "None")),
     "batch": ParameterRole(rf"batch(_size)?|bsz|{_COUNT}seqs", ("batch",)),
@@ -119,7 +141,7 @@ ROLES = {
         ),
     ),
     "layout": ParameterRole(r"\w*(layout|format)", ("'bhsd'", "'bshd'", "'thd'", "'NHD'", "'HND'")),
-    "cache type": ParameterRole(r"\w*cache_dtype", ("'auto'",)),
+    "cache type": ParameterRole(r"\w*cache_dtype", ("'auto' if k.dtype == q.dtype else 'fp8'",)),
     "tuning": ParameterRole(
         r"(\w+_)?(block|tile|warp|stage|split|partition)s?(_(size|[mnqkd]|kv))*|b[rcmnqk]",
         ("64", "1", "None"),
@@ -132,6 +154,8 @@ _OWNER = r"self|module|mod|layer|ctx"
 def role_of(slot: Slot) -> str | None:
     """A key of `ROLES`, a parameter of the contract, or `owner`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", slot.name.rpartition(".")[2]).lower().strip("_")
+    if slot.role:
+        return slot.role
     if slot.required and re.fullmatch(_OWNER, name):
         return "owner"
     if role := next((role for role, (pattern, _) in ROLES.items() if re.fullmatch(pattern, name)), None):

@@ -13,6 +13,7 @@ from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.conventions.alignment import find_alignment
 from fmha_harness.conventions.axes import described
 from fmha_harness.conventions.bench import Bench, StrayAccess
+from fmha_harness.conventions.caches import find_append, find_cache_formats, try_dummies, with_new_rows
 from fmha_harness.conventions.combinations import try_empty_rows, try_pairs
 from fmha_harness.conventions.draft import UNSURE, WRONG, Convention, Draft
 from fmha_harness.conventions.features import drop_unread_guesses, find_features, find_scale_and_causal
@@ -46,6 +47,9 @@ _STEPS = (
     try_empty_rows,
     hand_over_buffer,
     try_views,
+    find_append,
+    find_cache_formats,
+    try_dummies,
     try_gradients,
     find_allowances,
 )
@@ -87,7 +91,7 @@ def notes(draft: Draft) -> list[str]:
 def brief_notes(draft: Draft) -> list[str]:
     """Those that the contract would not lead one to expect. What is wrong is for the search to report."""
     unusual = [f for f in draft.conventions.values() if not f.is_usual and (f.flag != WRONG or f.passes)]
-    return [f.text.partition(", but it fails on")[0].rstrip(".") + "." for f in unusual if f.text]
+    return [f.text.partition(" That is the nearest")[0].rstrip(".") + "." for f in unusual if f.text]
 
 
 def untested(draft: Draft) -> list[str]:
@@ -106,7 +110,7 @@ def meant_for(draft: Draft) -> list[str]:
 
 def _slots(function: Callable[..., Any]) -> tuple[Slot, ...]:
     signature = signature_of(function)
-    slots = list(signature.slots)
+    slots = with_new_rows(signature.slots)
     slots += [Slot(f"{slot.name}.{_GROUPS}") for slot in signature.slots if role_of(slot) == "owner"]
     if signature.open_ended:
         features = (

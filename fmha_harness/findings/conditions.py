@@ -169,7 +169,7 @@ class Experiments:
         features = (
             f for f in switched_on(self._case) if f.role is Role.ATTENTION and f is not OWNERS["precision"]
         )
-        candidates = [*map(traits.with_feature, features), traits.RAGGED]
+        candidates = [traits.QUANTIZED, *map(traits.with_feature, features), traits.RAGGED]
         if self._case.autotune:
             candidates.append(replace(traits.CONFIGURED, words=f"the configuration {self._case.autotune[0]}"))
         if self._failure.outcome is not Outcome.MISMATCH or self._case.seq_len > _LEAST_THRESHOLD:

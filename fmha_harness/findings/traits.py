@@ -235,6 +235,7 @@ GUARDED = Trait(
     Kind.VALUES,
     lambda case: {"skipped_probes": tuple(dict.fromkeys((*case.skipped_probes, GUARDS)))},
 )
+QUANTIZED = Trait("quantized cache", "a quantized cache", Kind.FEATURE, lambda case: {"kv_precision": None})
 RAGGED = Trait(
     "ragged",
     "sequences of different lengths",

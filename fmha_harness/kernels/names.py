@@ -23,7 +23,7 @@ def adapter_target(name: str) -> str | None:
     """
     for point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         return point.value
-    for info in pkgutil.iter_modules(_ADAPTERS):
+    for info in sorted(pkgutil.iter_modules(_ADAPTERS), key=lambda info: -len(info.name)):
         stem = info.name.replace("_", "-")
         if name == stem or name.startswith(f"{stem}-"):
             function = name[len(stem) + 1 :].replace("-", "_") or "attention"

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from fmha_harness.attention.allowances import ALLOWANCES, LOG2_E, Rounding
 from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.features.cache_scales import kv_scales
 from fmha_harness.attention.features.precision import precision_run, wide_format
 from fmha_harness.attention.format import Format
 from fmha_harness.attention.formats import (
     FORMATS,
     FP16,
     FP32,
+    cache_format,
     input_format,
     is_quantized,
 )
@@ -37,6 +39,8 @@ class Arithmetic:
     """What a row's largest weight is scaled to before an 8-bit rounding."""
     normalised_scale: float | None = None
     """Or what the normalised weights are multiplied by, as in NVIDIA's int8 kernels."""
+    largest_code: float | None = None
+    """Of a V with a scale for each token. A kernel may put that scale on the weights before it rounds them."""
     # The allowances' terms. A number is a relative error.
     operands: tuple[Rounding, ...] = ()
     """Of each of q and k."""
@@ -101,6 +105,7 @@ def _by_default(case: FmhaArgs, claims: Claims) -> Arithmetic:
     def allowed(*steps: str) -> Format:
         return wide if all(in_16_bits(step, claims.level, wide.name) for step in steps) else FP32
 
+    cache = cache_format(case, claims)
     stored, weights, scale = input_format(precision), allowed("fused", "pv_matmul"), None
     if stored.bits == 8:
         weights = stored
@@ -119,5 +124,6 @@ def _by_default(case: FmhaArgs, claims: Claims) -> Arithmetic:
         softmax=allowed("exp", "softmax", "sums"),
         decoding=wide.roundoff if is_quantized(case) else 0.0,
         weight_scale=scale,
+        largest_code=cache.largest if cache and kv_scales(case, claims) == "token" else None,
         normalised_scale=case.scale_softmax if precision == "int8" else None,
     )

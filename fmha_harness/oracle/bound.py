@@ -231,7 +231,7 @@ def _from_scores(
 def _absolute_errors(problem: Problem, block: Block, p: Tensor) -> Tensor | None:
     """None where the formats have all of fp32's range, and the sums all of its digits."""
     if problem.arithmetic.weights.tiny > FP32.tiny or problem.arithmetic.narrow:
-        return underflow_errors(problem.arithmetic, p, block.extra_weight.float())
+        return underflow_errors(problem.arithmetic, p, block.extra_weight.float(), block.v)
     return None
 
 
@@ -247,12 +247,15 @@ def _summing_steps(problem: Problem, block: Block, p: Tensor, absolute: Tensor |
     return fewer.where(is_sparse, steps)
 
 
-def underflow_errors(arithmetic: Arithmetic, p: Tensor, extra_weight: Tensor) -> Tensor:
+def underflow_errors(arithmetic: Arithmetic, p: Tensor, extra_weight: Tensor, v: Tensor) -> Tensor:
     """Each weight's absolute error beyond the roundoff, where it is small for its format."""
     format = arithmetic.weights
     unit: Any = 1 / (arithmetic.normalised_scale or 1)  # the weight that the format stores as 1
     if arithmetic.weight_scale and not arithmetic.normalised_scale and p.shape[-1]:
         unit = p.amax(-1, keepdim=True).maximum(extra_weight) / arithmetic.weight_scale
+    if arithmetic.largest_code and p.shape[-1]:
+        scales = v.float().abs().amax(-1)[:, :, None, None] / arithmetic.largest_code
+        unit = (p.amax(-1, keepdim=True) / scales).nan_to_num(0, 0).clamp(min=unit)
     error = p.clamp(max=format.tiny * unit).mul_(p.clone().lt_(format.tiny / format.roundoff * unit))
     for below, more in format.tapers:
         error.addcmul_(p, p < below * unit, value=more)

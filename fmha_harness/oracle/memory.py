@@ -162,10 +162,11 @@ class Guarded:
         if (stray := changed & ~self._writable).any():
             index = tuple(stray.nonzero()[0].tolist())
             found, before = (float(part.view(self.view.dtype)[index]) for part in (self._live, self._values))
+            held = "a NaN of the kernel's" if math.isnan(found) else f"{found:.6g}"
             raise Fault(
                 "input",
                 f"the kernel changed {int(stray.sum())} elements of the cache {self.name} outside the new "
-                f"keys' slots; {self.name}{list(index)} is {found:.6g}, but should have stayed {before:.6g}",
+                f"keys' slots; {self.name}{list(index)} was {before:.6g}, and is now {held}",
             )
 
     def restore(self) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from statistics import median
 from typing import Any
 
+from fmha_harness.attention.cache_format import OWN
 from fmha_harness.attention.claims import Claims
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
@@ -37,7 +38,10 @@ class Coverage:
             "gradients": case.backward,
             "sequences of calls": case.after,
         }
-        verified["features"].update(needed_parameters(case), (name for name in others if others[name]))
+        others[f"a cache of {str(case.kv_precision).removeprefix(OWN)}"] = case.kv_precision
+        others |= {"dummy sequences": case.dummies, "append": case.append or "k_new" in self._claims.required}
+        named = (name for name in needed_parameters(case) if not name.startswith(("k_", "v_")))
+        verified["features"].update(named, (name for name in others if others[name]))
         verified["regimes"].update(regime.name for regime in regimes_of(case, self._claims))
         verified["head sizes"].add(case.head_dim)
         verified["queries"].update(case.q_lens or [query_length(case)])
@@ -54,6 +58,7 @@ class Coverage:
             return []
         named = [", ".join(sorted(map(str, verified[name]))) for name in ("precisions", "features")]
         sizes = [f"{_extent(verified[name])} {name}" for name in ("queries", "keys")]
+        sizes[0] = "1 query" if verified["queries"] == {1} else sizes[0]
         types = named[0].replace("fp16_fp32", "fp16") if "fp16" not in verified["precisions"] else named[0]
         return list(filter(None, (types, named[1], *sizes, f"head size {_extent(verified['head sizes'])}")))
 

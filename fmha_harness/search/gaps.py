@@ -98,9 +98,7 @@ class Gaps:
             self._outcomes[key][result.outcome] += 1
         self._given.update(needed_parameters(case))
         self._given.update(["kv_lens"] if "block_table" in self._given else ())
-        for feature in features:  # precision is always in force, but its scales are only for 8 bits
-            names = [p.name for p in feature.parameters if feature.name != "precision"]
-            self._given.update(names, feature.needs(case) if feature.is_always_on(self._claims) else ())
+        self._given.update(name for feature in features for name in feature.given(case, self._claims))
 
     def lines(self, *, whole: bool) -> list[str]:
         """Unless the tier was run `whole`, most gaps are only cases that were not reached."""

@@ -18,6 +18,7 @@ from fmha_harness.kernels.worker.loader import load
 STANDINS = Path(__file__).parent / "standins"
 LIBRARIES = {"flash_attn", "flash_attn_interface", "flashinfer", "xformers"}
 ADAPTERS = {"flash_attn2", "flash_attn3", "flash_attn4", "flashinfer", "torch_varlen", "xformers"}
+ADAPTERS |= {"flashinfer_fmha_v2"}
 CASES = {
     "plain": {"precision": "bf16"},
     "scale": {"scale_bmm1": 0.3, "softcap": 2.0, "num_kv_heads": 2},
@@ -132,6 +133,44 @@ def test_every_convention_is_translated(on_standin, monkeypatch, adapter):
     for name in sorted(TAKES[adapter]):
         answer = execute(subject, case(name).to_flags())
         assert answer.code == 0, (name, answer.stdout, answer.stderr)
+
+
+FMHA_V2 = [
+    {"precision": "bf16"},
+    {
+        "causal": True,
+        "scale_bmm1": 0.3,
+        "save_softmax": True,
+        "num_kv_heads": 2,
+        "q_lens": (5, 9),
+        "kv_lens": (9, 9),
+    },
+    {"window": (2, 0), "head_dim": 128},
+    {"causal": True, "chunk_size": 4},
+    {"softcap": 2.0, "head_dim": 128, "save_softmax": True},
+    {"precision": "e4m3", "causal": True, "save_softmax": True},
+    {"head_dim": 192, "head_dim_v": 128},
+]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "settings"),
+    [
+        ("flashinfer-fmha-v2", FMHA_V2[:-1]),
+        ("flashinfer-fmha-v2-packed", [FMHA_V2[at] | {"save_softmax": False} for at in (0, 2, 3, 4, 5)]),
+        ("flashinfer-fmha-v2-paged", [setting | {"save_softmax": False} for setting in FMHA_V2[:-1]]),
+        ("flashinfer-fmha-v2-separate", [FMHA_V2[2], FMHA_V2[-1]]),
+        ("flashinfer-paged", [{"kv_precision": "e4m3", "probe": "strided", "causal": True}]),
+        ("flashinfer-decode", [{"kv_precision": "e4m3", "q_lens": (1, 1), "save_softmax": True}]),
+        ("flashinfer-nvfp4", [{"kv_precision": "nvfp4", "num_kv_heads": 2, "causal": True}]),
+        ("flash-attn3-fp8", [{"precision": "e4m3", "num_kv_heads": 2, "min_seq_len": 9, "causal": True}]),
+    ],
+)
+def test_quantized_inputs_and_nvidias_layouts_are_translated(on_standin, adapter, settings):
+    subject = on_standin(adapter)
+    for setting in settings:
+        answer = execute(subject, case("plain", **{"precision": "fp16_fp32"} | setting).to_flags())
+        assert answer.reading.outcome == "passed", (setting, answer.stdout, answer.stderr)
 
 
 @pytest.mark.parametrize(

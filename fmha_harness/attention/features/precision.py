@@ -122,6 +122,9 @@ class Precision(Feature):
         by_blocks = ["scale_block"] if case.quantizer in BLOCK_QUANTIZERS else []
         return [*of_q, *_scales("k", cache_limits(case, NO_CLAIMS)), *by_blocks]
 
+    def given(self, case: Fields, claims: Claims) -> list[str]:
+        return [*self.needs(case), *(name for of in "kv" for name in _scales(of, cache_limits(case, claims)))]
+
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         """Each precision, each format of the cache beside each 16-bit Q, and each quantizer once."""
         settings = each("precision", *claims.precisions)

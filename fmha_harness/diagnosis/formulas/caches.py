@@ -82,7 +82,8 @@ def _decoded(given: Given, which: int, change: Callable[[str, Tensor], Tensor]) 
     assert format
     data, blocks = batch.fed[which], batch.block_scales[which]
     stored = Stored(change(name, data), None if blocks is None else change(f"{name}_block_scales", blocks))
-    return format.load(stored) * batch.scales[which]
+    values: Tensor = format.load(stored)
+    return values * batch.scales[which]
 
 
 def _nibbles_swapped(given: Given, which: int) -> Tensor:
@@ -97,7 +98,7 @@ def _in_stored_order(given: Given, which: int) -> Tensor:
     def reordered(name: str, part: Tensor) -> Tensor:
         _, heads, keys, width = part.shape
         tokens = torch.nn.functional.pad(bits(part).transpose(1, 2), (0, 0, 0, 0, 0, -keys % size))
-        pages = format.in_stored_order(name, tokens.reshape(-1, size, heads, width))
+        pages: Tensor = format.in_stored_order(name, tokens.reshape(-1, size, heads, width))
         return pages.reshape(tokens.shape)[:, :keys].transpose(1, 2).view(part.dtype)
 
     return _decoded(given, which, reordered)

@@ -85,21 +85,26 @@ def splits(problem: Problem) -> dict[object, Split]:
 
 
 def _of_size(size: int, tile: Tile) -> Tensor:
-    return tile.key // size
+    return _keys(tile) // size
 
 
 def _rounded_up(count: int, tile: Tile) -> Tensor:
-    return tile.key // max(-(-len(tile.key) // count), 1)
+    return _keys(tile) // max(-(-len(tile.key) // count), 1)
 
 
 def _even(count: int, tile: Tile) -> Tensor:
     size, longer = divmod(len(tile.key), count)
-    return (tile.key // (size + 1)).maximum((tile.key - longer) // max(size, 1))
+    return (_keys(tile) // (size + 1)).maximum((tile.key - longer) // max(size, 1))
 
 
 def _at_the_queries(tile: Tile) -> Tensor:
     """The cached keys, and the queries' own."""
-    return (tile.key >= tile.offset).long()
+    return (_keys(tile) >= tile.offset).long()
+
+
+def _keys(tile: Tile) -> Tensor:
+    keys: Tensor = tile.key
+    return keys
 
 
 def by_split(values: Tensor, parts: Tensor, reduce: str, start: float) -> Tensor:

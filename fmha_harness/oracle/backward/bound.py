@@ -237,7 +237,7 @@ def _errors(
     # D comes from the forward pass's output, with all its errors, and rounded.
     difference, underflow = (
         (exact.d_weights - exact.delta).abs_(),
-        underflow_errors(arithmetic, p, block.extra_weight),
+        underflow_errors(arithmetic, p, block.extra_weight, block.v),
     )
     from_output = (exact.d_weights - exact.delta - exact.d_lse).abs_()
     delta = gathered((own * p).mul_(from_output).add_(in_dp).addcmul_(underflow, dp_size, value=2))

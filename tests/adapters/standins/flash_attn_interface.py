@@ -18,6 +18,10 @@ def flash_attn_func(
     sm_margin=0, return_attn_probs=False,
 ):  # fmt: skip
     _check(q, v)
+    if q.dtype == torch.float8_e4m3fn:
+        assert q_descale.shape == k_descale.shape == v_descale.shape == (len(k), k.shape[2])
+        k = k.float() * (q_descale * k_descale)[:, None, :, None]
+        q, v = q.bfloat16(), v.float() * v_descale[:, None, :, None]
     out, lse = flash(
         q, k, v, softmax_scale, causal, window_size, softcap, None, attention_chunk, packed=False
     )

@@ -15,8 +15,16 @@ def _within_splits(queries, keys, left, bias):
     return reached if bias is None else reached + bias
 
 
+def _decoded(pool, scale, block_scales):
+    if block_scales is not None:
+        codes = torch.stack([pool % 16, pool // 16], -1).flatten(-2).long()
+        pool = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+        pool = pool * block_scales.float().repeat_interleave(16, -1)
+    return pool if scale is None else pool.float() * scale
+
+
 class _Wrapper:
-    def __init__(self, float_workspace_buffer, kv_layout="NHD"):
+    def __init__(self, float_workspace_buffer, kv_layout="NHD", backend="auto"):
         assert (float_workspace_buffer.dtype, kv_layout) == (torch.uint8, "NHD")
 
     @property
@@ -69,16 +77,20 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     ):  # fmt: skip
         self.planned = locals()
 
-    def run(self, q, paged_kv_cache, *, return_lse=False):
+    def run(
+        self, q, paged_kv_cache, *, k_scale=None, v_scale=None, return_lse=False, kv_cache_sf=(None, None)
+    ):
         plan = self.planned
         k, v = paged_kv_cache
+        assert k.dtype == (plan["kv_data_type"] or q.dtype)
         if self.backend == "fa3":
             require(k.stride()[:2] == v.stride()[:2], "K and V must have the same page and token strides")
         pages, last = plan["paged_kv_indptr"].diff(), plan["paged_kv_last_page_len"]
         assert ((last <= plan["page_size"]) & ((last > 0) == (pages > 0))).all()
         lengths = (pages - 1).clamp(min=0) * plan["page_size"] + last
         table = split(plan["paged_kv_indices"], plan["paged_kv_indptr"])
-        return self._run(q, *(gather(pool, table, lengths) for pool in paged_kv_cache), return_lse)
+        pools = map(_decoded, paged_kv_cache, (k_scale, v_scale), kv_cache_sf)
+        return self._run(q, *(gather(pool, table, lengths) for pool in pools), return_lse)
 
 
 class BatchDecodeWithPagedKVCacheWrapper:
@@ -86,10 +98,10 @@ class BatchDecodeWithPagedKVCacheWrapper:
         self.prefill = BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout)
         self.use_tensor_cores = use_tensor_cores
 
-    def run(self, q, paged_kv_cache, *, return_lse=False):
+    def run(self, q, paged_kv_cache, *, k_scale=None, v_scale=None, return_lse=False):
         k, v = paged_kv_cache
         require(self.use_tensor_cores or k.stride() == v.stride(), "K and V must have the same strides")
-        return self.prefill.run(q, paged_kv_cache, return_lse=return_lse)
+        return self.prefill.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
     def plan(
         self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, *,
@@ -100,5 +112,32 @@ class BatchDecodeWithPagedKVCacheWrapper:
         self.prefill.plan(
             torch.arange(len(indptr), dtype=torch.int32), indptr, indices, last_page_len, num_qo_heads,
             num_kv_heads, head_dim, page_size, sm_scale=sm_scale, window_left=window_left,
-            logits_soft_cap=logits_soft_cap, q_data_type=q_data_type,
+            logits_soft_cap=logits_soft_cap, q_data_type=q_data_type, kv_data_type=kv_data_type,
         )  # fmt: skip
+
+
+def trtllm_fmha_v2_prefill(
+    qkv, input_layout, workspace_buffer, seq_lens, max_q_len, max_kv_len, bmm1_scale, bmm2_scale, batch_size,
+    cum_seq_lens_q, cum_seq_lens_kv, block_tables=None, out=None, out_dtype=None, sinks=None,
+    pos_encoding_mode=None, logits_soft_cap_scale=None, mask_mode="causal", window_left=-1,
+    chunked_attention_size=0, save_softmax_stats=False,
+):  # fmt: skip
+    """As on sm90."""
+    tensors = qkv if isinstance(qkv, tuple) else (qkv,)
+    require(all(tensor.is_contiguous() for tensor in (*tensors, out)), "strides follow from the shapes")
+    require(mask_mode != "padding" or (window_left < 0 and not chunked_attention_size), "it must be causal")
+    assert (mask_mode == "sliding_window") == (window_left >= 0)
+    assert (len(seq_lens), input_layout == "CONTIGUOUS_Q_KV" or not save_softmax_stats) == (batch_size, True)
+    q, k, v = tensors if len(tensors) == 3 else (*tensors[:-1], *tensors[-1].float().unbind(1))
+    qs, cap = split(q.float().to(out.dtype), cum_seq_lens_q, max_q_len), logits_soft_cap_scale or 0
+    if input_layout == "Q_PAGED_KV_HND":
+        ks, vs = (gather(pool.transpose(1, 2), block_tables, seq_lens) for pool in (k, v))
+    else:
+        ks, vs = (split(tensor, cum_seq_lens_kv, max_kv_len) for tensor in (k, v))
+    options = bmm1_scale, mask_mode != "padding", (window_left, -1), cap, None, chunked_attention_size
+    members = zip(qs, ks, vs, strict=True)
+    outs, lses = zip(*(attend(q, k, v * bmm2_scale, *options) for q, k, v in members), strict=True)
+    out.copy_(torch.cat(outs))
+    lse = torch.cat(lses, 1).T  # any maximum will do, with the sum that goes with it
+    top = (lse - 1) / math.sqrt(q.shape[-1]) / (1 if cap else bmm1_scale)
+    return (out, torch.stack([top, torch.full_like(lse, math.e)], -1)) if save_softmax_stats else out
