@@ -19,6 +19,7 @@ from fmha_harness.adapters import emulated
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.precision.recipes import RECIPES
 from fmha_harness.calling import KernelRaised
+from fmha_harness.kernels.worker.paired import with_backward
 from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.fault import Evidence, Fault
@@ -33,8 +34,10 @@ from fmha_harness.results.text import markdown_table
 
 sys.path.insert(0, str(ROOT / "tests/oracle"))
 import zoo
+import zoo_caches
+import zoo_partials
 import zoo_serving
-from in_process import failures, tier
+from in_process import caught, failures, tier
 
 
 def small_integers(draw):
@@ -184,6 +187,45 @@ def serving_false_alarms(seeds):
     return not alarms
 
 
+STEP = {
+    "scales": ("head_scales", "sequence_scales", "dense_token_scales"),
+    "appends": ("fp8_append", "fp8_mla", "unquantized_new_keys", "rotated_token_scales"),
+    "slots": ("slots", "packed_slots", "token_scales"),
+    "formats": ("nvfp4", "swizzled", "mxfp4", "ds_mla", "own_format"),
+    "pairs": ("pair",),
+    "partials": ("ring", "cascade"),
+}
+
+
+def smoke_of_step(name, seed=0):
+    """The kernel, and its smoke tier. Those of partial results are checked with their gradients."""
+    if name in zoo_caches.CORRECT | zoo_caches.FAULTS:
+        return (function := getattr(zoo_caches, name)), tier("smoke", Subject(function).claims, seed)
+    function = with_backward(getattr(zoo_partials, name))
+    return function, tier("smoke", Subject(function).claims, seed, backward=True)
+
+
+def step():
+    names = [*zoo_caches.FAULTS, *zoo_partials.FAULTS]
+    missed = [name for name in names if not next(caught(*smoke_of_step(name), hint=False), None)]
+    print("missed:", missed)
+    return judge(f"share of {len(names)} faults caught", 1 - len(missed) / len(names), at_least=1)
+
+
+def step_false_alarms(seeds):
+    """Each group has a whole tier for each seed, and its kernels take turns."""
+    alarms = runs = 0
+    for seed in seeds:
+        for names in STEP.values():
+            function, cases = smoke_of_step(name := names[seed % len(names)], seed)
+            runs += len(cases)
+            for case, answer in failures(function, cases, hint=False):
+                alarms += 1
+                print(name, case.id, answer.reading.outcome, answer.reading.message, flush=True)
+        print(f"to seed {seed}: {runs} cases, {alarms} false alarms", flush=True)
+    return not alarms
+
+
 def false_alarms(seeds, shard):
     """Kernels that get the same case share its reference. Calls are not repeated."""
     subjects = {name: Subject(make()) for name, make in zoo.CORRECT.items()}
@@ -227,7 +269,16 @@ if __name__ == "__main__":
     parser.add_argument(
         "part",
         nargs="?",
-        choices=["score", "serving", "allowances", "alarms", "serving-alarms", "recipes"],
+        choices=[
+            "score",
+            "serving",
+            "step",
+            "allowances",
+            "alarms",
+            "serving-alarms",
+            "step-alarms",
+            "recipes",
+        ],
         help="default: all",
     )
     parser.add_argument("--seeds", type=int, default=1)
@@ -238,6 +289,8 @@ if __name__ == "__main__":
     parts = {
         "score": score,
         "serving": serving,
+        "step": step,
+        "step-alarms": partial(step_false_alarms, chosen),
         "allowances": under_all_allowances,
         "serving-alarms": partial(serving_false_alarms, chosen),
         "alarms": partial(false_alarms, chosen, args.shard),

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from fmha_harness import kernel
+from fmha_harness import CacheFormat, kernel
 from fmha_harness.api.check import OPTION_HOLDERS
 from fmha_harness.attention.allowances import ALLOWANCES
 from fmha_harness.attention.features import FEATURES, KEYWORDS, PARAMETERS
@@ -33,12 +33,22 @@ def declarations() -> Rows:
     yield "keyword", "meaning"
     signature = inspect.signature(kernel).parameters.values()
     defaults = {each.name: each.default for each in signature if each.kind is each.KEYWORD_ONLY}
-    for names, meaning in re.findall(r"^(\w+(?:, \w+)*): (.*)", inspect.getdoc(kernel) or "", re.MULTILINE):
-        yield _code(_with_default(name, defaults.pop(name)) for name in names.split(", ")), meaning
+    for names, meaning in _described(kernel):
+        yield _code(_with_default(name, defaults.pop(name)) for name in names), meaning
     if defaults:
         raise SystemExit(f"the docstring of `kernel` lacks a line for {', '.join(defaults)}")
     for name, keyword in KEYWORDS.items():
         yield _code([_with_default(name, keyword.default)]), keyword.meaning
+
+
+def cache_format() -> Rows:
+    yield "field", "meaning"
+    defaults = {name: each.default for name, each in inspect.signature(CacheFormat).parameters.items()}
+    for names, meaning in _described(CacheFormat):
+        named = (
+            n if defaults[n] is inspect.Parameter.empty else _with_default(n, defaults[n]) for n in names
+        )
+        yield _code(named), meaning
 
 
 def allowances() -> Rows:
@@ -67,6 +77,11 @@ def outcomes() -> Rows:
     yield "outcome", "meaning"
     for outcome in Outcome:
         yield f"**`{outcome}`**" if outcome.fails else f"`{outcome}`", outcome.meaning
+
+
+def _described(documented: object) -> list[tuple[list[str], str]]:
+    lines = re.findall(r"^(\w+(?:, \w+)*): (.*)", inspect.getdoc(documented) or "", re.MULTILINE)
+    return [(names.split(", "), meaning) for names, meaning in lines]
 
 
 def _code(names: Iterable[str]) -> str:

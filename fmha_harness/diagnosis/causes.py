@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from fmha_harness.attention.parts import Setting
-from fmha_harness.diagnosis.experiments import Experiment, Experiments, PagesInOrder, Unpoisoned
+from fmha_harness.diagnosis.experiments import Experiment, Experiments, PagesInOrder, PlainPages, Unpoisoned
 from fmha_harness.diagnosis.formula import Formula, WorstRow, matches
 from fmha_harness.diagnosis.formulas import known_formulas
 from fmha_harness.diagnosis.inference import INFERENCES, Inference, dropped_key
@@ -226,6 +226,9 @@ class CauseSearch:
         if self._problem.layout == "paged":
             text = "the page table is not followed: the output is right only if the pages lie in order"
             remedies[PagesInOrder] = Cause("pages_assumed_in_order", text)
+        if (format := self._problem.cache_format) and format.page_order:
+            text = f"the pages are read in plain order, but {format.name} has an order of its own"
+            remedies[PlainPages] = Cause("page_order_ignored", text)
         if self._has_nan():
             text = "K or V is read beyond a sequence's keys, and NaN there spoils the output, as in 0 * NaN"
             remedies[Unpoisoned] = Cause("reads_past_the_keys", text)

@@ -113,6 +113,14 @@ class PagesInOrder(Trial):
         super().__init__(subject, replace(problem, features=features), inputs)
 
 
+class PlainPages(Trial):
+    """Within a page, the cache's format has no order of its own."""
+
+    def __init__(self, subject: Subject, problem: Problem, inputs: Inputs) -> None:
+        plain = problem.cache_format and replace(problem.cache_format, page_order=None)
+        super().__init__(subject, replace(problem, cache_format=plain), inputs)
+
+
 def _unshuffled(feature: Feature) -> Feature:
     return feature.but(cache=partial(_cache_in_order, feature))
 

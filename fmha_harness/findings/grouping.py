@@ -38,7 +38,8 @@ def grouped(leads: Sequence[Lead], passed: Sequence[FmhaArgs]) -> list[list[Lead
 
     def rank(lead: Lead) -> tuple[int, ...]:
         is_studied = lead.launches or lead.traits
-        return not is_studied, bool(lead.refutes), not firm[lead], len(lead.main_traits), -len(lead.members)
+        steering = 1 if lead.refutes else 2 if "top_left" in lead.smallest.case.assume else 0
+        return not is_studied, steering, not firm[lead], len(lead.main_traits), -len(lead.members)
 
     for lead in sorted(leads, key=rank):
         hosts = [group for group in groups if any(_is_same(other, lead) for other in group)]
@@ -81,6 +82,8 @@ def _is_same(ours: Lead, theirs: Lead) -> bool:
         return True
     if theirs.refutes and ours.undeclared:
         return not set(ours.undeclared.split()).isdisjoint(theirs.refutes)
+    if second.cause in (None, "mask") and not set(ours.refutes).isdisjoint(theirs.smallest.case.assume):
+        return True  # it was judged under a declaration that does not hold
     if ours.undeclared or theirs.undeclared:
         return ours.undeclared == theirs.undeclared or (ours.is_rounding and theirs.is_rounding)
     if first.cause and second.cause:

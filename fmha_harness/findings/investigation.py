@@ -296,7 +296,8 @@ class Investigation:
 
     def _is_vague(self, lead: Lead) -> bool:
         is_plain = lead.launches and all(trait.kind > Kind.VALUES for trait in lead.traits)
-        return bool(self._shrinks and is_plain) and not is_firm(lead, self._passed())
+        is_settled = lead.smallest.result.cause and any(trait.kind is Kind.FEATURE for trait in lead.traits)
+        return bool(self._shrinks and is_plain and not is_settled) and not is_firm(lead, self._passed())
 
     def _studied(self, failed: Failed, hazards: Sequence[Trait] | None = None) -> Lead:
         self._studies += 1

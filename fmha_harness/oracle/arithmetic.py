@@ -40,7 +40,7 @@ class Arithmetic:
     normalised_scale: float | None = None
     """Or what the normalised weights are multiplied by, as in NVIDIA's int8 kernels."""
     largest_code: float | None = None
-    """Of a V with a scale for each token. A kernel may put that scale on the weights before it rounds them."""
+    """Of a V with a scale for each token, which a kernel may put on the weights before rounding them."""
     # The allowances' terms. A number is a relative error.
     operands: tuple[Rounding, ...] = ()
     """Of each of q and k."""

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fmha_harness.attention.cache_format import Stored
 from fmha_harness.diagnosis.formula import Formula, Given
-from fmha_harness.oracle.memory import bits
 from fmha_harness.oracle.problem import Problem
 
 Misreading = Callable[[Given, int], Tensor]
@@ -31,10 +30,8 @@ def formulas(problem: Problem) -> Iterator[Formula]:
         yield Formula(
             "scales_swapped", "`k_scale` and `v_scale` are swapped", partial(_misread, (1, 2), swapped)
         )
-    if format.page_order and not problem.claims.declares("shared_kv"):
-        text = f"the pages are read in plain order, but {format.name} has an order of its own"
-        yield Formula("page_order_ignored", text, partial(_misread, (1, 2), _in_stored_order))
-    if format.store(torch.zeros(1, problem.d)).data.shape[-1] * 2 == problem.d:
+    sample = format.store(torch.zeros(1, problem.d)).data
+    if sample.dtype == torch.uint8 and sample.shape[-1] * 2 == problem.d:
         text = "the two codes of a byte are swapped: the even channel is in the low bits"
         yield Formula("nibbles_swapped", text, partial(_misread, (1, 2), _nibbles_swapped))
 
@@ -77,28 +74,9 @@ def _rescaled(scale: Callable[[Given, int], Tensor | float], given: Given, which
     return _right(given, which) * (scale(given, which) / given.batch.scales[which])
 
 
-def _decoded(given: Given, which: int, change: Callable[[str, Tensor], Tensor]) -> Tensor:
-    batch, name, format = given.batch, "qkv"[which], given.problem.cache_format
-    assert format
-    data, blocks = batch.fed[which], batch.block_scales[which]
-    stored = Stored(change(name, data), None if blocks is None else change(f"{name}_block_scales", blocks))
-    values: Tensor = format.load(stored)
-    return values * batch.scales[which]
-
-
 def _nibbles_swapped(given: Given, which: int) -> Tensor:
-    return _decoded(given, which, lambda name, codes: codes << 4 | codes >> 4 if name in "kv" else codes)
-
-
-def _in_stored_order(given: Given, which: int) -> Tensor:
-    """Exact for whole pages. In the last one, an unused slot counts as zeros."""
-    size, format = given.problem.page_size, given.problem.cache_format
+    batch, format = given.batch, given.problem.cache_format
     assert format
-
-    def reordered(name: str, part: Tensor) -> Tensor:
-        _, heads, keys, width = part.shape
-        tokens = torch.nn.functional.pad(bits(part).transpose(1, 2), (0, 0, 0, 0, 0, -keys % size))
-        pages: Tensor = format.in_stored_order(name, tokens.reshape(-1, size, heads, width))
-        return pages.reshape(tokens.shape)[:, :keys].transpose(1, 2).view(part.dtype)
-
-    return _decoded(given, which, reordered)
+    codes = batch.fed[which]
+    values: Tensor = format.load(Stored(codes << 4 | codes >> 4, batch.block_scales[which]))
+    return values * batch.scales[which]
