@@ -187,14 +187,8 @@ def serving_false_alarms(seeds):
     return not alarms
 
 
-STEP = {
-    "scales": ("head_scales", "sequence_scales", "dense_token_scales"),
-    "appends": ("fp8_append", "fp8_mla", "unquantized_new_keys", "rotated_token_scales"),
-    "slots": ("slots", "packed_slots", "token_scales"),
-    "formats": ("nvfp4", "swizzled", "mxfp4", "ds_mla", "own_format"),
-    "pairs": ("pair",),
-    "partials": ("ring", "cascade"),
-}
+STEP = ("token_scales", "nvfp4", "pair", "ring")
+"""Between them: scales, appends, slots, dummies, replay, blocks, a backward function, dLSE and partials."""
 
 
 def smoke_of_step(name, seed=0):
@@ -213,11 +207,10 @@ def step():
 
 
 def step_false_alarms(seeds):
-    """Each group has a whole tier for each seed, and its kernels take turns."""
     alarms = runs = 0
     for seed in seeds:
-        for names in STEP.values():
-            function, cases = smoke_of_step(name := names[seed % len(names)], seed)
+        for name in STEP:
+            function, cases = smoke_of_step(name, seed)
             runs += len(cases)
             for case, answer in failures(function, cases, hint=False):
                 alarms += 1

@@ -262,7 +262,7 @@ class Investigation:
             self._file(item, lead)
 
     def _known_by_now(self, result: Result) -> Lead | None:
-        in_vain = self._in_vain[_sort_and_outcome(result)]
+        in_vain = self._in_vain[_look_of(result)]
         fitting = (lead for lead in reversed(in_vain) if lead.may_explain(result))
         return next(fitting, None) if len(in_vain) >= _MOST_IN_VAIN else None
 
@@ -270,7 +270,7 @@ class Investigation:
         """Returns whether it is of a new fault."""
         self._leads.append(lead)
         is_new = [lead] in grouped(self._leads, self._passed())
-        sort = _sort_and_outcome(studied)
+        sort = _look_of(studied)
         self._in_vain[sort] = [] if is_new else [*self._in_vain[sort], lead]
         return is_new
 
@@ -372,8 +372,9 @@ class Investigation:
         return Shrinker(self._runner, self._kernel, self._rules).try_alone(asked) if asked else None
 
 
-def _sort_and_outcome(result: Result) -> object:
-    return sort_of(result), result.outcome
+def _look_of(result: Result) -> object:
+    """Finer than its sort: a fault that needs particular values is not one that noise shows."""
+    return sort_of(result), result.outcome, result.fault, result.probe == "noise"
 
 
 def _promise(item: _Open) -> tuple[float, ...]:

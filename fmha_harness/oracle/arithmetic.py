@@ -5,18 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fmha_harness.attention.allowances import ALLOWANCES, LOG2_E, Rounding
+from fmha_harness.attention.caches import cache_format
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features.cache_scales import kv_scales
 from fmha_harness.attention.features.precision import precision_run, wide_format
 from fmha_harness.attention.format import Format
-from fmha_harness.attention.formats import (
-    FORMATS,
-    FP16,
-    FP32,
-    cache_format,
-    input_format,
-    is_quantized,
-)
+from fmha_harness.attention.formats import FORMATS, FP16, FP32, input_format, is_quantized
 from fmha_harness.attention.precision.policies import in_16_bits
 from fmha_harness.cases.args import FmhaArgs
 

@@ -8,12 +8,12 @@ from itertools import groupby
 import torch
 
 from fmha_harness.attention import views
+from fmha_harness.attention.caches import cache_format
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features import FEATURES, in_force, plain_arguments
 from fmha_harness.attention.features.cache_scales import kv_scales
 from fmha_harness.attention.features.paging import is_paged, page_size
 from fmha_harness.attention.features.precision import precision_run, wide_format
-from fmha_harness.attention.formats import cache_format
 from fmha_harness.attention.lengths import Group, sequence_groups
 from fmha_harness.attention.parts import Arguments
 from fmha_harness.attention.tile import Tile

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.cache_format import OWN, CacheFormat, Stored
+from fmha_harness.attention.cache_format import CacheFormat, Stored
+from fmha_harness.attention.caches import known_formats
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features.cache_scales import KV_SCALES
 from fmha_harness.attention.formats import CACHE_FORMATS, FORMATS, KV_PRECISIONS
 from fmha_harness.attention.parts import Setting
 from fmha_harness.attention.precision.quantizers import apply_scale
-from fmha_harness.contract.own_formats import require_well_formed
 from fmha_harness.oracle.memory import bits
+from fmha_harness.oracle.own_formats import require_well_formed
 from fmha_harness.tensors.call import ArgumentError, read_number, read_tensor, require
 from fmha_harness.tensors.sequences import SequenceRun, Sequences
 
@@ -74,7 +75,7 @@ def _cache_format(
 ) -> tuple[str | None, CacheFormat | None]:
     """The one that the type names, or else the one among those declared that has these shapes."""
     require_well_formed(claims)
-    known = CACHE_FORMATS | {OWN + format.name: format for format in claims.objects.get("kv_precisions", ())}
+    known = known_formats(claims)
     declared, named, scales = (
         {n: known[n] for n in claims.kv_precisions},
         _named_by(k),
@@ -195,7 +196,8 @@ class Decoder:
     def _read_scale(self, scale: Any, tensor: Tensor) -> float | Tensor:
         """A tensor has four axes, unless it is laid out as the cache is."""
         has_scale, sequences = bool(self._format and self._format.largest), self._sequences
-        batch, left_out = len(sequences.queries), f"left out, as {self._which} has no such scale"
+        why = f"has no such scale in {self._format.name}" if self._format else "is not quantized"
+        batch, left_out = len(sequences.queries), f"left out, as {self._which} {why}"
         if self._kind and has_scale:
             shape = {"head": [sequences.kv_heads], "batch_head": [batch, sequences.kv_heads]}
             wanted = shape.get(self._kind, list(tensor.shape[:-1]))

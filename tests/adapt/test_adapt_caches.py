@@ -2,13 +2,14 @@
 
 import foreign_caches
 import pytest
-from in_process import failures
 
 from fmha_harness import FmhaArgs
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.conventions.bench import Bench
 from fmha_harness.conventions.entry import as_function
 from fmha_harness.conventions.study import notes, study
+from fmha_harness.kernels.worker.execute import execute
+from fmha_harness.oracle.subject import Subject
 
 DECODE = FmhaArgs(
     precision="bf16",
@@ -29,7 +30,9 @@ def read(name):
 
 
 def outcomes(function, *cases):
-    return [answer.reading.outcome for _, answer in failures(function, cases, hint=False)]
+    """Those that are no pass."""
+    answers = (execute(Subject(function), case.to_flags(), hint=False) for case in cases)
+    return [answer.reading.outcome for answer in answers if answer.reading.outcome != "passed"]
 
 
 def test_a_fused_step_is_read_whole():

@@ -75,7 +75,7 @@ def test_the_reference_is_what_autograd_gives(monkeypatch, block_elements, dropo
     if dropout_p:
         weights = weights * batch.kept / 0.75
     out = weights @ v.repeat_interleave(3, 1)
-    wanted = torch.autograd.grad(out, leaves, upstream[0].double())
+    wanted = torch.autograd.grad(out, leaves, upstream[0].out.double())
 
     torch.testing.assert_close(expected[0].out, out, rtol=1e-11, atol=1e-13)
     found = assembled(problem, inputs, expected, upstream, "value")

@@ -58,8 +58,9 @@ def test_a_correct_kernel_passes(name):
 @pytest.mark.parametrize("name", zoo_caches.FAULTS)
 def test_a_quiet_fault_is_caught(name):
     function = zoo_caches.FAULTS[name]()
-    subtle = {"probe": "flat", "num_head": 8, "num_kv_heads": None} if name == "scales_in_16_bits" else {}
-    _, answer = next(failures(function, cases(function, **subtle), hint=False))
+    # A scale in bf16 is off by 0.4% at most, which shows only for some of its values.
+    tried = tier_of(function) if name == "scales_in_16_bits" else cases(function)
+    _, answer = next(failures(function, tried, hint=False))
     assert answer.reading.outcome in ("mismatch", "sanitizer"), answer.stderr
 
 

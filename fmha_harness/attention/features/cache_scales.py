@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from fmha_harness.attention.caches import cache_limits
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
-from fmha_harness.attention.formats import cache_limits, is_quantized
+from fmha_harness.attention.formats import is_quantized
 from fmha_harness.attention.parts import Fields, Keyword, first_reason, one_of, true_or_false
 from fmha_harness.attention.precision.recipes import PER_TENSOR
 

@@ -6,18 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fmha_harness.attention.cache_format import OWN, CacheLimits
+from fmha_harness.attention.caches import cache_limits
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import NO_CLAIMS, Feature
 from fmha_harness.attention.features.paging import is_paged, page_size
 from fmha_harness.attention.format import BLOCK_QUANTIZERS, Format
-from fmha_harness.attention.formats import (
-    FORMATS,
-    KV_PRECISIONS,
-    cache_limits,
-    cache_name,
-    input_format,
-    is_quantized,
-)
+from fmha_harness.attention.formats import FORMATS, KV_PRECISIONS, cache_name, input_format, is_quantized
 from fmha_harness.attention.parts import (
     Field,
     Fields,

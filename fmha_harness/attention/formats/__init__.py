@@ -10,9 +10,6 @@ from fmha_harness.attention.cache_format import OWN, CacheFormat, CacheLimits, o
 from fmha_harness.attention.format import Format
 from fmha_harness.attention.parts import Fields
 
-if TYPE_CHECKING:
-    from fmha_harness.attention.claims import Claims
-
 _FOUND = [
     value
     for info in pkgutil.iter_modules(__path__)
@@ -43,15 +40,3 @@ def is_quantized(case: Fields) -> bool:
 def cache_name(case: Fields) -> str:
     """Of the format of K and V."""
     return case.kv_precision or input_format(case.precision).name
-
-
-def cache_format(case: Fields, claims: Claims) -> CacheFormat | None:
-    """None where K and V are not quantized. A user's own format is only in the kernel's process."""
-    own = {OWN + format.name: format for format in claims.objects.get("kv_precisions", ())}
-    return own.get(cache_name(case)) or CACHE_FORMATS.get(cache_name(case))
-
-
-def cache_limits(case: Fields, claims: Claims) -> CacheLimits | None:
-    if format := CACHE_FORMATS.get(cache_name(case)):
-        return format.limits
-    return next((CacheLimits(*own) for own in claims.own_formats if OWN + own[0] == case.kv_precision), None)
