@@ -70,6 +70,41 @@ def test_scales_follow_their_pages_past_32_bit_offsets(name):
     assert not list(failures(function, [next(cases(function, probe="far"))]))
 
 
+def test_a_kernel_that_requires_tensors_of_scales_gets_only_quantized_caches():
+    claims = declaration_of(
+        kernel(kv_precisions="e4m3", kv_scales="head")(lambda q, k, v, k_scale, v_scale: q)
+    ).claims
+    assert refusal(FmhaArgs(), claims) == "it takes only a quantized cache"
+    assert refusal(FmhaArgs(kv_precision="e4m3"), claims) is None
+
+
+def test_beside_an_8_bit_q_the_new_keys_are_codes():
+    @kernel(precisions="e4m3", kv_scales="head", padded_batches=True, layout="bshd")
+    def attention(q, k, v, scale, kv_lens, k_new, v_new, slot_mapping, q_scale, k_scale, v_scale):
+        out, live = torch.zeros(q.shape, dtype=torch.bfloat16), slot_mapping >= 0
+        at = slot_mapping[live] // k.shape[1], slot_mapping[live] % k.shape[1]
+        for cache, new in ((k, k_new), (v, v_new)):
+            cache.view(torch.uint8)[at] = new.view(torch.uint8).flatten(0, 1)[live]
+        for b, length in enumerate(kv_lens.tolist()):
+            keys, values = (
+                (x[b, :length].float() * s[:, None]).transpose(0, 1) for x, s in ((k, k_scale), (v, v_scale))
+            )
+            weights = (q[b].float().transpose(0, 1) @ keys.mT * (scale * q_scale)).softmax(-1)
+            out[b] = (weights @ values).transpose(0, 1)
+        return out
+
+    case = FmhaArgs(**SHAPE | {"num_kv_heads": None}, precision="e4m3", dummies=2, probe="noise")
+    assert not list(failures(attention, [case]))
+
+
+def test_an_isolated_kernel_writes_its_scales_too(project):
+    case = next(cases(zoo_caches.CORRECT["token_scales"]()))
+    assert (
+        project.cli("run", "--isolate", f"{zoo_caches.__file__}:token_scales", *case.to_flags()).returncode
+        == 0
+    )
+
+
 def test_the_smoke_tier_fits_its_sizes_to_a_format_with_blocks():
     tier = tier_of(zoo_caches.CORRECT["swizzled"]())
     quantized = [case for case in tier if case.kv_precision]

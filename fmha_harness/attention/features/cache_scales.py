@@ -40,11 +40,10 @@ class CacheScales(Feature):
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         scales, appends = kv_scales(case, claims), case.append or "k_new" in claims.required
+        needs_tensors = claims.declares("kv_scales") and "k_scale" in claims.required
+        is_needed = claims.declares("always_quantized") or needs_tensors
         return first_reason(
-            (
-                claims.declares("always_quantized") and not is_quantized(case),
-                "it takes only a quantized cache",
-            ),
+            (is_needed and not is_quantized(case), "it takes only a quantized cache"),
             (
                 scales == "batch_head" and case.shared_prefix,
                 "sequences with scales of their own can't share pages",

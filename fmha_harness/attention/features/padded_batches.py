@@ -16,6 +16,7 @@ from fmha_harness.attention.parts import (
     size_of,
     true_or_false,
 )
+from fmha_harness.attention.precision.recipes import PER_TENSOR
 from fmha_harness.attention.spelling import Integer
 
 
@@ -57,6 +58,10 @@ class PaddedBatches(Feature):
             (
                 appends and not is_packed and "slot_mapping" not in claims.features,
                 "without slot_mapping, a dummy sequence would append its keys like any other",
+            ),
+            (
+                case.quantizer not in (None, *PER_TENSOR),
+                f"{case.quantizer} has no scales for dummy sequences",
             ),
             (case.backward or case.dropout_p, "dummy sequences are tried on the forward pass"),
         )

@@ -133,6 +133,9 @@ class Precision(Feature):
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         if precision_run(case, claims) not in claims.precisions:
             return f"it does not declare {case.precision}"
+        cache = cache_limits(case, claims)
+        if "k_block_scales" in claims.required and not (cache and cache.has_block_scales):
+            return "it needs k_block_scales, which this cache does not have"
         if is_quantized(case):
             return first_reason(*_quantized_limits(case, claims))
         return first_reason(

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING
 
-from fmha_harness.attention.cache_format import OWN, CacheFormat, CacheLimits, of_elements
+from fmha_harness.attention.cache_format import CacheFormat, of_elements
 from fmha_harness.attention.format import Format
 from fmha_harness.attention.parts import Fields
 
