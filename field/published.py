@@ -10,7 +10,7 @@ import tempfile
 from collections import Counter
 from typing import Any, NamedTuple
 
-from trial import BACKWARD, BUILD, FIELD, table, write
+from trial import BUILD, FIELD, table, write
 
 PYTHON = BUILD / "env" / "field-published" / "bin" / "python"
 SERIOUS = ["wrong", "memory", "fragile"]
@@ -35,9 +35,6 @@ KERNELS = {
         ("wrong: wrong output", "wrong shape", "an exception"),
     ),
     "flash-attention-triton": Published(
-        "flash_attention_triton.flash_attention_2:flash_attention_v2", ("with bf16",)
-    ),
-    f"flash-attention-triton{BACKWARD}": Published(
         "flash_attention_triton.flash_attention_2:flash_attention_v2", ("with bf16",)
     ),
     "gpt-oss": Published("gpt_oss.triton.attention:attention", ("wrong: .*fewer queries than keys",)),
@@ -66,7 +63,6 @@ def check(name: str, options: list[str]) -> None:
     print(f"== {name}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         command = [str(PYTHON), "-m", "fmha_harness", "check", KERNELS[name].kernel, "--report", str(report)]
-        command += ["--backward"] * name.endswith(BACKWARD)
         subprocess.run([*command, *options], cwd=folder, env={"OMP_NUM_THREADS": "1", **os.environ})
 
 
@@ -74,7 +70,7 @@ def row(name: str) -> tuple[list[Any], list[str]]:
     """The kernel's row of the table, and what is not as the manual says."""
     report = BUILD / "field" / f"{name}.jsonl"
     lines = [json.loads(line) for line in report.read_text().splitlines()] if report.exists() else []
-    version = re.findall(rf"\s{name.removesuffix(BACKWARD)}==([\d.]+)", (FIELD / "field.mk").read_text())[0]
+    version = re.findall(rf"\s{name}==([\d.]+)", (FIELD / "field.mk").read_text())[0]
     if not (lines and lines[-1].get("complete")):
         return [name, version, "did not finish", *[""] * len(SEVERITIES)], ["it did not finish"]
     found = [line for line in lines if line["type"] == "finding"]

@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 
 
 _NAMES = [wrapper.stem.replace("_", "-") for wrapper in FIELD.glob("kernels/[a-z]*.py")]
-_NAMES += [f"fla-parallel{BACKWARD}"]
+_NAMES = [name + BACKWARD * name.startswith("published-") for name in _NAMES] + [f"fla-parallel{BACKWARD}"]
 TRIALS = {name: Trial(name) for name in sorted(_NAMES) if not name.startswith("old-")}
 
 
@@ -95,7 +95,9 @@ def ran(trial: Trial, lines: list[dict[str, Any]]) -> str:
 
 def version(trial: Trial) -> str:
     """As pinned for its environment."""
-    return re.findall(rf"(?m)^FIELD_{trial.library} := .*?=([\d.]+)", (FIELD / "field.mk").read_text())[0]
+    package = trial.name.removeprefix("published-").removesuffix(BACKWARD)
+    pin = rf"\s{package}=" if trial.library == "published" else rf"(?m)^FIELD_{trial.library} := .*?"
+    return re.findall(rf"{pin}=([\d.]+)", (FIELD / "field.mk").read_text())[0]
 
 
 def table(rows: list[list[Any]], columns: list[str]) -> str:

@@ -245,7 +245,7 @@ class _PhiloxGenerator(_Generator):
 
     def get_offset(self) -> int:
         state = torch.default_generator.get_state()
-        offset = 4 * (zlib.crc32(state.numpy().tobytes()) >> 8)
+        offset = 4 * (zlib.crc32(bytes(state.tolist())) >> 8)
         self._earlier = dict([*self._earlier.items(), (offset, state)][-_REMEMBERED_STATES:])
         return offset
 

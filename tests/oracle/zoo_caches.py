@@ -14,7 +14,7 @@ from zoo_serving import attend, rotate
 from fmha_harness import CacheFormat, kernel
 
 E4M3 = torch.float8_e4m3fn
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 LARGEST = {"e4m3": 448, "int8": 127, "int4": 7, "nvfp4": 6 * 448, "nvfp4_swizzled": 6 * 448}
 
 
@@ -28,11 +28,11 @@ def unpaired(data, on=lambda switch: False):
 
 
 def to_fp4(x):
-    return paired((x.abs()[..., None] - FP4).abs().argmin(-1) + 8 * (x < 0))
+    return paired((x.abs()[..., None] - x.new_tensor(FP4)).abs().argmin(-1) + 8 * (x < 0))
 
 
 def from_fp4(data, on):
-    return torch.cat([FP4, -FP4])[unpaired(data, on)]
+    return torch.tensor([*FP4, *(-size for size in FP4)])[unpaired(data, on)]
 
 
 def block_max(x, size):

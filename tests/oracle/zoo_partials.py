@@ -14,7 +14,7 @@ SIZES = {"head_dims": [16, 64], "devices": "cpu"}
 
 def _scores(q, k, scale, causal, offset):
     scores = q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], 1).mT * scale
-    ahead = torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None]
+    ahead = torch.arange(k.shape[2], device=q.device) - torch.arange(q.shape[2], device=q.device)[:, None]
     offset = k.shape[2] - q.shape[2] if offset is None else offset
     return scores.masked_fill(causal & (ahead > offset), -math.inf)
 

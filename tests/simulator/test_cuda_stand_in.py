@@ -1,5 +1,6 @@
 """torch with a simulated GPU. None of this needs Triton."""
 
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,12 @@ from fmha_harness.simulator.gpu import SimulatedGpu
 sys.path.insert(0, str(Path(__file__).parents[1] / "oracle"))
 
 import zoo
+import zoo_caches
+import zoo_partials
 import zoo_serving
+from test_caches import cases as cases_of
+from test_caches import declared
+from test_partial_results import TRAINING
 
 SMALL = ["-fp16-fp32", "-b", "1", "-h", "2", "-s", "70", "-d", "32"]
 PLAIN = """
@@ -66,6 +72,23 @@ def test_fresh_memory_holds_nan_and_the_model_answers_queries(strict_gpu):
     with torch.cuda.device(0), torch.cuda.stream(stream), torch.device("cuda"):
         stream.wait_stream(torch.cuda.current_stream())
         assert torch.rand(2, generator=torch.Generator("cuda").manual_seed(1)).is_cuda
+
+
+def test_nvidia_smi_names_the_simulated_gpu(strict_gpu):
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    assert "L4" in subprocess.run(query, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_default_generator_has_cudas_seed_and_offset(strict_gpu):
+    torch.manual_seed(7)
+    generator = torch.cuda.default_generators[0]
+    state = generator.get_state()
+    seed, offset = state.view(torch.int64).tolist()
+    assert (seed, offset % 4) == (7, 0)
+    first = torch.rand(3, device="cuda")
+    assert generator.get_offset() != offset
+    generator.set_state(state)
+    assert torch.equal(torch.rand(3, device="cuda"), first)
 
 
 def test_torchs_other_tools_work_beside_it(strict_gpu):
@@ -160,6 +183,30 @@ def test_the_oracle_mixes_no_devices(name, monkeypatch):
     }
     assert not failures, "\n".join(f"{id}: {text}" for text, id in failures.items())
     assert {answer.reading.device for answer in answers.values()} == {"NVIDIA L4"}
+
+
+@pytest.mark.parametrize(
+    "name", ["token_scales", "sequence_scales", "nvfp4", "swizzled", "mxfp4", "ds_mla", "ring"]
+)
+def test_caches_and_partial_results_mix_no_devices(name, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    monkeypatch.setattr(torch._C, "_dispatch_key_for_device", lambda device: "CPU")
+    function = zoo_partials.ring if name == "ring" else zoo_caches.CORRECT[name]()
+    subject = Subject(function)
+    subject.claims = replace(subject.claims, devices=())
+    case = TRAINING if name == "ring" else next(cases_of(function))
+
+    def on_the_gpu(q, k, v, **given):
+        with torch.device("cuda"):
+            result = function(q, k, v, **given)
+        if name != "ring":
+            assert_attention(result, q, k, v, **given, **declared(function))
+        return result
+
+    subject.function = on_the_gpu
+    with SimulatedGpu(find_device("L4"), refuses_mixing=True).running({}):
+        answer = execute(subject, case._replace(torch_device="cuda").to_flags(), hint=False)
+    assert (answer.reading.outcome, answer.reading.device) == ("passed", "NVIDIA L4"), answer.reading.output
 
 
 def test_the_checks_of_a_users_tensors_mix_no_devices(strict_gpu):

@@ -7,6 +7,7 @@ from chromium import browser, find_chromium
 from made_reports import result, timing, write_report
 
 from fmha_harness import FmhaArgs, grid
+from fmha_harness.results.finding import Finding, Severity
 
 pytestmark = pytest.mark.toolchain
 
@@ -61,6 +62,24 @@ def run_on(device):
 @pytest.fixture
 def tab(show):
     return show(run_on("A100 (sm80)"), run_on("H100 (sm90)"))
+
+
+def test_a_finding_is_shown_as_text_and_narrows_the_page_to_its_cases(show):
+    cases = list(run_on("cpu"))
+    first, second, *_ = (case for case in cases if case.outcome == "mismatch")
+    finding = Finding(
+        severity=Severity.WRONG,
+        title="wrong output with <b>causal</b>",
+        condition="only with causal",
+        count=2,
+        case=first,
+        members=[first.id, second.id],
+    )
+    tab = show([*cases, ("finding", finding.to_json())])
+    assert "wrong output with <b>causal</b>" in tab.inner_text("#findings")
+    tab.locator("#findings button", has_text="List all 2").first.click()
+    assert second.id in tab.inner_text("#cases")
+    assert cases[0].id + "\n" not in tab.inner_text("#cases")
 
 
 def test_every_section_shows_the_reports(tab):
