@@ -13,10 +13,10 @@ from fmha_harness.attention.caches import known_formats
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.features.cache_scales import KV_SCALES
 from fmha_harness.attention.formats import CACHE_FORMATS, FORMATS, KV_PRECISIONS
+from fmha_harness.attention.own_formats import require_well_formed
 from fmha_harness.attention.parts import Setting
 from fmha_harness.attention.precision.quantizers import apply_scale
 from fmha_harness.oracle.memory import bits
-from fmha_harness.oracle.own_formats import require_well_formed
 from fmha_harness.tensors.call import ArgumentError, read_number, read_tensor, require
 from fmha_harness.tensors.sequences import SequenceRun, Sequences
 

@@ -80,9 +80,9 @@ def load(name: str, base: Path, options: RunOptions | None = None) -> Subject:
 
 def load_function(name: str, base: Path, options: RunOptions) -> tuple[Callable[..., Any], KernelGpu]:
     """As the contract calls it. Raises UnreadKernel if it needs a wrapper that has not been written."""
+    from fmha_harness.attention.own_formats import require_well_formed
     from fmha_harness.kernels.worker.own_checks import with_own_checks
     from fmha_harness.kernels.worker.paired import with_backward
-    from fmha_harness.oracle.own_formats import require_well_formed
 
     function, gpu = load_as_written(name, base, options)
     with gpu.running({}, FmhaArgs(), as_cuda=True):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-import torch
-
 from fmha_harness.attention.cache_format import CacheFormat
 from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.format import torch
 from fmha_harness.errors import HarnessError
 
 _ROWS, _HEADS = 6, 2
@@ -30,18 +29,16 @@ def require_well_formed(claims: Claims) -> None:
 
 
 def _try(format: CacheFormat, dim: int, page_size: int) -> None:
-    values = torch.randn(_ROWS, dim, generator=torch.Generator().manual_seed(0), device="cpu")
+    values = torch().randn(_ROWS, dim, generator=torch().Generator().manual_seed(0), device="cpu")
     values *= format.largest / values.abs().max() if format.largest else 1
     encoded = format.encode(values.clone())
     parts = encoded if isinstance(encoded, tuple) else (encoded,)
-    are_rows = all(
-        isinstance(part, torch.Tensor) and part.dim() == 2 and len(part) == _ROWS for part in parts
-    )
+    are_rows = all(torch().is_tensor(part) and part.dim() == 2 and len(part) == _ROWS for part in parts)
     if len(parts) != 1 + format.block_scales or not are_rows:
         wanted = "a pair of tensors, since block_scales is true" if format.block_scales else "one tensor"
         raise format.malformed(f"encode must return {wanted}, with a row for each row of its input")
     decoded = format.decode(*parts)
-    if not isinstance(decoded, torch.Tensor) or decoded.shape != values.shape:
+    if not torch().is_tensor(decoded) or decoded.shape != values.shape:
         raise format.malformed(
             f"decode must return a tensor of the shape that encode got, {list(values.shape)}"
         )
