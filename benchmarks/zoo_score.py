@@ -12,8 +12,8 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
-import torch
 from _measure import ROOT, judge
+from _other_methods import METHODS, accepts, outputs_without_guards
 
 from fmha_harness.adapters import emulated
 from fmha_harness.attention.allowances import ALLOWANCES
@@ -24,8 +24,6 @@ from fmha_harness.oracle.examine import probes_for
 from fmha_harness.oracle.expected import expect
 from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import draw_inputs
-from fmha_harness.oracle.layouts import unpack
-from fmha_harness.oracle.probes import Probe, Values, all_probes
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.trial import Trial
 from fmha_harness.oracle.verify import rows_to_check, verify
@@ -38,60 +36,6 @@ import zoo_caches
 import zoo_partials
 import zoo_serving
 from in_process import caught, failures, tier
-
-
-def small_integers(draw):
-    q, k, v = (
-        draw.integers(s, n) - n // 2 for s, n in ((draw.q_shape, 5), (draw.k_shape, 3), (draw.v_shape, 5))
-    )
-    return Values(q, k, v / 8)
-
-
-def one_epsilon(problem, found, wanted, baseline):
-    epsilon = 0.025 if problem.precision == "bf16" else 0.015
-    error, size = (found - wanted).abs(), found.abs() + wanted.abs()
-    return not (error.where(size <= epsilon, error / size) > epsilon).any() and not found.isnan().any()
-
-
-def allclose(problem, found, wanted, baseline):
-    tolerance = {"bf16": 2e-2, "fp32": 1e-4}.get(problem.precision, 4e-3)
-    return torch.allclose(found, wanted, tolerance, tolerance)
-
-
-def twice_the_baseline(problem, found, wanted, baseline):
-    floor = 2 * problem.format.roundoff * wanted.abs().max()
-    return bool((found - wanted).abs().max() <= 2 * (baseline() - wanted).abs().max() + floor)
-
-
-def plain_low_precision(problem, batch, rows):
-    """Attention with every step in the input type."""
-    tile, dtype = batch.tile(problem, rows), batch.q.dtype
-    k, v = (tensor[:, :, None].float() for tensor in (batch.k, batch.v))
-    scores = ((batch.q[:, :, rows] * problem.scale).float().unflatten(1, (problem.kv_heads, -1)) @ k.mT).to(
-        dtype
-    )
-    scores = tile.scored(scores).to(dtype).where(tile.visible(), -torch.inf)
-    scores = torch.cat([scores, tile.extra_logit().to(dtype).expand(*scores.shape[:4], 1)], -1)
-    return (scores.softmax(-1).nan_to_num(0)[..., :-1].float() @ v).to(dtype).flatten(1, 2).double()
-
-
-METHODS = {
-    "small integers, one epsilon": (Probe(name="integers", build=small_integers, order=0), one_epsilon),
-    "randn, allclose": (all_probes()["noise"], allclose),
-    "twice the baseline's error": (all_probes()["noise"], twice_the_baseline),
-}
-
-
-def outputs_without_guards(subject, problem, inputs):
-    """One call on contiguous tensors, with zeros where the oracle has poison."""
-    outputs, trial = [], Trial(subject, problem, inputs)
-    for call in trial.calls:
-        for guarded in call._guarded.values():
-            if guarded.view.is_floating_point():
-                guarded._buffer.view(guarded.view.dtype).nan_to_num_(0)
-        own = [batch.q for batch in call.batches]
-        outputs += unpack(call.split(trial.launch(call))[0].double(), own, call.q_layout)
-    return outputs
 
 
 def by_case(subjects, seed):
@@ -120,16 +64,7 @@ def flagged_by_others(kernels):
                 except KernelRaised:
                     found = None
                 for method in unsure:
-                    if found is None or not all(
-                        METHODS[method][1](
-                            problem,
-                            out[:, :, want.rows],
-                            want.out,
-                            partial(plain_low_precision, problem, batch, want.rows),
-                        )
-                        for out, want, batch in zip(found, expected, inputs.batches, strict=True)
-                        if out.numel()
-                    ):
+                    if found is None or not accepts(method, problem, inputs, found, expected):
                         flagged[method].add(name)
     return flagged
 
@@ -174,17 +109,22 @@ def under_all_allowances():
     return judge("share of the other faults caught", sum(map(bool, others)) / len(others), at_least=1)
 
 
-def serving_false_alarms(seeds):
+def false_alarms_of(names, smoke_of, seeds):
+    """A case with nothing to verify, as under a mask that hides every key, is listed but is no alarm."""
     alarms = runs = 0
     for seed in seeds:
-        for name in zoo_serving.BETWEEN_THEM_ALL:
-            function = zoo_serving.CORRECT[name]()
-            runs += len(cases := tier("smoke", Subject(function).claims, seed))
-            for case, answer in failures(function, cases):
-                alarms += bool(answer.code)  # a mask may hide every key, which leaves nothing to verify
-                print(name, case.id, answer.outcome, answer.reading.message)
+        for name in names:
+            function, cases = smoke_of(name, seed)
+            runs += len(cases)
+            for case, answer in failures(function, cases, hint=False):
+                alarms += bool(answer.code)
+                print(name, case.id, answer.reading.outcome, answer.reading.message, flush=True)
         print(f"to seed {seed}: {runs} cases, {alarms} false alarms", flush=True)
     return not alarms
+
+
+def smoke_of_serving(name, seed):
+    return (function := zoo_serving.CORRECT[name]()), tier("smoke", Subject(function).claims, seed)
 
 
 STEP = ("token_scales", "nvfp4", "pair", "ring")
@@ -204,19 +144,6 @@ def step():
     missed = [name for name in names if not next(caught(*smoke_of_step(name), hint=False), None)]
     print("missed:", missed)
     return judge(f"share of {len(names)} faults caught", 1 - len(missed) / len(names), at_least=1)
-
-
-def step_false_alarms(seeds):
-    alarms = runs = 0
-    for seed in seeds:
-        for name in STEP:
-            function, cases = smoke_of_step(name, seed)
-            runs += len(cases)
-            for case, answer in failures(function, cases, hint=False):
-                alarms += 1
-                print(name, case.id, answer.reading.outcome, answer.reading.message, flush=True)
-        print(f"to seed {seed}: {runs} cases, {alarms} false alarms", flush=True)
-    return not alarms
 
 
 def false_alarms(seeds, shard):
@@ -283,9 +210,9 @@ if __name__ == "__main__":
         "score": score,
         "serving": serving,
         "step": step,
-        "step-alarms": partial(step_false_alarms, chosen),
+        "step-alarms": partial(false_alarms_of, STEP, smoke_of_step, chosen),
         "allowances": under_all_allowances,
-        "serving-alarms": partial(serving_false_alarms, chosen),
+        "serving-alarms": partial(false_alarms_of, zoo_serving.BETWEEN_THEM_ALL, smoke_of_serving, chosen),
         "alarms": partial(false_alarms, chosen, args.shard),
         "recipes": partial(false_alarms_in_8_bits, chosen),
     }
