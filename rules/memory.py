@@ -4,8 +4,8 @@ from fmha_harness import HOST_MEMORY, Device, FmhaArgs, FmhcaArgs, Kernel, Skip,
 
 _BYTES_AN_ELEMENT = {"binary": 1, "python": 10, "library": 10}
 """The least that a binary needs. The oracle has the drawn values, the rounded ones and a guarded copy."""
-_FAR_BYTES = 4 * 2 << 31
-"""Four 16-bit tensors of 2^31 elements each. On a CPU they are never touched, and take no memory."""
+_FAR_BYTES = {"far": 4 * 2 << 31, "farther": 4 * 2 << 32}
+"""Four 16-bit tensors of 2^31 or 2^32 elements each. On a CPU they are never touched, and take no memory."""
 
 
 @rule(kernels="*")
@@ -26,8 +26,8 @@ def device_memory_rule(
         needed *= 2
     if kernel.kind != "binary" and (case.mask_pattern or case.custom_mask):
         needed += (2 + case.batch * case.num_head) * queries * case.seq_len
-    if case.probe == "far" and not hardware.is_cpu:
-        needed += _FAR_BYTES
+    if case.probe and not hardware.is_cpu:
+        needed += _FAR_BYTES.get(case.probe, 0)
     # A dry run's decisions must not depend on the machine that makes them.
     for memory in (device.memory, None if kernel.dry_run else hardware.memory or HOST_MEMORY):
         if memory and needed > 0.75 * memory:

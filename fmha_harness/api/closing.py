@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fmha_harness.kernels.python.warm import CLAIMS_RULE, OWN_CHECKS_RULE
+from fmha_harness.kernels.python.warm import CLAIMS_RULE, FAR_MEMORY_RULE, OWN_CHECKS_RULE
 from fmha_harness.results import text
 from fmha_harness.results.finding import Finding
 from fmha_harness.results.tally import Tally
@@ -60,7 +60,7 @@ def coverage_lines(
         lines += ["Left out:", *(f"  {count:4} {why}" for why, count in left_out)] if left_out else []
     else:
         summary = search.summary()
-        rules = [rule for rule in tally.stops if rule not in (CLAIMS_RULE, OWN_CHECKS_RULE)]
+        rules = [rule for rule in tally.stops if rule not in (CLAIMS_RULE, FAR_MEMORY_RULE, OWN_CHECKS_RULE)]
         summary["not tested"][:0] = [f"what these rules skip: {', '.join(rules)}"] if rules else []
         if any(outcome.fails for outcome in +tally.outcomes):  # a feature may have passes and failures
             summary = {

@@ -93,6 +93,14 @@ class Feature:
     def choices(self, claims: Claims, wide: bool) -> list[Setting]:
         return self.values(claims, wide) if self.is_claimed(claims) else []
 
+    def coincidences(self, case: Fields) -> list[Setting]:
+        """Changes to its setting in this case, which a kernel's shortcut may test for, or just miss."""
+        return []
+
+    def counts(self, case: Fields) -> list[int]:
+        """Its numbers against which the search draws lengths: a kernel may divide the keys by them."""
+        return [value for size in self.sizes if size.counts_keys and (value := size.read(case))]
+
     def specials(self, claims: Claims) -> list[Setting]:
         """Whole cases that are too particular to be crossed with the rest."""
         return []

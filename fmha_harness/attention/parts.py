@@ -137,6 +137,8 @@ class Size(NamedTuple):
     least: int = 1
     aligned: bool = False
     """Whether powers of two are its natural values. Lengths break just past them."""
+    counts_keys: bool = False
+    """If so, the search draws it against the case's lengths, and those against it."""
 
 
 @dataclass(frozen=True)
@@ -189,8 +191,10 @@ def each(name: str, *values: object) -> list[Setting]:
     return [{name: value} for value in values]
 
 
-def size_of(name: str, *, least: int = 1, aligned: bool = False) -> Size:
-    return Size(lambda case: getattr(case, name, None), lambda _, value: {name: value}, least, aligned)
+def size_of(name: str, *, least: int = 1, aligned: bool = False, counts_keys: bool = False) -> Size:
+    return Size(
+        lambda case: getattr(case, name, None), lambda _, value: {name: value}, least, aligned, counts_keys
+    )
 
 
 def shape(queries: int, keys: int, batch: int = 1, **more: Any) -> Setting:

@@ -119,8 +119,8 @@ class CallView(Protocol):
     random: random.Random
     capacity: int
     batches: Sequence[Any]
-    is_far: bool
-    """Whether offsets are to reach beyond 32 bits."""
+    far: int
+    """An offset, in elements, that the last live ones are to lie beyond. It is 0 for most probes."""
 
     @property
     def problem(self) -> ProblemView: ...

@@ -9,6 +9,7 @@ from functools import partial
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Role
 from fmha_harness.attention.features import OWNERS, switched_on
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.attention.parts import shape
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length, sequence_groups
@@ -145,6 +146,9 @@ class Experiments:
         ordinary = self._case._replace(probe="noise")
         if result.probe in (None, "noise", "dropout") or not self._passes_as_given(ordinary):
             self.hostile_only = False
+            return
+        if result.probe in FAR_PROBES:
+            yield traits.far_offsets(result.probe)
             return
         while (
             result.probe and result.probe not in (*names, "noise") and result.outcome is self._failure.outcome

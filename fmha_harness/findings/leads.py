@@ -28,6 +28,7 @@ _OF_FAULTS = {
     "access": "a stray access or a race",
     "tampering": "a change to the harness's code",
     "repeat": "results that differ from call to call",
+    "overwritten": "a result that a later call overwrites",
     "return": "a result of the wrong shape or type",
     "dropout": "wrong dropout",
     "ignored_dlse": "wrong gradients",

@@ -11,7 +11,7 @@ from typing import Any
 
 from fmha_harness.attention.claims import ASSUMPTIONS
 from fmha_harness.attention.feature import Feature
-from fmha_harness.attention.features.run import GUARDS
+from fmha_harness.attention.features.run import FAR_PROBES, GUARDS
 from fmha_harness.attention.parts import Setting
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops, sequence_groups
@@ -77,6 +77,15 @@ def on_probes(names: Sequence[str]) -> Trait:
 
     words = f"certain values (probe{'s' if len(names) > 1 else ''} {', '.join(names)})"
     return Trait("probes", words, Kind.VALUES, change, probes=tuple(names))
+
+
+def far_offsets(probe: str) -> Trait:
+    return Trait(
+        "far offsets",
+        f"offsets past 2^{FAR_PROBES[probe].bit_length() - 1} elements",
+        Kind.SIZE,
+        lambda case: {"probe": "noise"} if case.probe in FAR_PROBES else {},
+    )
 
 
 def with_feature(feature: Feature) -> Trait:

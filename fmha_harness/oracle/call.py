@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fmha_harness.attention.features import PARAMETERS
-from fmha_harness.attention.features.run import GUARDS
+from fmha_harness.attention.features.run import FAR_PROBES, GUARDS
 from fmha_harness.attention.parts import Parameter
 from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.fault import Fault
@@ -51,10 +51,12 @@ class Call:
         if dummies and self.q_layout == "thd":  # their rows follow the last sequence, and belong to none
             self._rows = like._rows if like else self._rows + dummies
         self.random = random.Random(inputs.seed)
-        self.is_far = inputs.probe.memory == "far"
+        self.far = FAR_PROBES.get(inputs.probe.memory, 0)
         self.arguments: dict[str, Any] = dict(batches[0].arguments)
         self._is_strided = inputs.probe.memory == "strided"
         self._guarded: dict[str, Guarded] = {}
+        self.returned: list[tuple[str, Tensor]] = []
+        """The tensors that its launches have given, by name, apart from views of its arguments."""
         self._signed = ["k", "v"]
         self._has_guards = GUARDS not in problem.case.skipped_probes
         self.capacity: int = like.capacity if like else max(keys for _, keys in self.lengths)
@@ -151,12 +153,19 @@ class Call:
         if faults := self.input_faults():
             raise faults[0]
         out, lse = self.split(result)
+        self.note_returned({"output": out, "LSE": lse})
         outs = self.unpacked(self._copy(out), self.q_layout)
         if lse is None:
             return [Output(part, None) for part in outs]
         packed = self.q_layout == "thd"
         lses = self.unpacked(self._copy(lse.T if packed else lse)[..., None], "thd" if packed else "bhsd")
         return [Output(part, sums[..., 0]) for part, sums in zip(outs, lses, strict=True)]
+
+    def note_returned(self, tensors: Mapping[str, Tensor | None]) -> None:
+        given = {guarded.view.untyped_storage().data_ptr() for guarded in self._guarded.values()}
+        for name, tensor in tensors.items():
+            if type(tensor) is Tensor and tensor.untyped_storage().data_ptr() not in given:
+                self.returned.append((name, tensor.detach()))
 
     def unpacked(self, rows: Tensor, layout: str) -> list[Tensor]:
         """Each batch's part of a result, without the dummies."""
@@ -251,10 +260,16 @@ class Call:
         if len(shape) > 2 and not self.problem.claims.contiguous and not skipped:
             if self._is_strided:
                 strides = scattered_strides(shape, self.random)
-            elif self.is_far and not (name in PARAMETERS and PARAMETERS[name].axes) and "scale" not in name:
-                strides = far_strides(shape)
+            elif self.far and _may_be_huge(name):
+                strides = far_strides(shape, self.far)
         self._guarded[name] = Guarded(name, shape, dtype, self.problem.device, strides, skipped=skipped)
         return self._guarded[name]
+
+
+def _may_be_huge(name: str) -> bool:
+    """Of the features' tensors, only those with an element for each score grow so large."""
+    axes = PARAMETERS[name].axes if name in PARAMETERS else ""
+    return axes in ("", "bhqk") and "scale" not in name
 
 
 def _describe(value: Any) -> str:

@@ -27,7 +27,7 @@ from fmha_harness.oracle.reference import blocks
 from fmha_harness.oracle.remedies import Hint, hint_for, needed_allowances
 from fmha_harness.oracle.sampling import QUICK
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.oracle.trial import Trial
+from fmha_harness.oracle.trial import Trial, has_many_tiles
 from fmha_harness.simulator.errors import NotSimulated
 
 LARGE_FLOPS = {"cpu": 5e9, "cuda": 5e12}
@@ -186,7 +186,9 @@ def _try(
         pairs = zip(inputs.batches, masks, strict=True)
         inputs = replace(inputs, batches=[replace(b, kept=mask, kept_rows=rows) for b, (mask, rows) in pairs])
     trial = (GradientTrial if problem.case.backward and probe.gradients else Trial)(subject, problem, inputs)
-    expected = trial.check(evidence, repeat=_repeats(problem, probe) and not is_large(problem))
+    may_race = probe.name == "noise" and has_many_tiles(problem)
+    is_affordable = not is_large(problem) or (may_race and problem.device.type != "cpu")
+    expected = trial.check(evidence, repeat=(may_race or _repeats(problem, probe)) and is_affordable)
     if probe.name == "noise" and is_quantized(problem.case):
         evidence.recipe_error = recipe_error(problem, inputs, expected)
     if probe.name == "noise" and problem.case.probe == QUICK and not problem.case.backward:

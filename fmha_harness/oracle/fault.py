@@ -9,7 +9,7 @@ class Fault(Exception):
     """The kernel broke the contract.
 
     `kind` is one word: value, nan, bias, lse, guard, input, cache, access, tampering, repeat, return,
-    dropout, promise, ignored_dlse, or a gradient's name in lower case.
+    overwritten, dropout, promise, ignored_dlse, or a gradient's name in lower case.
     """
 
     def __init__(

@@ -16,8 +16,8 @@ from fmha_harness.oracle.fault import Fault
 
 POISON_BITS = -1
 """An element that is all poison, as `bits` shows it."""
-FAR = 1 << 31
-"""The offset, in elements, that a 32-bit index can't reach."""
+_SPARSE = 1 << 31
+"""From so many elements, a buffer that is mostly gaps is not filled."""
 _ALIGNMENT = 256
 _LARGEST_BAND = 1 << 16
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -46,12 +46,12 @@ def scattered_strides(shape: Sequence[int], draw: random.Random) -> list[int]:
     return strides
 
 
-def far_strides(shape: Sequence[int]) -> list[int]:
-    """The last slice of the outermost axis lies beyond 2^31, though each stride may fit in 32 bits."""
+def far_strides(shape: Sequence[int], far: int) -> list[int]:
+    """The last slice of the outermost axis lies beyond `far`, though each stride may fit in 32 bits."""
     strides = contiguous_strides(shape)
     axis = next((axis for axis, size in enumerate(shape[:-1]) if size > 1), None)
     if axis is not None:
-        strides[axis] = max(strides[axis], (FAR // (shape[axis] - 1) // _ALIGNMENT + 1) * _ALIGNMENT)
+        strides[axis] = max(strides[axis], (far // (shape[axis] - 1) // _ALIGNMENT + 1) * _ALIGNMENT)
     return strides
 
 
@@ -89,7 +89,7 @@ class Guarded:
         self._padding: Tensor | None = None
         self._writable: Tensor | None = None
         # The gigabytes between far slices are left alone, so on a CPU they take no memory.
-        sparse = skipped or (extent > FAR and extent > 4 * math.prod(shape))
+        sparse = skipped or (extent > _SPARSE and extent > 4 * math.prod(shape))
         bands = (self._buffer[:band], self._buffer[-band:]) if band else ()
         self._poisoned = bands if sparse else (self._buffer,)
         for part in self._poisoned:

@@ -88,6 +88,13 @@ def actual_roundoffs(problem: Problem, block: Block) -> Roundoffs:
     return Roundoffs(of_q, of_k, _narrow_scores(problem, block, of_q + of_k) if arithmetic.scores else 0.0)
 
 
+def backward_roundoffs(problem: Problem, block: Block) -> Roundoffs:
+    """Those of this block's values, in a pass that may scale and round K in place of Q."""
+    actual = actual_roundoffs(problem, block)
+    roundings = problem.arithmetic.roundings_of_q(problem.scale)
+    return actual._replace(k=sum(_by_key(block.k, rounding) for rounding in roundings))
+
+
 def _by_key(tensor: Tensor, rounding: Rounding) -> Tensor:
     """From [batch, KV head, key, dim] to [batch, KV head, 1, 1, key], in parts to bound the memory."""
     step = max(1, (1 << 18) // (math.prod(tensor.shape[:2]) * tensor.shape[3]))

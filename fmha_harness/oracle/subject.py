@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+import psutil
 import torch
 
 from fmha_harness.attention.features import PARAMETERS
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.attention.parts import OWN_PARAMETERS
 from fmha_harness.calling import KernelRaised, running_kernel
 from fmha_harness.cases.args import FmhaArgs
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
     from fmha_harness.oracle.tampering import TamperGuard
 
 _MEANS_OFF = (None, 0, (None, None), (-1, -1))
+_ROOM_WHEN_FAR = 7 << 28
+"""Bytes: a little less than a far tensor of the narrowest type."""
 _ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mps")
 
 
@@ -129,6 +134,7 @@ class Subject:
         try:
             with (
                 self._guard.around_kernel() if self._guard else nullcontext(),
+                _without_huge_copies(problem),
                 running_kernel(problem.device, seed),
                 self.gpu.running(tensors, case, as_cuda=self._takes_cuda(case))
                 if self.gpu
@@ -171,6 +177,22 @@ class Subject:
             if name in self.spellings
         }
         return {**self._off, **named, **features.get(OWN_PARAMETERS, {})}
+
+
+@contextmanager
+def _without_huge_copies(problem: Problem) -> Iterator[None]:
+    """On a CPU the gigabytes before far elements take no memory, but a copy of them would. So it fails."""
+    if problem.case.probe not in FAR_PROBES or problem.device.type != "cpu":
+        yield
+        return
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    most = psutil.Process().memory_info().data + _ROOM_WHEN_FAR
+    limits = [limit for limit in (*before, most) if limit != resource.RLIM_INFINITY]
+    resource.setrlimit(resource.RLIMIT_DATA, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @contextmanager

@@ -17,11 +17,16 @@ from fmha_harness.oracle.comparison import Output
 from fmha_harness.oracle.expected import Expected
 from fmha_harness.oracle.fault import Evidence, Fault
 from fmha_harness.oracle.inputs import Inputs, draw_inputs, with_any_new_rows
+from fmha_harness.oracle.lasting import leaving_results
 from fmha_harness.oracle.memory import bits, same_bits
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.verify import NEW_VALUES, SECOND_CALL, Runs, repeated, verify
+
+_TILE_ROWS, _MOST_SMS = 128, 148
+_REPEATS_FOR_RACES = (3, 20)
+"""On a CPU, and on an accelerator, where a call costs little beside its reference."""
 
 
 class Trial:
@@ -157,12 +162,12 @@ class Trial:
         self._first = self.run()
         runs: Runs = {None: self._first}
         if repeat and probe.repeats:
-            with repeated(SECOND_CALL):
-                runs[SECOND_CALL] = self.run()
+            with leaving_results(self.calls), repeated(SECOND_CALL):
+                runs[SECOND_CALL] = self._until_it_differs(_repeats(problem))
             has_signs = all(tensor.is_floating_point() for tensor in self.calls[0].qkv)
             if probe.memory == "contiguous" and has_signs and cache_name(problem.case) in FORMATS:
                 self.negate()
-                with repeated(NEW_VALUES):
+                with leaving_results(self.calls), repeated(NEW_VALUES):
                     runs[NEW_VALUES] = [output._replace(out=-output.out) for output in self.run()]
         expected = verify(problem, self._inputs, runs, evidence, self._rows)
         if problem.claims.deterministic and (changed := _changed(self._first, runs.get(SECOND_CALL))):
@@ -173,6 +178,30 @@ class Trial:
                 if broken := feature.verify(self):
                     raise Fault("promise", broken)
         return expected
+
+    def _until_it_differs(self, most: int) -> list[Output]:
+        """The first repeat whose bits are not those of the first call, or else the last."""
+        held = [len(call.returned) for call in self.calls]
+        for _ in range(most - 1):
+            if self._is_news(outputs := self.run()):
+                return outputs
+            for call, count in zip(self.calls, held, strict=True):  # or the results would pile up
+                del call.returned[count:]
+        return self.run()
+
+    def _is_news(self, outputs: list[Output]) -> bool:
+        """Of the last run. One that is not is forgotten."""
+        return bool(_changed(self._first, outputs))
+
+
+def has_many_tiles(problem: Problem) -> bool:
+    """Whether its programs outnumber a GPU's SMs, and each has work enough to race with another."""
+    groups = (group for group in problem.groups if min(group.queries, group.keys) > 16)
+    return problem.heads * sum(g.sequences * -(-g.queries // _TILE_ROWS) for g in groups) > _MOST_SMS
+
+
+def _repeats(problem: Problem) -> int:
+    return _REPEATS_FOR_RACES[problem.device.type != "cpu"] if has_many_tiles(problem) else 1
 
 
 def _changed(first: list[Output], second: list[Output] | None) -> int:

@@ -8,7 +8,14 @@ Configuration = Literal["offered", "ran", "too large"]
 """What became of one of an autotuner's. One that is too large does not compile, or not fit the GPU."""
 
 
-class FileCoverage(TypedDict):
+class _Comparisons(TypedDict, total=False):
+    """Of integers, with commas between. Each is a line, a relation and constants, as in `41 sgt 3000`."""
+
+    true: str
+    false: str
+
+
+class FileCoverage(_Comparisons):
     """Lines of one source file, each as in `3-7,12`. A statement counts by its first line."""
 
     statements: str

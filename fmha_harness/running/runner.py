@@ -27,7 +27,7 @@ from fmha_harness.kernels.processes.reaper import Reaper
 from fmha_harness.kernels.processes.wrapper import Wrapper
 from fmha_harness.kernels.python.options import RunOptions
 from fmha_harness.kernels.python.saved import SavedFunctions
-from fmha_harness.kernels.python.warm import OWN_CHECKS_RULE, WarmKernel
+from fmha_harness.kernels.python.warm import FAR_MEMORY_RULE, OWN_CHECKS_RULE, WarmKernel
 from fmha_harness.kernels.resolve import DEFAULT_KERNEL, resolve
 from fmha_harness.kernels.stock.optional import OPTIONAL_RULE
 from fmha_harness.kernels.stock.table import read_table
@@ -295,9 +295,11 @@ class Runner:
         return self._launcher.command(kernel, case)
 
     def _excuse(self, decision: Decision, kernel: Kernel, reading: Reading) -> RuleStep | None:
-        """The skip that a refused launch comes to: it met the kernel's own check, a rule allowed for it, or
-        the kernel is optional."""
+        """The skip that a refused launch comes to: far offsets took too much memory, it met the kernel's
+        own check, a rule allowed for it, or the kernel is optional."""
         outcome = reading.outcome
+        if outcome is Outcome.SKIPPED:
+            return RuleStep(FAR_MEMORY_RULE, "skip", reading.message)
         if outcome is Outcome.UNSUPPORTED and reading.limit and not decision.stand_in:
             return RuleStep(OWN_CHECKS_RULE, "skip", reading.limit)
         if outcome is Outcome.UNSUPPORTED and not (decision.stand_in or decision.excuse(outcome)):

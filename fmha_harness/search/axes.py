@@ -13,7 +13,8 @@ Setting = dict[str, Any]
 Sketch = dict[str, Any]
 """A case in the search's terms: a value for each of `SIZES`, a `spread`, a `seed`, and under each feature's
 name the number of its setting. `heads` is a pair of query and KV heads, and `dims` a pair of d and dv.
-`page` only bears on its cost."""
+`related` has, by a feature's name, the number of a setting and changes that hold along with it. `page` only
+bears on its cost."""
 
 SIZES = ("queries", "keys", "batch", "heads", "dims")
 
@@ -76,7 +77,22 @@ _HEAD_DIMS = (
     320,
     512,
 )
-_UNEQUAL_DIMS = ((32, 16), (24, 48), (64, 32), (64, 128), (96, 64), (192, 128), (192, 128), (576, 512))
+_UNEQUAL_DIMS = 14
+"""How many pairs of d and dv are drawn."""
+MODEL_HEADS: list[Sketch] = [
+    {"heads": (heads, kv_heads), "dims": (d, dv)}
+    for heads, kv_heads, d, dv in (
+        (32, 8, 128, 128),  # Llama 3 8B
+        (28, 4, 128, 128),  # Qwen2.5 7B
+        (32, 8, 64, 64),  # Llama 3.2 1B
+        (64, 8, 64, 64),  # gpt-oss
+        (16, 8, 256, 256),  # Gemma 2 9B
+        (32, 32, 96, 96),  # Phi-3 mini
+        (71, 1, 64, 64),  # Falcon 7B
+        (16, 16, 192, 128),  # DeepSeek V3 on 8 GPUs: prefill
+        *((heads, 1, 576, 512) for heads in (16, 64, 128)),  # and its decode, on 8, 2 and 1
+    )
+]
 
 
 def lengths(queries: int, keys: int, batch: int = 1) -> Setting:
@@ -110,8 +126,19 @@ def ladders(claims: Claims, reach: Reach, draw: Random) -> dict[str, list[Any]]:
         "keys": _within(claims.key_lens, sorted(steps), reach.keys),
         "batch": _within(claims.batches, sorted([1, 1, 1, 2, 2, 3, 4, *batches]), reach.batch),
         "heads": sorted(_head_pairs(claims, reach, draw), key=lambda pair: pair[0] + 3 * pair[1]),
-        "dims": sorted(claims.head_dims or [*((d, d) for d in _HEAD_DIMS), *_UNEQUAL_DIMS], key=sum),
+        "dims": sorted(claims.head_dims or [*((d, d) for d in _HEAD_DIMS), *_unequal_dims(draw)], key=sum),
     }
+
+
+def _unequal_dims(draw: Random) -> Iterator[tuple[int, int]]:
+    """One is half the other, or less by a rotary part or by 8, or any size. d is mostly the larger."""
+    yield from dict.fromkeys(shape["dims"] for shape in MODEL_HEADS if len(set(shape["dims"])) > 1)
+    for _ in range(_UNEQUAL_DIMS):
+        large = draw.choice([size for size in _HEAD_DIMS if 32 <= size <= 256 and not size % 16])
+        small = draw.choice(
+            (large // 2, large // 2, large - 64, large - 32, large - 8, draw.randrange(16, large, 8))
+        )
+        yield (large, max(small, 16)) if draw.random() < 0.7 else (max(small, 16), large)
 
 
 def _octaves(most: int, draw: Random, *, extra: int) -> Iterator[int]:

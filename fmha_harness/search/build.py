@@ -18,6 +18,8 @@ from fmha_harness.search import specials
 from fmha_harness.search.axes import Reach, Setting, Sketch
 from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Aim, Drawer, Drawn
+from fmha_harness.search.large_indices import affordable, far_offsets, far_positions
+from fmha_harness.search.masked_tiles import masked_tiles
 from fmha_harness.search.sequences import pairs
 from fmha_harness.search.space import Refusal, Space, varied_features
 
@@ -38,10 +40,18 @@ class Stage:
     variants: int = 32
     """What a kernel that compiles may be asked to build."""
     specials: Sequence[Setting] = ()
+    marks: Sequence[int] = ()
+    """Positions that a few cases go just past."""
     aim: Aim = _BRIEF
 
 
-SMOKE = Stage(cases=380, allowance=(5, 250), reach=Reach(2048, 32768, 256, 160), specials=specials.SMOKE)
+SMOKE = Stage(
+    cases=380,
+    allowance=(5, 250),
+    reach=Reach(2048, 32768, 256, 160),
+    specials=specials.SMOKE,
+    marks=(1 << 15, 1 << 16),
+)
 STANDARD = Stage(
     cases=1800,
     allowance=(24, 2000),
@@ -50,16 +60,26 @@ STANDARD = Stage(
     pairs=4,
     variants=64,
     specials=specials.STANDARD,
+    marks=(1 << 15, 1 << 16, 1 << 17),
     aim=Aim(suspects=256_000, masks=(0, 0, 1, 1, 1, 2, 2, 2, 3)),
 )
 FULL = replace(
-    STANDARD, cases=3000, allowance=(32, 4000), thorough=24, pairs=8, variants=160, specials=specials.FULL
+    STANDARD,
+    cases=3000,
+    allowance=(32, 4000),
+    thorough=24,
+    pairs=8,
+    variants=160,
+    specials=specials.FULL,
+    marks=(1 << 18,),
 )
 TIERS = {"smoke": (SMOKE,), "standard": (SMOKE, STANDARD), "full": (SMOKE, STANDARD, FULL)}
 
 _TAIL = 0.85
 """The exponent of the allowances' power law."""
 _LARGE_SHARE = 0.2
+_ADDED_SHARE = 0.12
+"""The most that far positions, or masks over many tiles, may add to the cost of the drawn cases."""
 _FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
 """A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
 _THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
@@ -89,6 +109,10 @@ class Builder:
         """Of the drawn cases of the last stage."""
         self._earlier: list[Sketch] = []
 
+    @property
+    def has_model(self) -> bool:
+        return bool(self._model)
+
     def build(self, stage: Stage) -> list[FmhaArgs]:
         """Plain cases first, so that a gross fault has a plain failure. The rest follow by promise."""
         draw = Random(f"{self._seed} {len(self.drawers)} {self._model or None}")
@@ -104,6 +128,11 @@ class Builder:
         for sketch in self._earlier:
             drawer.discount(sketch)
         opening = list(self._opening(drawer, space.plain)) if len(self.drawers) == 1 else []
+        # These are chosen first, since a kernel that compiles then keeps to the variants that it has.
+        is_large = self._oracle and bool(stage.marks) and not self._model
+        positions = far_positions(drawer, stage.marks, draw) if is_large else []
+        offsets = list(far_offsets(drawer, draw)) if is_large else []
+        tiled = masked_tiles(drawer, draw) if is_large else []
         drawn = sorted(
             self._drawn(drawer, stage, draw), key=lambda one: -one.exposed / whole_cost(one.sketch)
         )
@@ -116,7 +145,13 @@ class Builder:
         ]
         sequences = list(pairs(drawer, draw, stage.pairs)) if self._oracle else []
         particular = [] if self._model else list(self._specials(space, space.plain, stage))
-        others = [case for turn in zip_longest(thorough, sequences, particular) for case in turn if case]
+        budget = _ADDED_SHARE * sum(map(whole_cost, self.sketches.values()))
+        long, masked = (
+            [space.case(sketch, **self._quick) for sketch in affordable(some, budget)]
+            for some in (positions, tiled)
+        )
+        kinds = (thorough, sequences, particular, [*offsets, *long], masked)
+        others = [case for turn in zip_longest(*kinds) for case in turn if case]
         cases = dict.fromkeys([*opening, *_woven(list(self.sketches), others), *space.refused.values()])
         # Fitting a case without keys to a kernel for self-attention leaves no output to compare.
         return [case for case in cases if any(group.queries for group in sequence_groups(case))]

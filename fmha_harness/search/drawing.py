@@ -13,18 +13,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fmha_harness.attention.feature import Feature
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.errors import CaseError
-from fmha_harness.search.axes import SIZES, Sketch
+from fmha_harness.search.axes import MODEL_HEADS, SIZES, Sketch
 from fmha_harness.search.cost import CALL, cost, dropout_cost, page_cost
 from fmha_harness.search.imagined_faults import Suspects
 from fmha_harness.search.regimes import Regime, regimes_of
+from fmha_harness.search.relations import coinciding, related
 from fmha_harness.search.space import Space
 from fmha_harness.search.spreads import BatchKind, carries, lacks
 
+Card = TypeVar("Card")
 _RIVALS = 10
 _ATTEMPTS = 3
 """To make a feature meet a regime at a size where it has an effect. At some, it has none."""
@@ -32,6 +34,11 @@ _DROPOUT_COST = 45.0
 _GREEDY_TURNS = (1, 1, 2, 2, 3, None)
 """The size that has this turn takes all that is left."""
 _FEW_KEYS_SHARE = 0.12
+_DEALT_DIMS, _MODELS_SHARE = 0.45, 0.3
+"""The share of small cases whose head size comes first, and of large ones that have a model's heads."""
+_CAUSAL_SHARE = 0.65
+"""At most, since it hides all that another mask does to the right of the diagonal."""
+_CHEAP_DIMS = 6
 _SEEDS = 10_000
 _SPREADS = (*[BatchKind.EVEN] * 15, *[BatchKind.RAGGED] * 7, BatchKind.EMPTY)
 _DENSITIES = (0.3, 0.7, 0.9, 1.0, 1.0, 1.0)
@@ -79,6 +86,8 @@ class Drawer:
         self._least_page = min(filter(None, pages), default=0)
         self._variants: list[Sketch] = []
         self._rival_regimes = self.regimes()
+        self._dims = _dealt(list(dict.fromkeys(space.values["dims"])), draw)
+        self._models = _dealt(list(self._model_heads()), draw)
 
     @property
     def is_bound(self) -> bool:
@@ -87,10 +96,16 @@ class Drawer:
 
     def regimes(self) -> Iterator[Regime]:
         """For ever, each by its share."""
-        deck = [regime for regime in self._ladders for _ in range(regime.share)]
-        while deck:
-            self._draw.shuffle(deck)
-            yield from deck
+        return _dealt([regime for regime in self._ladders for _ in range(regime.share)], self._draw)
+
+    def _model_heads(self) -> Iterator[Sketch]:
+        """Those that the kernel takes, whole and as a shard with one KV head, which may be longer."""
+        for shape in MODEL_HEADS if self.space.plain else ():
+            heads, kv_heads = shape["heads"]
+            for some in (shape, *[shape | {"heads": (heads // kv_heads, 1)}] * 2):
+                is_offered = all(some[axis] in self.space.values[axis] for axis in some)
+                if is_offered and any(not self.space.refusal(a | some) for a in self.space.anchors.values()):
+                    yield some
 
     def uncovered_regimes(self) -> list[Regime]:
         """The regimes that some feature has not met yet."""
@@ -103,12 +118,16 @@ class Drawer:
         if forced:
             self._owed[regime][forced] -= 1
             allowance = min(allowance, 1) if self._is_dropout(forced) else allowance
-        return self._settle(self.best([regime] * _RIVALS, allowance, all_rows=all_rows, forced=forced))
+        pinned = {"dims": next(self._dims)} if self._draw.random() < _DEALT_DIMS else {}
+        return self._settle(
+            self.best([regime] * _RIVALS, allowance, all_rows=all_rows, forced=forced, pinned=pinned)
+        )
 
     def draw_large(self, allowance: float, *, all_rows: bool = False) -> Drawn:
         """There are few of these, so the regimes compete for each, and it is offered every feature."""
         regimes = list(islice(self._rival_regimes, 2 * _RIVALS))
-        return self._settle(self.best(regimes, allowance, all_rows=all_rows, density=1))
+        pinned = next(self._models, {}) if self._draw.random() < _MODELS_SHARE else {}
+        return self._settle(self.best(regimes, allowance, all_rows=all_rows, density=1, pinned=pinned))
 
     def best(
         self,
@@ -118,20 +137,23 @@ class Drawer:
         all_rows: bool = False,
         forced: str | None = None,
         density: float | None = None,
+        pinned: Sketch | None = None,
     ) -> Sketch:
-        """Of one sketch from each of `regimes`."""
+        """Of one sketch from each of `regimes`. `pinned` has sizes that are settled."""
         space, suspects, draw = self.space, self._suspects, self._draw
         if self.is_bound:
             variants = [variant for variant in self._variants if forced and variant[forced]] or self._variants
-            rivals = [self._sized(regime, allowance, all_rows, draw.choice(variants)) for regime in regimes]
-            rivals.sort(key=lambda rival: -suspects.exposed(rival, space.settings).bit_count())
-            return next((rival for rival in rivals if not space.refusal(rival)), space.anchors[regimes[0]])
-        sized = [(self._sized(regime, allowance, all_rows, {}), regime) for regime in regimes]
+            rivals = [(self._sized(one, allowance, all_rows, draw.choice(variants)), one) for one in regimes]
+            rivals.sort(key=lambda rival: -suspects.exposed(rival[0], space.settings).bit_count())
+            taken = (rival for rival in rivals if not space.refusal(rival[0]))
+            return coinciding(space, *next(taken, (space.anchors[regimes[0]], regimes[0])), draw)
+        sized = [(self._sized(regime, allowance, all_rows, pinned or {}), regime) for regime in regimes]
         sketch, regime = max(sized, key=lambda rival: suspects.exposed(rival[0]).bit_count())
         sketch = self._enable_features(sketch, forced, density or draw.choice(_DENSITIES))
         sketch = space.repair(sketch, space.anchors[regime], forced)
-        self._variants.append({axis: sketch[axis] for axis in ("heads", "dims", *space.settings)})
-        return sketch
+        sketch = related(space, sketch, draw, coincidences=self._seed is None)
+        self._variants.append({axis: sketch[axis] for axis in ("heads", "dims", "related", *space.settings)})
+        return coinciding(space, sketch, regime, draw)
 
     def _settle(self, sketch: Sketch) -> Drawn:
         case = self.space.case(sketch)
@@ -192,6 +214,10 @@ class Drawer:
         allowance += cost(sketch, all_rows=all_rows)
         draw.shuffle(free)
         greedy = draw.choice(_GREEDY_TURNS)
+        if "dims" in free and allowance < 2 * CALL:  # or the least would get all that is left over
+            sketch["dims"] = draw.choice(ladders["dims"][:_CHEAP_DIMS])
+        elif "heads" in pinned and not self.is_bound:
+            greedy = draw.randrange(2)
         for turn, axis in enumerate(free):
             ladder = ladders[axis]
 
@@ -238,6 +264,7 @@ class Drawer:
             needed = needed or 0 not in space.values[name] or name not in self.optional
             too_dear = self._is_dropout(name) and dropout_cost(sketch) > _DROPOUT_COST * draw.random()
             unwanted = too_dear or (is_mask and masks <= 0) or (is_clear and _dims_keys(feature))
+            unwanted = unwanted or (feature.key == "causal" and draw.random() > _CAUSAL_SHARE)
             value = 0
             if needed or not (unwanted or draw.random() > density):
                 values = draw.sample(on, min(len(on), 6 if name == forced else 3)) + (
@@ -275,6 +302,13 @@ def _dims_keys(feature: Feature) -> bool:
     """Whether it can leave a key without weight: by a mask, or by a term that it adds to the score."""
     adds = feature.overrides("score") and not feature.overrides("curvature")
     return (feature.hides and feature.key != "causal") or adds
+
+
+def _dealt(deck: list[Card], draw: Random) -> Iterator[Card]:
+    """For ever, each as often as the others."""
+    while deck:
+        draw.shuffle(deck)
+        yield from deck
 
 
 def _doubled(ladder: list[Any], value: Any) -> Any:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import combinations, product
 from typing import NamedTuple
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Role
 from fmha_harness.attention.features import FEATURES, in_force
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
 from fmha_harness.contract.limits import needed_parameters, refusal
@@ -19,16 +21,17 @@ from fmha_harness.errors import CaseError
 from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.search.axes import Sketch
+from fmha_harness.search.grids import LARGEST_AXIS, Grids
 from fmha_harness.search.regimes import REGIMES, regimes_of
 from fmha_harness.search.space import Space
-from fmha_harness.wording import printable
+from fmha_harness.wording import printable, shortened
 
 _ATTENTION = [feature for feature in FEATURES if feature.role is Role.ATTENTION]
 _REASON_LENGTH = 120
 
 
 class _Extreme(NamedTuple):
-    """A kind of case that only a larger tier has."""
+    """A kind of case that few of a tier's are, or only those of a larger tier."""
 
     name: str
     tier: str
@@ -37,16 +40,20 @@ class _Extreme(NamedTuple):
     """Without it, a kernel can't be given such a case."""
 
 
-def _has_huge_offsets(case: FmhaArgs) -> bool:
+def _reaches(offset: int, case: FmhaArgs) -> bool:
     rows = max(case.num_head * query_length(case), (case.num_kv_heads or case.num_head) * case.seq_len)
-    return case.probe == "far" or case.batch * rows * case.head_dim > 1 << 31
+    return max(FAR_PROBES.get(case.probe or "", 0), case.batch * rows * case.head_dim) >= offset
 
 
+_GRID = "grids past 65,535"
 _EXTREMES = (
-    _Extreme("over 32,768 keys", "standard", lambda case: case.seq_len > 32768),
-    _Extreme("4,096 queries or more", "standard", lambda case: query_length(case) >= 4096),
-    _Extreme("offsets past 2^31", "full", _has_huge_offsets),
-    _Extreme("over 65,535 heads or sequences", "full", lambda case: max(case.batch, case.num_head) > 65535),
+    _Extreme("positions past 2^16", "smoke", lambda case: case.seq_len > 1 << 16),
+    _Extreme("offsets past 2^31", "smoke", partial(_reaches, 1 << 31)),
+    _Extreme("offsets past 2^32", "smoke", partial(_reaches, 1 << 32)),
+    _Extreme(_GRID, "smoke", lambda case: case.batch * case.num_head > LARGEST_AXIS),
+    _Extreme(
+        "4,096 queries or more on as many keys", "standard", lambda c: min(query_length(c), c.seq_len) >= 4096
+    ),
     _Extreme(
         "scales of 0 or less",
         "full",
@@ -54,6 +61,7 @@ _EXTREMES = (
         "scale",
     ),
 )
+_LARGE = [extreme.name for extreme in _EXTREMES if extreme.tier == "smoke"]
 _MOST_NAMED = 6
 _TIERS = ("smoke", "standard", "full")
 
@@ -76,11 +84,13 @@ def unseen_on(device: Device, wrapper: str | None) -> str:
 
 class Gaps:
     def __init__(
-        self, claims: Claims, spaces: Sequence[Space], *, declared: bool, tier: str, unseen: str
+        self, claims: Claims, spaces: Sequence[Space], grids: Grids, *, declared: bool, tier: str, unseen: str
     ) -> None:
         """A binary's claims are not `declared`: they are all that it might take."""
         self._claims, self._spaces, self._declared = claims, spaces, declared
-        self._tier, self._unseen = tier, unseen
+        self._tier, self._unseen, self._grids = tier, unseen, grids
+        self._skipped: dict[str, str] = {}
+        """Why a case of an extreme kind was skipped."""
         self._offered = {name: feature for space in spaces for name, feature in space.features.items()}
         self._outcomes: defaultdict[object, Counter[Outcome]] = defaultdict(Counter)
         """By the name of a regime, a feature, a precision or an extreme; and by pairs of the first two."""
@@ -88,12 +98,14 @@ class Gaps:
         """The parameters that a launched case gave a value."""
 
     def note(self, case: FmhaArgs, result: Result) -> None:
+        extremes = [extreme.name for extreme in _EXTREMES if extreme.holds(case)]
+        if stop := result.outcome is Outcome.SKIPPED and result.stopped_by:
+            self._skipped |= dict.fromkeys(extremes, stop["reason"])
         if result.outcome is Outcome.SKIPPED or result.had_nothing_to_compare:
             return
         features = [feature for feature in in_force(case, self._claims) if feature.role is Role.ATTENTION]
         regimes = [regime.name for regime in regimes_of(case, self._claims)]
         names = [feature.name for feature in features]
-        extremes = [extreme.name for extreme in _EXTREMES if extreme.holds(case)]
         for key in (*regimes, *names, *extremes, case.precision, *product(regimes, names)):
             self._outcomes[key][result.outcome] += 1
         self._given.update(needed_parameters(case))
@@ -141,8 +153,13 @@ class Gaps:
             summary.append("other scales than d ** -0.5")
         if self._declared and self._claims.differentiable and "gradients" not in self._outcomes:
             summary.append("gradients (--backward)")
+        large = {
+            name: why for name, why in self._extremes(whole) if name in _LARGE and name not in self._outcomes
+        }
+        by_reason = _grouped(large.items()) if whole and self._declared else ()
+        summary += [shortened(line).replace(": ", ", as ", 1) for line in by_reason]
         if tiers := _TIERS[_TIERS.index(self._tier) + 1 :]:
-            summary.append(f"the largest sizes and offsets (--tier {' or '.join(tiers)})")
+            summary.append(f"the largest sizes (--tier {' or '.join(tiers)})")
         return [
             *summary,
             self._unseen.replace(": ", ", as ", 1) if "--wrap" not in self._unseen else self._unseen,
@@ -207,7 +224,8 @@ class Gaps:
                     yield name, f"left to --tier {tier}"
                 else:
                     why = "no such case was taken" if whole else "not reached before the run stopped"
-                    yield name, self._ended(name) or why
+                    slow = self._grids.left_out if name == _GRID else None
+                    yield name, self._ended(name) or self._skipped.get(name) or slow or why
 
     def _why(self, name: str, whole: bool) -> str:
         reasons = (space.reasons[name] for space in self._spaces if name in space.reasons)

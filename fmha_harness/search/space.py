@@ -23,7 +23,18 @@ from fmha_harness.attention.precision.recipes import with_recipe
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.contract.limits import refusal
 from fmha_harness.errors import CaseError
-from fmha_harness.search.axes import SIZES, Reach, Setting, Sketch, dims, heads, ladders, lengths, ragged
+from fmha_harness.search.axes import (
+    MODEL_HEADS,
+    SIZES,
+    Reach,
+    Setting,
+    Sketch,
+    dims,
+    heads,
+    ladders,
+    lengths,
+    ragged,
+)
 from fmha_harness.search.cost import cost
 from fmha_harness.search.regimes import ANY_SIZES, REGIMES, Regime, regimes_of
 from fmha_harness.search.spreads import BatchKind, carries, lacks, members
@@ -32,15 +43,6 @@ Refusal = Callable[[FmhaArgs], str | None]
 """Why the kernel, or a rule, does not take a case."""
 
 _PLAIN = {"queries": 96, "keys": 96, "batch": 2, "heads": (2, 2), "dims": (64, 64)}
-_USUAL_HEADS = [
-    {"heads": (count, kv), "dims": pair}
-    for count, kv, pair in (
-        *((count, 1, (576, 512)) for count in (16, 64, 128)),
-        *((32, 8, (d, d)) for d in (64, 128)),
-        (16, 16, (192, 128)),
-    )
-]
-"""A kernel that was written for one model may take nothing else."""
 _TRIES_FOR_ANY, _TRIES_FOR_A_REGIME = 5000, 120
 _STEPS = ("batch", "heads", "dims", "spread", "seed")
 _MOST_REASONS = 12
@@ -92,6 +94,8 @@ class Space:
         fields = self._sizes(sketch)
         for name, settings in self.settings.items():
             fields |= settings[sketch[name]]
+        for name, (value, setting) in sketch["related"].items():
+            fields |= setting if sketch[name] == value else {}
         if sketch["spread"] is BatchKind.SHARED and fields.get("layout") == "paged_kv":
             fields["shared_prefix"] = max(sketch["keys"] // 2, 1)
         return with_recipe(FmhaArgs(**fields | more | self._fixed))
@@ -186,6 +190,7 @@ class Space:
         plain |= dict.fromkeys(self.settings, 0) | {
             "spread": BatchKind.EVEN,
             "seed": 0,
+            "related": {},
         }
         stops: dict[str, Sketch] = {}
         for trial in islice(self._wander(plain, stops), _TRIES_FOR_ANY):
@@ -198,7 +203,8 @@ class Space:
     def _wander(self, plain: Sketch, stops: dict[str, Sketch]) -> Iterator[Sketch]:
         """A new reason may mean that one limit is met, so it also goes on from the cases that gave one."""
         draw, usual = self._draw, self._usual(ANY_SIZES)
-        shapes = [shape for shape in _USUAL_HEADS if all(shape[axis] in self.values[axis] for axis in shape)]
+        # A kernel that was written for one model may take nothing else.
+        shapes = [shape for shape in MODEL_HEADS if all(shape[axis] in self.values[axis] for axis in shape)]
         always = [name for name, settings in self.settings.items() if settings[0]]
         yield from (plain, plain | {"queries": 1})
         yield from (plain | {name: value} for name in self.settings for value in self.values[name][1:4])

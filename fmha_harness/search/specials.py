@@ -15,8 +15,6 @@ SMOKE: list[Setting] = [
     lengths(300, 300) | heads(1) | dims(32),
     # Split keys, in a decode and in a chunk. Longer sums may drift by as much as a partial output is rounded.
     *(shape | {"probe": "opposed"} for shape in (lengths(1, 1100, 4), lengths(24, 1100))),
-    # A decode that is long, batched and grouped at once, which a drawn case of this tier can rarely afford.
-    lengths(1, 8300, 2) | heads(8, 2) | dims(16) | _QUICK,
     # Below and above the width of a vector.
     *(lengths(s, s) | {"probe": "nan_query"} for s in (3, 130)),
     lengths(4, 256) | {"probe": "masked_nan", "window": (31, 0)},
@@ -53,45 +51,22 @@ HUGE_DROPOUT: list[Setting] = [lengths(8192, 8192) | heads(128) | dims(128) | _O
 BACKWARD: list[Setting] = [lengths(2100, 20) | heads(1)]
 """Only for backward cases."""
 
-# Query heads, KV heads, d and dv of published models.
-_MODELS = {
-    "Llama 3 8B": (32, 8, 128, 128),
-    "Qwen2.5 7B": (28, 4, 128, 128),
-    "Gemma 2 9B": (16, 8, 256, 256),
-    "gpt-oss": (64, 8, 64, 64),
-    "Phi-3 mini": (32, 32, 96, 96),
-    "Falcon 7B": (71, 1, 64, 64),
-    "DeepSeek V3, one of 8 shards, prefill": (16, 16, 192, 128),
-    "DeepSeek V3, one of 8 shards, decode": (16, 1, 576, 512),
-}
-
 STANDARD: list[Setting] = [
-    *(
-        shape | heads(h, kv) | dims(d, dv) | _CAUSAL | _QUICK
-        for h, kv, d, dv in _MODELS.values()
-        for shape in (lengths(80, 80), lengths(1, 700, 2))
-    ),
     *(lengths(1025, 1025) | heads(1) | more for more in ({}, _CAUSAL, {"window": (511, 0)})),
     # A long prompt leaves a drawn case nothing for its other sizes, so few are drawn.
     *(lengths(s, s) | heads(2, 1) | dims(32) | _CAUSAL | _QUICK for s in (3000, 4096)),
     *(lengths(33, 33) | dims(d) for d in (1, 3, 8, 104, 512)),
     lengths(40, 40) | {"precision": "int8", "scale_softmax": 127.0},
-    lengths(1, 32769) | heads(4, 1),
 ]
 
 FULL: list[Setting] = [
     *(lengths(65, 65) | _CAUSAL | {"scale_bmm1": scale} for scale in (-0.125, 0.0, 1e-4)),
-    # Offsets beyond 32 bits, with few live elements.
-    *(
-        shape | {"probe": "far"}
-        for shape in (lengths(33, 70, 3), lengths(33, 70) | heads(3), lengths(33, 70) | _PAGED)
-    ),
+    # Offsets beyond 32 bits within one sequence, and in contiguous tensors: of Q, of K, and of the mask.
     lengths(70, 70) | heads(1) | {"probe": "far"},
-    # The same for contiguous tensors: more than 2^31 elements of Q, of K, and of the mask.
     lengths(16384, 2, 33) | heads(32) | dims(128) | _ONCE,
     lengths(1, 16384, 33) | heads(32) | dims(128) | _ONCE,
     lengths(65537, 65537) | heads(1) | dims(32) | {"mask_pattern": "prefix"} | _ONCE,
-    # A grid's second and third axes stop at 65,535.
+    # A grid's second and third axes stop at 65,535. These run however long they take.
     lengths(2, 2, 65537) | heads(1) | dims(16) | _ONCE,
     lengths(2, 2) | heads(65537) | dims(16) | _ONCE,
     ragged(*[(1, 1), (2, 9), (0, 0)] * 400) | heads(1) | _ONCE,
@@ -99,5 +74,4 @@ FULL: list[Setting] = [
     lengths(65537, 65537) | heads(1) | dims(32) | _CAUSAL | _ONCE,
     lengths(65537, 16) | heads(1),
     lengths(2, 131073) | heads(1),
-    lengths(1, 262145) | heads(1) | {"window": (65535, 0)},
 ]

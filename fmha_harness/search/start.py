@@ -22,8 +22,10 @@ from fmha_harness.search.build import SMOKE, STANDARD, TIERS, Builder, Stage
 from fmha_harness.search.cost import whole_cost
 from fmha_harness.search.coverage import Coverage
 from fmha_harness.search.gaps import Gaps, unseen_on
+from fmha_harness.search.grids import Grids
 from fmha_harness.search.layers import Layers
 from fmha_harness.search.paths import Paths
+from fmha_harness.search.steering import Steering
 from fmha_harness.search.triton import Configurations, KernelLines
 
 _BINARY_CLAIMS = Claims(
@@ -36,11 +38,13 @@ _BINARY_SHARE, _MODEL_SHARE = 0.2, 0.2
 """A binary's case is a process, and a model has few sizes to vary."""
 _PATH_SHARE = 0.08
 _FURTHER = (
-    replace(SMOKE, specials=(), thorough=2),
-    replace(STANDARD, cases=300, specials=(), thorough=1, pairs=2, aim=SMOKE.aim),
+    replace(SMOKE, specials=(), marks=(), thorough=2),
+    replace(STANDARD, cases=300, specials=(), marks=(), thorough=1, pairs=2, aim=SMOKE.aim),
 )
 """What `--time` goes on with, in turn."""
 _TIMED_ROUND = 24
+_STEERED_SHARE = 0.12
+"""The most cases that are aimed at what the simulator has not seen, as a share of the tier."""
 
 
 class Search(Protocol):
@@ -108,7 +112,8 @@ def start_search(
         for layer in kinds.settings() or [{}]
     ]
     unseen = unseen_on(kernel.hardware(FmhaArgs(**fixed)), runner.settings.wrap)
-    return _Fitted(builders, kinds, tier, claims, deadline, declared=kernel.claims is not None, unseen=unseen)
+    declared = kernel.claims is not None
+    return _Fitted(builders, kinds, tier, claims, deadline, seed=seed, declared=declared, unseen=unseen)
 
 
 class _Fitted:
@@ -122,6 +127,7 @@ class _Fitted:
         claims: Claims,
         deadline: float | None,
         *,
+        seed: int,
         declared: bool,
         unseen: str,
     ) -> None:
@@ -131,12 +137,17 @@ class _Fitted:
         self._coverage, self._paths = Coverage(claims), Paths(claims)
         self._configurations, self._lines = Configurations(), KernelLines()
         spaces = [builder.drawers[0].space for builder in builders]
-        self._gaps = Gaps(claims, spaces, declared=declared, tier=tier, unseen=unseen)
+        self._grids, self._tries_grids = Grids(), declared and not builders[0].has_model
+        self._steering = Steering(self._lines, builders[0].drawers[-1].space, builders[0].sketches, seed)
+        self._gaps = Gaps(claims, spaces, self._grids, declared=declared, tier=tier, unseen=unseen)
 
     def rounds(self) -> Iterator[list[FmhaArgs]]:
         yield self._tier
         yield from self._configurations.rounds()
+        yield from self._steering.rounds(int(_STEERED_SHARE * len(self._tier)))
         yield from self._along_paths()
+        if self._tries_grids:
+            yield from self._grids.rounds(self._builders[0].drawers[0].space)
         if self._deadline is not None:
             yield from _until(self._deadline, self._further())
         yield from self._paths.retries()
@@ -150,6 +161,8 @@ class _Fitted:
             self._layers,
             self._configurations,
             self._lines,
+            self._steering,
+            self._grids,
         ):
             listener.note(case, result)
 
@@ -193,7 +206,9 @@ class _Fitted:
             cases = [case for case in self._build(stage) if case not in self._seen]
             if not any(builder.sketches.keys() - self._seen for builder in self._builders):
                 return  # the kernel takes no case, or so few that all have run
-            yield from (cases[at : at + _TIMED_ROUND] for at in range(0, len(cases), _TIMED_ROUND))
+            for at in range(0, len(cases), _TIMED_ROUND):
+                yield from filter(None, (self._steering.further(_TIMED_ROUND) for _ in range(2)))
+                yield cases[at : at + _TIMED_ROUND]
             yield from self._along_paths()
 
 

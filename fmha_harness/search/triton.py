@@ -97,6 +97,8 @@ class KernelLines:
     def __init__(self) -> None:
         self._files: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
         self._seen: set[tuple[str, str, object]] = set()
+        self._results: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        """Of each comparison, by its file and its text in the report."""
 
     @property
     def were_seen(self) -> bool:
@@ -107,7 +109,25 @@ class KernelLines:
             for kind, text in kinds.items():
                 if (file, kind, text) not in self._seen:
                     self._seen.add((file, kind, text))
-                    self._files[file][kind] |= read_lines(str(text))
+                    if kind in ("true", "false"):
+                        for comparison in filter(None, str(text).split(",")):
+                            self._results[file, comparison].add(kind)
+                    else:
+                        self._files[file][kind] |= read_lines(str(text))
+
+    @property
+    def progress(self) -> int:
+        """It grows when a case has done something new."""
+        both_ways = sum(len(results) > 1 for results in self._results.values())
+        return both_ways + sum(
+            len(lines["ran"]) + len(lines["false_masks"]) for lines in self._files.values()
+        )
+
+    def one_way(self) -> list[tuple[str, str]]:
+        return sorted(comparison for comparison, results in self._results.items() if len(results) == 1)
+
+    def with_unrun_lines(self) -> list[str]:
+        return sorted(file for file, lines in self._files.items() if lines["statements"] - lines["ran"])
 
     def lines(self) -> list[str]:
         if not self._files:

@@ -1,9 +1,10 @@
-"""Which lines of a kernel have run, and which of its masks have turned a lane off."""
+"""Which lines of a kernel have run, which masks have turned a lane off, and what comparisons gave."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from fmha_harness.simulator.comparisons import Comparison, comparisons_of
 from fmha_harness.simulator.ir import Block, Line, Module
 from fmha_harness.simulator.launch import Launch
 
@@ -19,6 +20,7 @@ class Coverage:
     masks: set[Line] = field(default_factory=set)
     """The loads and stores that have run with a mask."""
     false_masks: set[Line] = field(default_factory=set)
+    compared: set[tuple[Comparison, bool]] = field(default_factory=set)
 
 
 class KernelLines:
@@ -40,6 +42,7 @@ class KernelLines:
             self._masks[block] = {
                 statements[op.lines[0]] for op in masked if op.lines and op.lines[0] in statements
             }
+        self._comparisons = comparisons_of(module)
         # A statement that left no operation was worked out by the compiler.
         self._folded = (compiled & self._all).difference(*self._lines.values())
 
@@ -49,5 +52,9 @@ class KernelLines:
         for block in launch.blocks_run:
             coverage.ran |= self._lines[block]
             coverage.masks |= self._masks[block]
+        for holds, operations in zip((False, True), launch.compared, strict=True):
+            coverage.compared.update(
+                (self._comparisons[op], holds) for op in self._comparisons.keys() & operations
+            )
         lines = (operation.lines[0] for operation in launch.false_masks if operation.lines)
         coverage.false_masks.update(self._statements[line] for line in lines if line in self._statements)

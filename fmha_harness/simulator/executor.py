@@ -138,6 +138,10 @@ class Executor:
             return _calling(operation, self._on_arrays(operation, tiles.BUILDERS[name](operation)))
         if name in tiles.BUILDERS:
             return _calling(operation, tiles.BUILDERS[name](operation))
+        if name == "arith.cmpi":
+            return _noting_results(
+                operation, self._on_arrays(operation, arithmetic.BUILDERS[name](operation))
+            )
         if name in arithmetic.BUILDERS:
             return _calling(operation, self._on_arrays(operation, arithmetic.BUILDERS[name](operation)))
         return _calling(operation, self._of_programs(operation), _PROGRAMS)
@@ -273,6 +277,20 @@ def _calling(operation: Operation, function: Function, *first: int) -> Step:
         scope[result] = function(*map(scope.__getitem__, operands))
 
     return {1: unary, 2: binary}.get(len(operands), other)
+
+
+def _noting_results(operation: Operation, compare: Function) -> Step:
+    [result], (left, right) = operation.results, operation.operands
+
+    def step(scope: Scope) -> None:
+        scope[result] = holds = compare(scope[left], scope[right])
+        false, true = scope[_PROGRAMS].launch.compared
+        if operation not in false and not holds.all():
+            false.add(operation)
+        if operation not in true and holds.any():
+            true.add(operation)
+
+    return step
 
 
 def _assigning(operation: Operation, compute: Callable[[Scope], Sequence[Value]]) -> Step:

@@ -26,6 +26,8 @@ class Launch:
         self.blocks_run: set[Block] = set()
         self.false_masks: set[Operation] = set()
         """The accesses whose mask has turned a lane off."""
+        self.compared: tuple[set[Operation], set[Operation]] = (set(), set())
+        """The comparisons of integers that have been false, and those that have been true."""
         self.changes = 0
         """Counts the stores and atomics that changed memory."""
         self.wait: Callable[[Operation], None] = lambda loop: None

@@ -178,7 +178,10 @@ def _require_none(earlier: Array, racing: Array, did: str) -> None:
 
 
 def _zeros(count: int) -> Array:
-    """A large table takes memory only where it is touched, and in small pages, which NumPy would not use."""
+    """A large table takes memory only where it is touched, and in small pages, which NumPy would not use.
+
+    A shared mapping does not count against a limit on the process's data.
+    """
     if count < _LARGE:
         return np.zeros(count, np.int64)
-    return np.frombuffer(mmap.mmap(-1, 8 * count, mmap.MAP_PRIVATE | _NO_RESERVE), np.int64)
+    return np.frombuffer(mmap.mmap(-1, 8 * count, mmap.MAP_SHARED | _NO_RESERVE), np.int64)

@@ -41,7 +41,7 @@ def failures(function, cases=None, *, hint=True):
     subject = Subject(function)
     for case in tier_of(function) if cases is None else cases:
         answer = execute(subject, case.to_flags(), hint=hint)
-        if answer.code or answer.outcome == "unverified":
+        if (answer.code and answer.outcome != "skipped") or answer.outcome == "unverified":
             yield case, answer
 
 

@@ -18,6 +18,7 @@ from fmha_harness.attention.parts import (
     broadcast_mistakes,
     each,
 )
+from fmha_harness.attention.patterns import PATTERNS
 from fmha_harness.attention.spelling import (
     Choice,
 )
@@ -26,12 +27,17 @@ from fmha_harness.attention.views import DrawView, ProblemView
 
 _FORMS = {"full": "bhqk", "heads": ".hqk", "keys": "b..k", "hiding": "bhqk"}
 """The axes along which each varies. Along the others it is expanded."""
+_PATTERNS = {"band": "bhqk", "left_padding": "b.qk", "documents": "b.qk", "holes": "bhqk"}
+"""These are masks, as models give them: 0 where a key is seen, and -inf elsewhere."""
+_ALL = _FORMS | _PATTERNS
 _LARGEST_DISTINCT = 1 << 24
 
 
 class Bias(Feature):
     name, stage, on_if_required = "bias", 23, True
-    fields = (Field(76, "bias", Choice("bias_", **{form: f"-x-bias-{form}" for form in _FORMS})),)
+    fields = (
+        Field(76, "bias", Choice("bias_", **{form: f"-x-bias-{form.replace('_', '-')}" for form in _ALL})),
+    )
     parameters = (
         Parameter(
             "bias",
@@ -46,13 +52,13 @@ class Bias(Feature):
     )
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("bias", *_FORMS)
+        return each("bias", *("band", "left_padding", *_FORMS, "documents", "holes") if wide else _FORMS)
 
     def draw(self, draw: DrawView) -> Arguments:
         form, (batch, queries, keys) = draw.problem.case.bias or "full", draw.group
         whole = (batch, draw.problem.heads, queries, keys)
-        axes = _FORMS[form] if math.prod(whole) <= _LARGEST_DISTINCT else "b..k"
-        size = tuple(
+        axes = _ALL[form] if math.prod(whole) <= _LARGEST_DISTINCT else "b..k"
+        b, h, q, k = size = tuple(
             length if axis != "." else min(length, 1) for length, axis in zip(whole, axes, strict=True)
         )
         bias = draw.normal(size, 2.0)
@@ -60,6 +66,11 @@ class Bias(Feature):
             rows = (*size[:3], 1)
             first_tile = (draw.indices(keys) < 64) & (keys > 64) & ~draw.coin(rows, 4)
             bias.masked_fill_(~draw.coin(size, 3) | ~draw.coin(rows, 8) | first_tile, -math.inf)
+        elif form in _PATTERNS:
+            bias *= (
+                ~draw.coin(size, min(max(q * k // 2, 2), 1 << 15)) if form == "holes" else 0
+            )  # a few finite entries too
+            bias.abs_().masked_fill_(~PATTERNS[form]((b, h, q, k), draw), -math.inf)
         return {"bias": bias.expand(whole)}
 
     def score(self, scores: Tensor, tile: Tile) -> Tensor:

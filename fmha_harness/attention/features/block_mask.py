@@ -53,6 +53,9 @@ class BlockMask(Feature):
             "block_size", *dict.fromkeys((16, 32, 64, 128, *claims.tiles, *((48, 256) if wide else ())))
         )
 
+    def counts(self, case: Fields) -> list[int]:
+        return [case.block_size or _USUAL]
+
     def has_effect(self, case: Fields) -> bool:
         return self.is_on(case) and case.block_size < case.seq_len
 

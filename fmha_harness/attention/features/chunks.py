@@ -51,7 +51,7 @@ class Chunks(Feature):
             "chunk_size", "Visible: `j // chunk_size == p // chunk_size`", spellings=("attention_chunk",)
         ),
     )
-    sizes = (size_of("chunk_size"), size_of("chunked_attention_size", aligned=True))
+    sizes = (size_of("chunk_size", counts_keys=True), size_of("chunked_attention_size", aligned=True))
 
     def arguments(self, case: Fields, claims: Claims) -> Arguments:
         if case.chunk_size:

@@ -22,6 +22,7 @@ from fmha_harness.attention.parts import (
     first_reason,
     one_of,
 )
+from fmha_harness.attention.patterns import PATTERNS
 from fmha_harness.attention.spelling import (
     Name,
     Switch,
@@ -30,41 +31,8 @@ from fmha_harness.attention.tile import Tile
 from fmha_harness.attention.views import DrawView, ProblemView
 from fmha_harness.errors import CaseError, suggest
 
-Shape = tuple[int, int, int, int]
 _LARGEST_DISTINCT = 1 << 24
 """Above this many elements, all heads and sequences share one mask."""
-
-
-def _random(size: Shape, draw: DrawView) -> Tensor:
-    mask = draw.coin(size, 2)
-    mask[0, 0, :1, -1:] = False  # even the smallest hides something
-    return mask
-
-
-def _empty_rows(size: Shape, draw: DrawView) -> Tensor:
-    mask = draw.coin(size, 4) & draw.coin((*size[:3], 1), 4)
-    mask[0, 0, :1] = False
-    return mask
-
-
-def _blocks(size: Shape, draw: DrawView) -> Tensor:
-    """Hides whole tiles, the first among them."""
-    blocks = draw.coin((*size[:2], size[2] // 16 + 1, size[3] // 64 + 1), 2)
-    blocks[0, 0, 0, 0] = False
-    return blocks.repeat_interleave(16, 2).repeat_interleave(64, 3)[:, :, : size[2], : size[3]]
-
-
-def _prefix(size: Shape, draw: DrawView) -> Tensor:
-    mask = draw.coin(size, 1)
-    mask[..., : (size[3] + 3) // 4] = True
-    return mask
-
-
-def _causal(size: Shape, draw: DrawView) -> Tensor:
-    return (~draw.coin(size, 1)).tril(size[3] - size[2])
-
-
-PATTERNS = {pattern.__name__[1:]: pattern for pattern in (_random, _empty_rows, _blocks, _prefix, _causal)}
 
 
 def pattern_of(case: Fields) -> str | None:
@@ -105,7 +73,11 @@ class Mask(Feature):
         return first_reason((pattern_of(case) == "causal" and not has_rows, "its mask has no axis for rows"))
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
-        return each("mask_pattern", "random", "empty_rows", "blocks", *["prefix"] if wide else [])
+        names = ["random", "empty_rows", "blocks"]
+        return each(
+            "mask_pattern",
+            *["band", "left_padding", *names, "prefix", "documents", "holes"] if wide else names,
+        )
 
     def draw(self, draw: DrawView) -> Arguments:
         name = str(pattern_of(draw.problem.case))

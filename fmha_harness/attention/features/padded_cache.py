@@ -71,7 +71,7 @@ class PaddedCache(Feature):
             true_or_false,
         ),
     )
-    sizes = (size_of("cache_slack", least=0),)
+    sizes = (size_of("cache_slack", least=0, counts_keys=True),)
 
     def is_claimed(self, claims: Claims) -> bool:
         is_dense = not {"bhsd", "bshd"}.isdisjoint(claims.layouts)
@@ -88,6 +88,11 @@ class PaddedCache(Feature):
 
     def values(self, claims: Claims, wide: bool) -> list[Setting]:
         return each("cache_slack", 0, 1, 37, 300)
+
+    def coincidences(self, case: Fields) -> list[Setting]:
+        """A capacity that is a power of two or whole tiles, and their neighbours."""
+        whole = (1 << case.seq_len.bit_length(), -(-case.seq_len // 128) * 128)
+        return each("cache_slack", *(size + more - case.seq_len for size in whole for more in (0, 0, 1)))
 
     def cache(self, call: CallView) -> Cache:
         return padded_cache(call)

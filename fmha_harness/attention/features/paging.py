@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
@@ -15,6 +16,7 @@ from fmha_harness.attention.parts import (
     Keyword,
     Parameter,
     Setting,
+    each,
     first_reason,
     one_of,
     size_of,
@@ -28,9 +30,10 @@ from fmha_harness.attention.views import Cache, CallView, DrawView, Values
 LAYOUT = Choice(
     packed_qkv="", contiguous_q_kv="-contiguous-q-kv", separate_q_k_v="-separate-q-k-v", paged_kv="-paged-kv"
 )
+_ORDERS = ("ordered", "swapped")
+"""Beside the usual shuffle. With `swapped`, each row of the table starts and ends as if it were ordered."""
 _DEFAULT_SIZE = 64
 _SPARE_PAGES = 3
-_FAR = 1 << 31
 
 
 def page_size(case: Fields, claims: Claims) -> int:
@@ -47,6 +50,7 @@ class Paging(Feature):
     fields = (
         Field(21, "layout", LAYOUT, "packed_qkv"),
         Field(22, "tokens_per_block", Integer("-tokens-per-block", "page")),
+        Field(92, "page_order", Choice("pages_", **{name: f"-x-pages-{name}" for name in _ORDERS})),
     )
     parameters = (
         Parameter(
@@ -70,11 +74,11 @@ class Paging(Feature):
             one_of(None, 0, 1),
         ),
     )
-    sizes = (size_of("tokens_per_block", aligned=True),)
+    sizes = (size_of("tokens_per_block", aligned=True, counts_keys=True),)
 
     @cached_property
     def off(self) -> Setting:
-        return {"layout": "separate_q_k_v", "tokens_per_block": None}
+        return {"layout": "separate_q_k_v", "tokens_per_block": None, "page_order": None}
 
     def is_on(self, case: Fields) -> bool:
         return case.layout == "paged_kv"
@@ -109,13 +113,19 @@ class Paging(Feature):
         )
         return [{"layout": "paged_kv", "tokens_per_block": size} for size in sizes]
 
+    def coincidences(self, case: Fields) -> list[Setting]:
+        return each("page_order", *_ORDERS, _ORDERS[1])
+
+    def simpler(self, case: Fields) -> list[Setting]:
+        return [{"page_order": None}] if case.page_order else []
+
     def cache(self, call: CallView) -> Cache:
         """Shuffled pages. Spare ones and the ends of last ones are poison; a spare one pads the table."""
         problem, size = call.problem, call.problem.page_size
         lengths = call.indices(0).new_tensor([keys for _, keys in call.lengths])
         pages = (lengths + size - 1) // size
         used, width = int(pages.sum()), max(int(pages.max()), 1)
-        order = lengths.new_tensor(call.random.sample(range(used + _SPARE_PAGES), used + 1))
+        order = lengths.new_tensor(_page_order(call, pages.tolist()))
         table = order[-1].repeat(len(lengths), width)
         table[call.indices(width) < pages[:, None]] = order[:-1]
         shared = [
@@ -126,7 +136,7 @@ class Paging(Feature):
         )
         slots = (table[..., None] * size + call.indices(size)).flatten(1)
         smallest_page = size * problem.kv_heads * min(call.batches[0].fed[x].shape[-1] for x in (1, 2))
-        skipped = _FAR // smallest_page + 1 if call.is_far else 0
+        skipped = call.far // smallest_page + 1 if call.far else 0
         call.give_integers("block_table", table + skipped)
         call.give_integers("kv_lens", lengths)
         live = call.indices(width * size) < lengths[:, None]
@@ -135,6 +145,19 @@ class Paging(Feature):
         return Cache(
             used + _SPARE_PAGES, size, slots[live], width * size, "bshd", skipped, heads_first, fused
         )
+
+
+def _page_order(call: CallView, pages: list[int]) -> list[int]:
+    """The pages of each sequence in turn, and then a spare one."""
+    used, how = sum(pages), call.problem.case.page_order
+    if not how:
+        return call.random.sample(range(used + _SPARE_PAGES), used + 1)
+    order, spare = list(range(used + 2)), used + 1
+    for start, count in zip(accumulate(pages, initial=0), pages, strict=False) if how == "swapped" else ():
+        if inner := range(start + 1, start + count - 1):
+            one, other = call.random.sample(inner, 2) if len(inner) > 1 else (inner[0], spare)
+            order[one], order[other] = order[other], order[one]
+    return order[:spare]
 
 
 def _needs_pages(case: Fields) -> str | None:

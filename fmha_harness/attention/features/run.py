@@ -23,6 +23,8 @@ from fmha_harness.errors import suggest
 
 GUARDS = "guards"
 """As a value of `-x-skip-probe`, it leaves out the checks for stray writes and changed inputs."""
+FAR_PROBES = {"far": 1 << 31, "farther": 1 << 32}
+"""The offset, in elements, that each goes past: where a signed and an unsigned 32-bit index end."""
 
 
 def _known_assumptions(case: Fields) -> str | None:
@@ -65,7 +67,7 @@ class Run(Feature):
                 "NaN in hidden keys is tried only if it declares ignores_masked_nan",
             ),
             (
-                case.probe == "far" and claims.contiguous and not is_paged(case, claims),
+                case.probe in FAR_PROBES and claims.contiguous and not is_paged(case, claims),
                 "it takes only contiguous tensors",
             ),
         )

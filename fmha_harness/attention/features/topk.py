@@ -43,7 +43,7 @@ class TopK(Feature):
             follows_q=True,
         ),
     )
-    sizes = (size_of("topk"),)
+    sizes = (size_of("topk", counts_keys=True),)
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
         return first_reason((case.dropout_p, "the oracle can't read a dropout mask under top-k"))

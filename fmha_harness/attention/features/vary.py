@@ -95,5 +95,10 @@ class Vary(Feature):
         columns = [draw.sample((pairs * count)[:count], count) for pairs in by_name]
         return each("vary", *zip(*columns, strict=True))
 
+    def counts(self, case: Fields) -> list[int]:
+        """A number may be one of splits, which share out keys or whole tiles of them."""
+        numbers = [int(label) for _, label in case.vary or () if label.isdigit() and int(label) > 1]
+        return [number * tile for number in numbers for tile in (1, 16, 32, 64, 128)]
+
     def simpler(self, case: Fields) -> list[Setting]:
         return each("vary", *(case.vary[:at] + case.vary[at + 1 :] or None for at in range(len(case.vary))))

@@ -22,7 +22,6 @@ from fmha_harness.attention.parts import (
     Tensor,
     each,
     first_reason,
-    shape,
     size_of,
 )
 from fmha_harness.attention.spelling import (
@@ -48,7 +47,9 @@ def _side(side: int) -> Size:
     def write(case: Fields, value: int) -> Setting:
         return {"window": tuple(value if at == side else old for at, old in enumerate(case.window))}
 
-    return Size(lambda case: (getattr(case, "window", None) or (None, None))[side], write, least=0)
+    return Size(
+        lambda case: (getattr(case, "window", None) or (None, None))[side], write, least=0, counts_keys=True
+    )
 
 
 def _wider(case: Fields) -> Iterator[Setting]:
@@ -141,16 +142,13 @@ class SlidingWindow(Feature):
             (129, 0),
             (700, 100),
         ]
-        if wide:
-            windows += [(1, 1), (31, 0), (65, 65), (127, 0), (128, 0), (255, 0), (511, 0), (4095, 0)]
+        if wide:  # the search redraws most sizes, so these count by their forms, which stand together
+            windows = [(0, 0), (63, 0), (64, 0), (128, 0), (4095, 0), (1, 1), (17, 40), (700, 100)]
+            windows += [(None, 5), (None, 70), (2, None), (32, None), (127, None), (255, None), (511, None)]
         windows += [(size, 0) for tile in claims.tiles for size in (tile - 1, tile)]
         if _takes_count(claims):
             windows = [(left, 0) for left, _ in windows if left is not None]
         return each("window", *dict.fromkeys(windows))
-
-    def specials(self, claims: Claims) -> list[Setting]:
-        lefts = (1, 32, 127, 128, 255, 256, 511) if self.is_claimed(claims) else ()
-        return [shape(40, 700, num_head=1, head_dim=16, window=(left, 0)) for left in lefts]
 
     def has_effect(self, case: Fields) -> bool:
         left, right = _sides(case) or (None, None)

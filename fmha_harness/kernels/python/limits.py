@@ -1,5 +1,6 @@
 """Cases that a worker does not attempt. Unlike the rules on memory and work, no option lifts these."""
 
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import flops, query_length
 
@@ -46,7 +47,7 @@ def _total(case: FmhaArgs, longest: int) -> int:
 
 
 def isolation_refusal(case: FmhaArgs) -> str | None:
-    if case.probe == "far":
+    if case.probe in FAR_PROBES:
         return "--isolate would have to copy the gigabytes between far slices"
     if case.skip_checks:
         return "--isolate times nothing, since the copies between processes would count"

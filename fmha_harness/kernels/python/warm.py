@@ -41,7 +41,7 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.simulator.model import simulated_device
 from fmha_harness.wording import printable
 
-CLAIMS_RULE, OWN_CHECKS_RULE = "kernel_claims", "kernel_checks"
+CLAIMS_RULE, OWN_CHECKS_RULE, FAR_MEMORY_RULE = "kernel_claims", "kernel_checks", "far_memory"
 _WORKER = "fmha_harness.kernels.worker.serve"
 _DIAGNOSED = 10
 """The first so many mismatches get a diagnosis, and then one in so many: it costs several launches."""

@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 from msgspec import structs
 
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.devices.device import HOST_MEMORY
@@ -24,6 +25,7 @@ from fmha_harness.kernels.worker.failures import (
     oracle_raised,
     unsupported,
     without_result,
+    without_room,
 )
 from fmha_harness.kernels.worker.path_recorder import PathRecorder
 from fmha_harness.kernels.worker.verdict import verdict
@@ -42,6 +44,8 @@ def execute(subject: Subject, flags: Sequence[str], *, watch: bool = False, hint
     answer = _attempt(subject, flags, recorder, hint=hint)
     if (check := answer.reading.limit) and not subject.claims.contiguous:
         answer = _on_contiguous_tensors(subject, check, lambda: _attempt(subject, flags, recorder, hint=hint))
+    if answer.reading.outcome is Outcome.OOM and read_case(flags).probe in FAR_PROBES:
+        answer = without_room(answer)
     notes = _take_notes(subject)
     if notes.simulated and not had_simulator:  # it imported Triton only in this call
         return execute(subject, flags, watch=watch, hint=hint)

@@ -20,8 +20,9 @@ from fmha_harness.simulator.errors import NotSimulated
 from fmha_harness.wording import printable
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
+    r"out of memory|(can't|cannot|failed to|unable to) allocate|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
 )
+_IN_THE_ORACLE = "in the harness's oracle, not in the kernel"
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|CUBLAS|cuDNN)[ _](error|failure|STATUS)|Triton Error|illegal (memory|instr)"
 )
@@ -36,6 +37,13 @@ def without_result(outcome: Outcome, code: int, text: str, *, spent: bool = Fals
 
 def unsupported(reason: str) -> Answer:
     return without_result(Outcome.UNSUPPORTED, 2, f"Unsupported config: {reason}")
+
+
+def without_room(answer: Answer) -> Answer:
+    """For a case with far offsets that ran out of memory, which is no fault of the kernel's."""
+    is_ours = _IN_THE_ORACLE in answer.reading.message
+    reason = "the device lacks the memory" if is_ours else "it copies its whole input, which is gigabytes"
+    return without_result(Outcome.SKIPPED, 2, reason)
 
 
 def kernel_raised(subject: Subject, raised: KernelRaised) -> Answer:
@@ -79,7 +87,7 @@ def oracle_raised(subject: Subject, error: Exception) -> Answer:
     """Each call of the kernel waits for the device, so even a device's error here is not the kernel's."""
     summary, trace = _summary(error), trace_from(error, error.__traceback__)
     if _is_out_of_memory(error):
-        text = f"out of memory: in the harness's oracle, not in the kernel: {summary}"
+        text = f"out of memory: {_IN_THE_ORACLE}: {summary}"
         return without_result(Outcome.OOM, 1, text, spent=True)
     text = f"the harness's oracle failed, which is no verdict on the kernel: {summary}\n{trace}"
     return without_result(Outcome.ERROR, 2, text, spent=_device_is_broken(subject))

@@ -191,12 +191,18 @@ def _by_file(coverage: Coverage) -> dict[str, FileCoverage]:
     def lines(kind: set[Any], file: str) -> str:
         return write_lines(line.number for line in kind if line.file == file)
 
+    def comparisons(result: bool, file: str) -> str:
+        some = sorted(one for one, holds in coverage.compared if holds == result and one.line.file == file)
+        return ",".join(" ".join(map(str, (one.line.number, one.relation, *one.constants))) for one in some)
+
     return {
         printable(file): FileCoverage(
             statements=lines(coverage.statements, file),
             ran=lines(coverage.ran, file),
             masks=lines(coverage.masks, file),
             false_masks=lines(coverage.false_masks, file),
+            true=comparisons(True, file),
+            false=comparisons(False, file),
         )
         for file in {line.file for line in coverage.statements}
     }

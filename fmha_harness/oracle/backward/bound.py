@@ -9,7 +9,7 @@ An extra logit of weight P_x has the gradient -sum(P_x * D). Each freedom of a c
 known half-width, where u is the input type's roundoff:
 
 a score  e, as in oracle/bound.py: about u * scale * sqrt(sum q^2 k^2). A shift of K counts, since the two
-         passes may round differently.
+         passes may round differently. Where a probe's Q and K are both nearly exact, u is what is left.
 the LSE  sum(P * e) + u, and the drift of fp32 sums.
 P        P * (e + u * sqrt(2 + n)), where a gradient is rounded to the input type n times: once for each head
          of a group and each declared tile.
@@ -57,7 +57,7 @@ from fmha_harness.oracle.inputs import Batch, Inputs
 from fmha_harness.oracle.problem import Problem
 from fmha_harness.oracle.reference import Block, over_values
 from fmha_harness.oracle.rounding import HEADROOM
-from fmha_harness.oracle.score_errors import NARROW_STEP, largest_roundoffs, score_errors
+from fmha_harness.oracle.score_errors import NARROW_STEP, backward_roundoffs, largest_roundoffs, score_errors
 
 _PARTS = 8
 
@@ -202,10 +202,12 @@ def _errors(
     arithmetic, p, group = problem.arithmetic, block.weights, problem.heads // problem.kv_heads
     u, u_sum = arithmetic.weight_roundoff, arithmetic.sum_roundoff
 
-    # The backward pass may round `scale * k` where the forward pass rounded `scale * q`. So no choice
-    # of Q makes its scores exact, and a shift of K does not cancel against the LSE.
+    # The backward pass may round `scale * k` where the forward pass rounded `scale * q`. So its scores are
+    # exact only if both are, and a shift of K does not cancel against the LSE.
     roundoffs = largest_roundoffs(problem, block)
-    scores = score_errors(problem, block, roundoffs, spread(size), level_cancels=False)
+    is_exact = inputs.probe.exact_k and inputs.probe.applies(problem)
+    of_scores = backward_roundoffs(problem, block) if is_exact else roundoffs
+    scores = score_errors(problem, block, of_scores, spread(size), level_cancels=False)
     score, reach = (scores.half_width + scores.common).double(), scores.reach.double()
     own = (score * reach).clamp_(max=30).expm1_().div_(reach)
     mean = (own * p).sum(-1, keepdim=True)

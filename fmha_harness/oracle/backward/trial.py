@@ -84,6 +84,12 @@ class GradientTrial(Trial):
         self._runs.append(dict(found))
         return outputs
 
+    def _is_news(self, outputs: list[Output]) -> bool:
+        if super()._is_news(outputs) or _difference(self._runs[0], self._runs[-1]):
+            return True
+        del self._runs[-1]
+        return False
+
     def negate(self) -> None:
         super().negate()
         for d_out, _ in self._sent:
@@ -151,6 +157,7 @@ class GradientTrial(Trial):
             raise KernelRaised from _untraced()
         for name, leaf, gradient in zip(names, leaves, gradients, strict=True):
             label = _GRADIENTS[name]
+            call.note_returned({label: gradient})
             if gradient is None and name in PARAMETERS and self.problem.claims.backward is not None:
                 continue  # a backward function need return only dq, dk and dv
             if gradient is None and not idle:

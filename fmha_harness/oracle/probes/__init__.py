@@ -22,12 +22,14 @@ class Probe:
     order: int
     exact_q: bool = False
     """Q holds only zeros and powers of two times `Draw.unit`."""
+    exact_k: bool = False
+    """So does K, which a backward pass may scale in place of Q. Its gradients get a tighter bound."""
     coded: bool = False
     """V follows the position, so the output shows which keys were seen."""
     keeps_scores_small: bool = False
     """The scores that have weight must be small enough for a 16-bit softmax, whatever features add."""
     memory: str = "contiguous"
-    """`contiguous`, `strided` or `far`."""
+    """`contiguous`, `strided`, or one of `FAR_PROBES`."""
     is_hostile: bool = False
     """Its values are far from any that a model has."""
     repeats: bool = False

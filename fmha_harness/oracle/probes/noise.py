@@ -1,5 +1,6 @@
 """Normal noise: plain, in strided views, at huge offsets, and near the ends of the format's range."""
 
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.oracle.draw import Draw
 from fmha_harness.oracle.probes import Probe, Values
 
@@ -35,4 +36,7 @@ EXTREMES = Probe(
     gradients=True,
     applies=lambda problem: "quantizes" not in problem.arguments,
 )
-FAR = Probe(name="far", build=_noise, order=100, memory="far", on_request=True, gradients=True)
+FAR, FARTHER = (
+    Probe(name=name, build=_noise, order=100, memory=name, on_request=True, gradients=True)
+    for name in FAR_PROBES
+)

@@ -1,0 +1,100 @@
+"""Cases whose indices outgrow 16, 24 and 32 bits, at little cost: a few queries on many keys of one small
+head, and short sequences at the end of memory that is never touched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from fmha_harness.attention.features.run import FAR_PROBES
+from fmha_harness.cases.args import FmhaArgs
+from fmha_harness.search.axes import Sketch
+from fmha_harness.search.cost import cost, whole_cost
+from fmha_harness.search.drawing import Drawer
+from fmha_harness.search.relations import redrawn, switched_on
+from fmha_harness.search.space import Space
+from fmha_harness.search.spreads import BatchKind, lacks
+
+_SLICES = 5
+"""Along the axis that reaches far. With so many, each stride fits in 32 bits and the last offset does not."""
+_FEW_QUERIES = (2, 3, 5, 8)
+
+
+def smallest(space: Space, start: Sketch) -> Sketch:
+    """With the cheapest heads that the kernel takes."""
+    cheapest = {"batch": 1, "heads": space.values["heads"][0], "dims": space.values["dims"][0]}
+    return space.repair(start | cheapest, start)
+
+
+def far_positions(drawer: Drawer, marks: Sequence[int], draw: Random) -> list[Sketch]:
+    """Decode and a few queries just past each mark, with every feature. The most telling come first."""
+    space = drawer.space
+    assert space.plain
+    small = smallest(space, space.plain) | {"seed": drawer.seed()}
+
+    def past(mark: int, queries: int, change: Sketch) -> Iterator[Sketch]:
+        beyond = draw.randrange(20, 200)
+        sizes = {"queries": queries, "keys": mark + beyond}
+        tiles = {"queries": -(-queries // 128) * 128, "keys": mark + 256}
+        if base := next((small | some for some in (sizes, tiles) if not space.refusal(small | some)), None):
+            wanted = base | change | {"seed": drawer.seed()}
+            if queries > 1 and not lacks(BatchKind.RAGGED, space.claims):
+                wanted |= {"batch": 2, "spread": BatchKind.RAGGED}
+            sketch = space.repair(wanted, base)
+            for name in switched_on(space, sketch):  # so that a window or a chunk may span the mark
+                sketch = redrawn(space, sketch, name, (2 * beyond, 8 * beyond), draw)
+            yield sketch
+
+    changes = [{}, *drawer.crossings(small | {"queries": _FEW_QUERIES[-1], "keys": marks[0]})]
+    found = [
+        sketch
+        for turn in range(len(marks) + 1)
+        for at, change in enumerate(changes)
+        for sketch in past(
+            marks[(at + turn - 1) % len(marks)], draw.choice(_FEW_QUERIES) if turn == 1 else 1, change
+        )
+    ]
+    rows = small | {"queries": marks[-1] + draw.randrange(20, 200), "keys": draw.randrange(2, 12)}
+    return [*found[:1], *([] if space.refusal(rows) else [rows]), *found[1:]]
+
+
+def affordable(sketches: Sequence[Sketch], budget: float) -> Iterator[Sketch]:
+    """The first in any case."""
+    for at, sketch in enumerate(sketches):
+        if not at or whole_cost(sketch) <= budget:
+            budget -= whole_cost(sketch)
+            yield sketch
+
+
+def far_offsets(drawer: Drawer, draw: Random) -> Iterator[FmhaArgs]:
+    """In each layout and with every feature, along the sequences; and once along the heads."""
+    space = drawer.space
+    assert space.plain
+    small = smallest(space, space.plain)
+    by_batch = space.repair(small | {"batch": _SLICES}, small)
+    shapes = [{"queries": 1, "keys": draw.randrange(70, 200)}, {"queries": 19, "keys": 70}, {}]
+    bases = [space.repair(by_batch | shape, by_batch) for shape in shapes]
+    sketches: list[tuple[Sketch, Sketch]] = [
+        (bases[2], {}),
+        (bases[0], {}),
+        (small, {"heads": (_SLICES, _SLICES)}),
+    ]
+    sketches += [] if lacks(BatchKind.RAGGED, space.claims) else [(bases[2], {"spread": BatchKind.RAGGED})]
+    for at, change in enumerate(drawer.crossings(bases[1])):
+        sketches += [(bases[0], change), (bases[1 + at % 2], change)]
+    for name in (name for name in space.settings if space.features[name].overrides("cache")):
+        sketches += [(base, {name: value}) for base in bases[:2] for value in space.values[name][:2][-1:]]
+    probes, refused = list(FAR_PROBES), None
+    for at, (base, change) in enumerate(sketches):
+        sketch = space.repair(base | change | {"seed": drawer.seed()}, base)
+        # 2^32 shows all that 2^31 does, but a smaller GPU has no room for it.
+        for probe in (probes[(at + at // 4) % 2], probes[0]):
+            if cost(sketch) <= 4 * cost(bases[2]) + 20 and not space.refusal(sketch, probe=probe):
+                yield space.case(sketch, probe=probe)
+                break
+        else:
+            refused = sketch
+    if refused:  # so that the report says why
+        yield from (
+            space.case(refused, probe=probe) for probe in probes if space.refusal(refused, probe=probe)
+        )

@@ -1,0 +1,48 @@
+"""Each form of each mask, alone, over several tiles of both queries and keys.
+
+Only there does a kernel work out which tiles to skip and which to mask, and a drawn case that large is rare.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from random import Random
+
+from fmha_harness.attention.feature import Feature
+from fmha_harness.search.axes import Sketch
+from fmha_harness.search.drawing import Drawer
+from fmha_harness.search.large_indices import smallest
+from fmha_harness.search.relations import redrawn
+
+_SEVERAL_TILES = range(260, 560)
+
+
+def masked_tiles(drawer: Drawer, draw: Random) -> list[Sketch]:
+    """The features take turns, so that each has some if not all can be afforded."""
+    space = drawer.space
+    assert space.plain
+    small = smallest(space, space.plain)
+    sizes = [size for size in space.values["queries"] if size in _SEVERAL_TILES]
+    causal = {name: space.values[name][-1] for name in space.settings if space.features[name].key == "causal"}
+
+    def of_feature(name: str) -> Iterator[Sketch]:
+        values = [value for value in space.values[name] if space.settings[name][value]]
+        changes = [{name: value} for value in values] + [{name: value} | causal for value in values[::2]]
+        for change in draw.sample(changes, len(changes) // (3 if space.claims.compiles else 1)):
+            fewer, more = sorted(draw.choices(sizes, k=2))
+            queries, keys = draw.choice(
+                [(more, more), (more, more), (fewer, more), (fewer, more), (more, fewer)]
+            )
+            wanted = small | change | {"queries": queries, "keys": keys, "seed": drawer.seed()}
+            sketch = space.repair(wanted, small, name)
+            if sketch[name] == change[name] and sketch["queries"] == queries:
+                yield redrawn(space, sketch, name, (queries // 2, keys - queries), draw)
+
+    masks = [name for name in drawer.optional if name not in causal and _may_hide(space.features[name])]
+    turns = zip_longest(*map(of_feature, masks if sizes else ()))
+    return [sketch for turn in turns for sketch in turn if sketch]
+
+
+def _may_hide(feature: Feature) -> bool:
+    return feature.overrides("span") or feature.overrides("visible")
