@@ -18,8 +18,9 @@ from fmha_harness.search import specials
 from fmha_harness.search.axes import Reach, Setting, Sketch
 from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Aim, Drawer, Drawn
-from fmha_harness.search.large_indices import affordable, far_offsets, far_positions
+from fmha_harness.search.large_indices import far_offsets, far_positions
 from fmha_harness.search.masked_tiles import masked_tiles
+from fmha_harness.search.relations import deceptive_batches
 from fmha_harness.search.sequences import pairs
 from fmha_harness.search.space import Refusal, Space, varied_features
 
@@ -79,7 +80,7 @@ _TAIL = 0.85
 """The exponent of the allowances' power law."""
 _LARGE_SHARE = 0.2
 _ADDED_SHARE = 0.12
-"""The most that far positions, or masks over many tiles, may add to the cost of the drawn cases."""
+"""The most that each kind of aimed case may add to the cost of the drawn ones."""
 _FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
 """A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
 _THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
@@ -129,10 +130,7 @@ class Builder:
             drawer.discount(sketch)
         opening = list(self._opening(drawer, space.plain)) if len(self.drawers) == 1 else []
         # These are chosen first, since a kernel that compiles then keeps to the variants that it has.
-        is_large = self._oracle and bool(stage.marks) and not self._model
-        positions = far_positions(drawer, stage.marks, draw) if is_large else []
-        offsets = list(far_offsets(drawer, draw)) if is_large else []
-        tiled = masked_tiles(drawer, draw) if is_large else []
+        aimed = self._aimed(drawer, stage, draw) if self._oracle and stage.marks and not self._model else []
         drawn = sorted(
             self._drawn(drawer, stage, draw), key=lambda one: -one.exposed / whole_cost(one.sketch)
         )
@@ -146,15 +144,23 @@ class Builder:
         sequences = list(pairs(drawer, draw, stage.pairs)) if self._oracle else []
         particular = [] if self._model else list(self._specials(space, space.plain, stage))
         budget = _ADDED_SHARE * sum(map(whole_cost, self.sketches.values()))
-        long, masked = (
-            [space.case(sketch, **self._quick) for sketch in affordable(some, budget)]
-            for some in (positions, tiled)
-        )
-        kinds = (thorough, sequences, particular, [*offsets, *long], masked)
+        kinds = (thorough, sequences, particular, *(list(_affordable(some, budget)) for some in aimed))
         others = [case for turn in zip_longest(*kinds) for case in turn if case]
         cases = dict.fromkeys([*opening, *_woven(list(self.sketches), others), *space.refused.values()])
         # Fitting a case without keys to a kernel for self-attention leaves no output to compare.
         return [case for case in cases if any(group.queries for group in sequence_groups(case))]
+
+    def _aimed(self, drawer: Drawer, stage: Stage, draw: Random) -> list[list[tuple[FmhaArgs, float]]]:
+        """Kinds of case that a draw would rarely give. Each case comes with its cost."""
+        space = drawer.space
+        kinds = (
+            far_positions(drawer, stage.marks, draw),
+            [*deceptive_batches(space, draw), *masked_tiles(drawer, draw)],
+        )
+        return [
+            *([(space.case(sketch, **self._quick), whole_cost(sketch)) for sketch in kind] for kind in kinds),
+            [(case, 0) for case in far_offsets(drawer, draw)],
+        ]
 
     def _opening(self, drawer: Drawer, plain: Sketch) -> Iterator[FmhaArgs]:
         """With every probe: the plainest case, each precision, and each feature alone."""
@@ -217,6 +223,14 @@ class Builder:
 
 _HEADS, _DIMS = ("num_head", "num_kv_heads"), ("head_dim", "head_dim_v")
 _YIELDED = ((), _DIMS, _HEADS, _HEADS + _DIMS, ("seq_len_q",), ("seq_len_q", *_HEADS, *_DIMS))
+
+
+def _affordable(cases: list[tuple[FmhaArgs, float]], budget: float) -> Iterator[FmhaArgs]:
+    """The first in any case."""
+    for at, (case, price) in enumerate(cases):
+        if not at or price <= max(budget, 0):
+            budget -= price
+            yield case
 
 
 def _woven(many: list[FmhaArgs], few: list[FmhaArgs]) -> Iterator[FmhaArgs]:

@@ -148,6 +148,9 @@ class Drawer:
             taken = (rival for rival in rivals if not space.refusal(rival[0]))
             return coinciding(space, *next(taken, (space.anchors[regimes[0]], regimes[0])), draw)
         sized = [(self._sized(regime, allowance, all_rows, pinned or {}), regime) for regime in regimes]
+        if pinned:  # a regime's least sizes are granted on top of the allowance, and may then be dear
+            sized = [rival for rival in sized if cost(rival[0], all_rows=all_rows) < 1.25 * allowance + CALL]
+            sized = sized or [(self._sized(regime, allowance, all_rows, {}), regime) for regime in regimes]
         sketch, regime = max(sized, key=lambda rival: suspects.exposed(rival[0]).bit_count())
         sketch = self._enable_features(sketch, forced, density or draw.choice(_DENSITIES))
         sketch = space.repair(sketch, space.anchors[regime], forced)

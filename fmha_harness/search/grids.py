@@ -15,7 +15,6 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.search.axes import Sketch
 from fmha_harness.search.cost import cost
-from fmha_harness.search.large_indices import smallest
 from fmha_harness.search.space import Space
 
 LARGEST_AXIS = 65535
@@ -69,7 +68,7 @@ def _layouts(space: Space) -> Iterator[Sketch]:
     """A small case in each of the kernel's ways to hold K and V, with its smallest page."""
     if not space.plain:
         return
-    small = smallest(space, space.plain)
+    small = space.smallest()
     caches = [name for name in space.settings if space.features[name].overrides("cache")]
     choices = []
     for name in caches:

@@ -9,10 +9,9 @@ from random import Random
 from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.search.axes import Sketch
-from fmha_harness.search.cost import cost, whole_cost
+from fmha_harness.search.cost import cost
 from fmha_harness.search.drawing import Drawer
-from fmha_harness.search.relations import redrawn, switched_on
-from fmha_harness.search.space import Space
+from fmha_harness.search.relations import redrawn, switched_on, with_each_size
 from fmha_harness.search.spreads import BatchKind, lacks
 
 _SLICES = 5
@@ -20,17 +19,10 @@ _SLICES = 5
 _FEW_QUERIES = (2, 3, 5, 8)
 
 
-def smallest(space: Space, start: Sketch) -> Sketch:
-    """With the cheapest heads that the kernel takes."""
-    cheapest = {"batch": 1, "heads": space.values["heads"][0], "dims": space.values["dims"][0]}
-    return space.repair(start | cheapest, start)
-
-
 def far_positions(drawer: Drawer, marks: Sequence[int], draw: Random) -> list[Sketch]:
     """Decode and a few queries just past each mark, with every feature. The most telling come first."""
     space = drawer.space
-    assert space.plain
-    small = smallest(space, space.plain) | {"seed": drawer.seed()}
+    small = space.smallest() | {"seed": drawer.seed()}
 
     def past(mark: int, queries: int, change: Sketch) -> Iterator[Sketch]:
         beyond = draw.randrange(20, 200)
@@ -55,22 +47,16 @@ def far_positions(drawer: Drawer, marks: Sequence[int], draw: Random) -> list[Sk
         )
     ]
     rows = small | {"queries": marks[-1] + draw.randrange(20, 200), "keys": draw.randrange(2, 12)}
-    return [*found[:1], *([] if space.refusal(rows) else [rows]), *found[1:]]
-
-
-def affordable(sketches: Sequence[Sketch], budget: float) -> Iterator[Sketch]:
-    """The first in any case."""
-    for at, sketch in enumerate(sketches):
-        if not at or whole_cost(sketch) <= budget:
-            budget -= whole_cost(sketch)
-            yield sketch
+    longest = small | {"queries": 1, "keys": marks[0] * 5 // 4}
+    wide = (s for name in space.settings for s in with_each_size(space, longest, name, marks[0] + 100))
+    first = len(changes)
+    return [*found[:first], *([] if space.refusal(rows) else [rows]), *wide, *found[first:]]
 
 
 def far_offsets(drawer: Drawer, draw: Random) -> Iterator[FmhaArgs]:
     """In each layout and with every feature, along the sequences; and once along the heads."""
     space = drawer.space
-    assert space.plain
-    small = smallest(space, space.plain)
+    small = space.smallest()
     by_batch = space.repair(small | {"batch": _SLICES}, small)
     shapes = [{"queries": 1, "keys": draw.randrange(70, 200)}, {"queries": 19, "keys": 70}, {}]
     bases = [space.repair(by_batch | shape, by_batch) for shape in shapes]
@@ -84,6 +70,8 @@ def far_offsets(drawer: Drawer, draw: Random) -> Iterator[FmhaArgs]:
         sketches += [(bases[0], change), (bases[1 + at % 2], change)]
     for name in (name for name in space.settings if space.features[name].overrides("cache")):
         sketches += [(base, {name: value}) for base in bases[:2] for value in space.values[name][:2][-1:]]
+    # With two slices, the stride itself outgrows 32 bits.
+    sketches += [(small, {"batch": 2}), (small, {"batch": 2, "queries": 1, "keys": 1})]
     probes, refused = list(FAR_PROBES), None
     for at, (base, change) in enumerate(sketches):
         sketch = space.repair(base | change | {"seed": drawer.seed()}, base)

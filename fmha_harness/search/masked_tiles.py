@@ -12,21 +12,29 @@ from random import Random
 from fmha_harness.attention.feature import Feature
 from fmha_harness.search.axes import Sketch
 from fmha_harness.search.drawing import Drawer
-from fmha_harness.search.large_indices import smallest
-from fmha_harness.search.relations import redrawn
+from fmha_harness.search.relations import redrawn, with_each_size
 
 _SEVERAL_TILES = range(260, 560)
+_TILE, _BESIDE_A_TILE = 128, (1, 0, -1, 2)
 
 
 def masked_tiles(drawer: Drawer, draw: Random) -> list[Sketch]:
     """The features take turns, so that each has some if not all can be afforded."""
     space = drawer.space
-    assert space.plain
-    small = smallest(space, space.plain)
+    small = space.smallest()
     sizes = [size for size in space.values["queries"] if size in _SEVERAL_TILES]
     causal = {name: space.values[name][-1] for name in space.settings if space.features[name].key == "causal"}
 
+    def at_tile_edges(name: str) -> Iterator[Sketch]:
+        """A bound that is one off skips a tile, or misses one, only where it falls on the tile's edge."""
+        square = small | dict.fromkeys(("queries", "keys"), draw.choice(sizes))
+        for more in _BESIDE_A_TILE[:: 2 if space.claims.compiles else 1]:
+            starts = (square | change | {"seed": drawer.seed()} for change in ({}, causal))
+            found = (list(with_each_size(space, start, name, _TILE + more)) for start in starts)
+            yield from next(filter(None, found), ())
+
     def of_feature(name: str) -> Iterator[Sketch]:
+        yield from at_tile_edges(name)
         values = [value for value in space.values[name] if space.settings[name][value]]
         changes = [{name: value} for value in values] + [{name: value} | causal for value in values[::2]]
         for change in draw.sample(changes, len(changes) // (3 if space.claims.compiles else 1)):

@@ -7,7 +7,7 @@ beside a multiple of such a number, or equals another size. Each change is kept 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from random import Random
 
 from fmha_harness.cases.args import FmhaArgs
@@ -16,6 +16,7 @@ from fmha_harness.search.axes import Setting, Sketch
 from fmha_harness.search.cost import CALL, cost, page_cost
 from fmha_harness.search.regimes import Regime
 from fmha_harness.search.space import Space
+from fmha_harness.search.spreads import BatchKind, carries, lacks
 
 _REDRAWN, _COINCIDING, _OF_LENGTHS = 0.6, 0.3, 0.3
 """The shares of cases in which a feature's sizes are redrawn, it has a coincidence, and a length has one."""
@@ -48,6 +49,20 @@ def redrawn(space: Space, sketch: Sketch, name: str, marks: Sequence[int], draw:
         if (old := size.read(case)) or (old == 0 and not at):
             sketch = changed(space, sketch, name, size.write(case, max(_near(marks, draw), size.least, 1)))
     return sketch
+
+
+def with_each_size(space: Space, sketch: Sketch, name: str, value: int) -> Iterator[Sketch]:
+    """For each number of keys that the feature has, a case in which it is `value`, if the kernel takes one.
+
+    It starts from the sketch's own setting of the feature, and then from the others.
+    """
+    for size in (size for size in space.features[name].sizes if size.counts_keys):
+        for start in (sketch | {name: other} for other in (sketch[name], *space.values[name][::-1])):
+            if space.refusal(start) or not size.read(case := space.case(start)):
+                continue
+            if (trial := changed(space, start, name, size.write(case, value))) is not start:
+                yield trial
+                break
 
 
 def changed(space: Space, sketch: Sketch, name: str, setting: Setting) -> Sketch:
@@ -85,6 +100,27 @@ def coinciding(space: Space, sketch: Sketch, regime: Regime, draw: Random) -> Sk
         if regime.has_sizes(trial) and is_cheap and not space.refusal(trial):
             return trial
     return sketch
+
+
+def deceptive_batches(space: Space, draw: Random) -> Iterator[Sketch]:
+    """Each look of a ragged batch, in a prefill, a chunk and a decode, with and without a causal mask."""
+    if lacks(BatchKind.RAGGED, space.claims):
+        return
+    ragged = space.smallest() | {"spread": BatchKind.RAGGED, "batch": 5}
+    for name, feature in space.features.items():
+        if name in space.settings and carries(feature, BatchKind.RAGGED, space.claims):
+            ragged[name] = space.values[name][:2][-1]
+    causal = [{}, *({name: space.values[name][-1]} for name in space.settings if name == "causal")]
+    keys = draw.randrange(70, 150)
+    for queries, looks in ((keys, 3), (3, 2), (1, 1)):
+        for look, mask in product(range(looks), causal if queries > 1 else [{}]):
+            sketch = (
+                ragged
+                | mask
+                | {"queries": queries, "keys": keys, "look": look, "seed": draw.randrange(1, 999)}
+            )
+            if not space.refusal(sketch):
+                yield sketch
 
 
 def _moves(space: Space, case: FmhaArgs, sketch: Sketch, draw: Random) -> Iterator[tuple[str, int]]:

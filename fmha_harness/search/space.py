@@ -153,6 +153,12 @@ class Space:
             any(moved(change) for change in changes if cost(sketch | change) <= most)
         return sketch if cost(sketch) <= most else anchor
 
+    def smallest(self) -> Sketch:
+        """The plain case, with one sequence and the cheapest heads as far as the kernel takes them."""
+        assert self.plain
+        cheapest = {"batch": 1, "heads": self.values["heads"][0], "dims": self.values["dims"][0]}
+        return self.repair(self.plain | cheapest, self.plain)
+
     def ladder(self, regime: Regime, axis: str) -> list[Any]:
         """The values of a size that the kernel takes and the regime has."""
         values = self.values[axis]

@@ -10,6 +10,8 @@ _QUICK = {"probe": "quick"}
 SMOKE: list[Setting] = [
     lengths(5, 0, 2),
     ragged((0, 0), (1, 1), (129, 129), (0, 5), (5, 0)) | dims(32) | _CAUSAL | _QUICK,
+    # An axis of size 1 may have any stride, even in a tensor that counts as contiguous.
+    *(lengths(*pair) | heads(1) | {"probe": "strided"} for pair in ((1, 9), (9, 1), (1, 1))),
     # Long sums, which show a narrow accumulator.
     lengths(2, 16400) | heads(1) | dims(16),
     lengths(300, 300) | heads(1) | dims(32),

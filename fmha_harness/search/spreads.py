@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from itertools import pairwise
 from random import Random
@@ -16,7 +16,9 @@ from fmha_harness.search.axes import Sketch
 
 MOST_RUNS = 4
 """A ragged batch has at most this many runs of equal sequences. The oracle's cost grows with the runs."""
-_DECEPTIVE = 0.3
+LOOKS = 4
+"""The most ways in which a ragged batch may look like a simpler one. A sketch's `look` chooses among them."""
+_DECEPTIVE = 0.2
 
 
 class BatchKind(IntEnum):
@@ -82,8 +84,9 @@ def members(sketch: Sketch, taken: Mapping[str, Sequence[int]], claims: Claims) 
             return rows, rows
         return rows, shorter("keys", max(rows * (queries < keys), keys // 2 * (spread is BatchKind.SHARED)))
 
-    if draw.random() < _DECEPTIVE and (deceptive := _deceptive(sketch, claims, draw)):
-        return deceptive
+    look = sketch.get("look", draw.randrange(LOOKS) if draw.random() < _DECEPTIVE else None)
+    if look is not None and (looks := list(_deceptive(sketch, claims, draw))):
+        return looks[look % len(looks)]
     pairs = [(queries, keys), *map(other, range(1, min(batch, draw.randint(2, MOST_RUNS))))]
     draw.shuffle(pairs)
     cuts = [0, *sorted(draw.sample(range(1, batch), len(pairs) - 1)), batch]
@@ -92,21 +95,19 @@ def members(sketch: Sketch, taken: Mapping[str, Sequence[int]], claims: Claims) 
     ]
 
 
-def _deceptive(sketch: Sketch, claims: Claims, draw: Random) -> list[tuple[int, int]] | None:
-    """A ragged batch that a kernel's shortcut may take for a simpler one, by its totals or its maxima."""
-    queries, keys, batch, spread = sketch["queries"], sketch["keys"], sketch["batch"], sketch["spread"]
+def _deceptive(sketch: Sketch, claims: Claims, draw: Random) -> Iterator[list[tuple[int, int]]]:
+    """Ragged batches that a kernel's shortcut may take for simpler ones, by their totals or their maxima."""
+    queries, keys, batch = sketch["queries"], sketch["keys"], sketch["batch"]
     packs = "cu_seqlens_q" in claims.features
-    if claims.query_lens[:1] not in ((), (range(1, 2),)) or claims.key_lens or claims.declares("whole_tiles"):
-        return None
-    if packs and spread in (BatchKind.EMPTY, BatchKind.MIXED) and 1 < queries <= batch:
-        # As many queries as sequences, as in a decode.
-        return [(queries, keys), *[(0, keys)] * (queries - 1), *[(1, keys)] * (batch - queries)]
-    if spread is not BatchKind.RAGGED or batch < 2 or keys < 3:
-        return None
-    if packs and queries == keys and not claims.declares("equal_lengths") and draw.random() < 0.5:
-        # The same maxima as in self-attention, and perhaps the same totals.
-        short = draw.randrange(1, keys)
-        return [(short, keys), *[(keys, keys)] * (batch - 2), (keys, draw.choice((short, keys)))]
+    has_limits = claims.key_lens or claims.declares("whole_tiles") or (claims.query_lens and queries > 1)
+    if has_limits or sketch["spread"] is not BatchKind.RAGGED or batch < 2 or keys < 3:
+        return
+    if packs and not claims.declares("equal_lengths"):
+        if 1 < queries <= batch:  # as many queries as sequences, as in a decode
+            yield [(queries, keys), *[(0, keys)] * (queries - 1), *[(1, keys)] * (batch - queries)]
+        if queries == keys:  # the maxima of self-attention, and then its totals too
+            short, whole = draw.randrange(1, keys), [(keys, keys)] * (batch - 2)
+            yield from ([(short, keys), *whole, (keys, last)] for last in (keys, short))
     # The first and the last have the mean lengths.
     rows = draw.randrange((queries + 1) // 2) if packs else 0
     step = max(rows, 1) if queries == keys else draw.randint(min(rows, keys // 2), (keys - 1) // 2 + 1)
@@ -114,4 +115,4 @@ def _deceptive(sketch: Sketch, claims: Claims, draw: Random) -> list[tuple[int, 
     rows = step if queries == keys else rows
     mean: list[tuple[int, int]] = [(queries - rows, keys - step)]
     ends: list[tuple[int, int]] = [(queries, keys), (queries - 2 * rows, keys - 2 * step)]
-    return [*mean * ((batch - 1) // 2), *draw.sample(ends, 2), *mean * ((batch - 2) // 2)]
+    yield [*mean * ((batch - 1) // 2), *draw.sample(ends, 2), *mean * ((batch - 2) // 2)]

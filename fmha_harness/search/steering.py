@@ -22,7 +22,7 @@ from fmha_harness.results.outcome import Outcome
 from fmha_harness.results.result import Result
 from fmha_harness.search.axes import Sketch
 from fmha_harness.search.cost import cost
-from fmha_harness.search.relations import changed, switched_on
+from fmha_harness.search.relations import with_each_size
 from fmha_harness.search.space import Space
 from fmha_harness.search.spreads import BatchKind
 from fmha_harness.search.triton import KernelLines
@@ -121,13 +121,10 @@ class Steering:
         axis, value = edit
         kv_heads, queries, keys = sketch["heads"][1], sketch["queries"], sketch["keys"]
         if axis == "features":
-            for name in switched_on(self._space, sketch) if not self._space.refusal(sketch) else ():
-                case = self._space.case(sketch)
-                for size in [s for s in self._space.features[name].sizes if s.counts_keys and s.read(case)][
-                    :1
-                ]:
-                    sketch = changed(self._space, sketch, name, size.write(case, value))
-            return sketch
+            names = self._draw.sample(list(self._space.settings), len(self._space.settings))
+            return next(
+                (s for name in names for s in with_each_size(self._space, sketch, name, value)), sketch
+            )
         changes: dict[str, Sketch] = {
             "keys": {"keys": value} | ({"queries": 1} if queries == keys else {}),
             "queries": {"queries": value, "keys": keys if queries > keys else max(keys, value + 1)},

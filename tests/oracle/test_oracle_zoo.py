@@ -11,14 +11,14 @@ from in_process import caught, failures, first_failure, tier
 
 from fmha_harness import FmhaArgs, kernel
 from fmha_harness.adapters import emulated
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.attention.precision.recipes import RECIPES
 from fmha_harness.cases.geometry import flops
 from fmha_harness.contract.limits import needed_parameters
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
-from fmha_harness.search import specials
 
-RAISES = {"divides_by_key_count", "reads_past_the_table", "grid_limit", "large_window_exhausts_memory"}
+RAISES = {"divides_by_key_count", "reads_past_the_table", "large_window_exhausts_memory"}
 
 
 def likeliest_first(cases):
@@ -44,13 +44,10 @@ def test_the_smoke_tier_catches(name):
 
 @pytest.mark.parametrize("name", zoo.HUGE_FAULTS)
 @pytest.mark.slow
-def test_the_full_tiers_sizes_catch(name):
+def test_smokes_large_indices_catch(name):
     function = zoo.HUGE_FAULTS[name]()
-    subject = Subject(function)
-    cases = [FmhaArgs(**{"num_head": 2, **setting}) for setting in specials.FULL]
-    cases = [case for case in cases if case.seq_len * (case.seq_len_q or case.seq_len) * case.batch < 5e5]
-    cases = [case._replace(probe=case.probe or "edges") for case in cases if not subject.refusal(case)]
-    assert_caught(name, function, cases)
+    cases = tier("smoke", Subject(function).claims)
+    assert_caught(name, function, [c for c in cases if c.seq_len > 32768 or c.probe in FAR_PROBES])
 
 
 @pytest.mark.parametrize("name", [*zoo.CORRECT, "with no switch set"])

@@ -70,11 +70,9 @@ ALLOWED_ARITHMETIC = ("scores_in_16_bits", "scale_in_16_bits", "exponent_in_16_b
 """Faults by default, which an allowance makes right. The first three are steps of `narrow_scores`: a kernel
 that keeps its scores in the input type also scales them, and subtracts their maximum, in that type."""
 
-HUGE_FAULTS = _each(
-    dense, "batch_offset_in_32_bits grid_limit key_index_in_16_bits large_window_exhausts_memory"
-)
+HUGE_FAULTS = _each(dense, "batch_offset_in_32_bits key_index_in_16_bits large_window_exhausts_memory")
 HUGE_FAULTS |= _each(paged, "page_offset_in_32_bits")
-"""Only the full tier has the sizes for these."""
+"""Only the cases with large indices show these."""
 
 PAIRS = {
     f"{first}_and_{second}": (first, second)

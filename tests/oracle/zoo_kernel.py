@@ -70,8 +70,6 @@ class Attention:
     def load(self, q, k, v):
         on, heads, kv_heads = self.on, q.shape[1], k.shape[1]
         self.calls += 1
-        if on("grid_limit") and max(q.shape[:2]) > 65535:
-            raise RuntimeError("invalid configuration argument")
         if on("divides_by_key_count"):
             _ = 1 // k.shape[2]
         if on("ignores_q_strides") and q.shape[2] <= 8:
