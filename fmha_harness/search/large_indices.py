@@ -49,8 +49,10 @@ def far_positions(drawer: Drawer, marks: Sequence[int], draw: Random) -> list[Sk
     rows = small | {"queries": marks[-1] + draw.randrange(20, 200), "keys": draw.randrange(2, 12)}
     longest = small | {"queries": 1, "keys": marks[0] * 5 // 4}
     wide = (s for name in space.settings for s in with_each_size(space, longest, name, marks[0] + 100))
-    first = len(changes)
-    return [*found[:first], *([] if space.refusal(rows) else [rows]), *wide, *found[first:]]
+    # With one of everything else, a long path could leave out the offset of a sequence or a head unseen.
+    several = small | {"queries": 1, "keys": marks[0] + 1, "batch": 2, "heads": (8, 2)}
+    first, others = len(changes), [sketch for sketch in (rows, several) if not space.refusal(sketch)]
+    return [*found[:first], *others, *wide, *found[first:]]
 
 
 def far_offsets(drawer: Drawer, draw: Random) -> Iterator[FmhaArgs]:

@@ -9,7 +9,8 @@ KERNELS = """
 
     def only_large(case):
         is_large = case.probe in ("far", "farther") or case.batch > 500 or case.num_head > 200
-        return None if is_large or (case.seq_len < 200 and case.batch < 6 and case.num_head < 6) else "too plain"
+        is_small = case.seq_len < 200 and case.batch < 6 and case.num_head < 6
+        return None if is_large or is_small else "too plain"
 
     SMALL = dict(precisions="bf16", head_dims=[16], query_lens=[1], refuses=only_large)
     small = kernel(**SMALL)
