@@ -133,6 +133,6 @@ def test_exact_inputs_leave_a_backward_pass_no_rounding_of_its_own(precision):
     def attention(q, k, v, scale):
         return attend(q, k, v, scale, between=lambda raw: _RoundsAgain.apply(raw, scale, q.dtype))[0]
 
-    case = SMALL._replace(precision=precision, probe="exact", backward=True)
+    case = SMALL._replace(precision=precision, probe="exact_scores", backward=True)
     [(_, answer)] = caught(attention, [case], hint=False)
     assert answer.reading.fault in ("dq", "dk")

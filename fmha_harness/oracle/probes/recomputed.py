@@ -51,8 +51,8 @@ def _can_be_exact(problem: Problem) -> bool:
     return problem.case.backward and has_unit and not (is_rounded or is_turned)
 
 
-EXACT = Probe(
-    name="exact",
+EXACT_SCORES = Probe(
+    name="exact_scores",
     build=_exact,
     order=76,
     is_hostile=True,
