@@ -34,7 +34,8 @@ test-long: setup ## Both of those, in one run
 
 last-caught: setup ## After a change to the search: note which case catches each planted fault, for test-slow to try first
 	echo {} > tests/oracle/last_caught.json
-	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/search/test_one_path_zoo.py
+	NOTE_LAST_CAUGHT=1 $(BIN)/pytest -k catch tests/oracle/test_oracle_zoo.py tests/oracle/test_reported_faults.py \
+		tests/search/test_one_path_zoo.py
 
 test-adapters: $(ENVS)/adapters/installed ## Test the adapters on the real ONNX Runtime, JAX, Triton and flex_attention
 	OMP_NUM_THREADS=1 $(COMPILES_LITTLE) $(ENVS)/adapters/bin/python -m pytest $(PARALLEL) tests/adapters/libraries

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
@@ -18,7 +18,7 @@ from fmha_harness.search import specials
 from fmha_harness.search.axes import Reach, Setting, Sketch
 from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Aim, Drawer, Drawn
-from fmha_harness.search.large_indices import far_offsets, far_positions
+from fmha_harness.search.large_indices import far_offsets, far_positions, long_prompts
 from fmha_harness.search.masked_tiles import masked_tiles
 from fmha_harness.search.relations import deceptive_batches
 from fmha_harness.search.sequences import pairs
@@ -43,6 +43,8 @@ class Stage:
     specials: Sequence[Setting] = ()
     marks: Sequence[int] = ()
     """Positions that a few cases go just past."""
+    prompt: int = 0
+    """A length of self-attention that a few cases go just past."""
     aim: Aim = _BRIEF
 
 
@@ -52,6 +54,7 @@ SMOKE = Stage(
     reach=Reach(2048, 32768, 256, 160),
     specials=specials.SMOKE,
     marks=(1 << 15, 1 << 16),
+    prompt=2048,
 )
 STANDARD = Stage(
     cases=1800,
@@ -62,6 +65,7 @@ STANDARD = Stage(
     variants=64,
     specials=specials.STANDARD,
     marks=(1 << 15, 1 << 16, 1 << 17),
+    prompt=4096,
     aim=Aim(suspects=256_000, masks=(0, 0, 1, 1, 1, 2, 2, 2, 3)),
 )
 FULL = replace(
@@ -73,6 +77,7 @@ FULL = replace(
     variants=160,
     specials=specials.FULL,
     marks=(1 << 18,),
+    prompt=8192,
 )
 TIERS = {"smoke": (SMOKE,), "standard": (SMOKE, STANDARD), "full": (SMOKE, STANDARD, FULL)}
 
@@ -81,6 +86,8 @@ _TAIL = 0.85
 _LARGE_SHARE = 0.2
 _ADDED_SHARE = 0.12
 """The most that each kind of aimed case may add to the cost of the drawn ones."""
+_PROMPT_WEIGHT = 3
+"""Long prompts get less of that: a kernel that keeps all its scores takes longer than their cost says."""
 _FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
 """A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
 _THOROUGH_COST, _MOST_THOROUGH_COST = 2.0, 100.0
@@ -153,13 +160,15 @@ class Builder:
     def _aimed(self, drawer: Drawer, stage: Stage, draw: Random) -> list[list[tuple[FmhaArgs, float]]]:
         """Kinds of case that a draw would rarely give. Each case comes with its cost."""
         space = drawer.space
-        kinds = (
-            far_positions(drawer, stage.marks, draw),
-            [*deceptive_batches(space, draw), *masked_tiles(drawer, draw)],
-        )
+
+        def priced(sketches: Iterable[Sketch], weight: float = 1) -> list[tuple[FmhaArgs, float]]:
+            return [(space.case(sketch, **self._quick), weight * whole_cost(sketch)) for sketch in sketches]
+
         return [
-            *([(space.case(sketch, **self._quick), whole_cost(sketch)) for sketch in kind] for kind in kinds),
+            priced(far_positions(drawer, stage.marks, draw)),
+            priced([*deceptive_batches(space, draw), *masked_tiles(drawer, draw)]),
             [(case, 0) for case in far_offsets(drawer, draw)],
+            priced(long_prompts(drawer, stage.prompt, draw), _PROMPT_WEIGHT),
         ]
 
     def _opening(self, drawer: Drawer, plain: Sketch) -> Iterator[FmhaArgs]:

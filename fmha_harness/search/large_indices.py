@@ -55,6 +55,19 @@ def far_positions(drawer: Drawer, marks: Sequence[int], draw: Random) -> list[Sk
     return [*found[:first], *others, *wide, *found[first:]]
 
 
+def long_prompts(drawer: Drawer, mark: int, draw: Random) -> Iterator[Sketch]:
+    """Self-attention just past `mark`, for which a drawn case has to give up its heads and its features.
+
+    The first is as models run it, causal with grouped heads. The rest have each feature.
+    """
+    space = drawer.space
+    small, lengths = space.smallest(), (mark + draw.randrange(20, 100), mark + 128, mark)
+    prompts = (small | {"queries": length, "keys": length} for length in lengths)
+    if base := next((prompt for prompt in prompts if not space.refusal(prompt)), None):
+        for change in (space.causal, {}, *drawer.crossings(base)):
+            yield space.repair(base | change | {"heads": (2, 1), "seed": drawer.seed()}, base)
+
+
 def far_offsets(drawer: Drawer, draw: Random) -> Iterator[FmhaArgs]:
     """In each layout and with every feature, along the sequences; and once along the heads."""
     space = drawer.space

@@ -23,7 +23,7 @@ def masked_tiles(drawer: Drawer, draw: Random) -> list[Sketch]:
     space = drawer.space
     small = space.smallest()
     sizes = [size for size in space.values["queries"] if size in _SEVERAL_TILES]
-    causal = {name: space.values[name][-1] for name in space.settings if space.features[name].key == "causal"}
+    causal = space.causal
 
     def at_tile_edges(name: str) -> Iterator[Sketch]:
         """A bound that is one off skips a tile, or misses one, only where it falls on the tile's edge."""

@@ -153,6 +153,11 @@ class Space:
             any(moved(change) for change in changes if cost(sketch | change) <= most)
         return sketch if cost(sketch) <= most else anchor
 
+    @property
+    def causal(self) -> Sketch:
+        """The change that turns the causal mask on, if the kernel has one."""
+        return {name: self.values[name][-1] for name in self.settings if self.features[name].key == "causal"}
+
     def smallest(self) -> Sketch:
         """The plain case, with one sequence and the cheapest heads as far as the kernel takes them."""
         assert self.plain

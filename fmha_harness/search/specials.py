@@ -55,8 +55,6 @@ BACKWARD: list[Setting] = [lengths(2100, 20) | heads(1)]
 
 STANDARD: list[Setting] = [
     *(lengths(1025, 1025) | heads(1) | more for more in ({}, _CAUSAL, {"window": (511, 0)})),
-    # A long prompt leaves a drawn case nothing for its other sizes, so few are drawn.
-    *(lengths(s, s) | heads(2, 1) | dims(32) | _CAUSAL | _QUICK for s in (3000, 4096)),
     *(lengths(33, 33) | dims(d) for d in (1, 3, 8, 104, 512)),
     lengths(40, 40) | {"precision": "int8", "scale_softmax": 127.0},
 ]
