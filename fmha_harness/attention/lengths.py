@@ -5,6 +5,14 @@ from typing import NamedTuple
 
 from fmha_harness.attention.parts import Fields
 
+MOST_SMS = 148
+"""Of any GPU. With more tiles than that, a persistent kernel gives some program a second one."""
+
+
+def tiles_of(queries: int) -> int:
+    """At the largest usual tile."""
+    return -(-queries // 128)
+
 
 class Group(NamedTuple):
     """Sequences that share their lengths: a whole uniform batch, or one member of a ragged one."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from fmha_harness.attention.formats import FORMATS, cache_name
-from fmha_harness.attention.lengths import Group
+from fmha_harness.attention.lengths import MOST_SMS, Group, tiles_of
 from fmha_harness.calling import KernelRaised
 from fmha_harness.oracle.call import Call
 from fmha_harness.oracle.comparison import Output
@@ -24,7 +24,6 @@ from fmha_harness.oracle.reference import row_tiles
 from fmha_harness.oracle.subject import Subject
 from fmha_harness.oracle.verify import NEW_VALUES, SECOND_CALL, Runs, repeated, verify
 
-_TILE_ROWS, _MOST_SMS = 128, 148
 _REPEATS_FOR_RACES = (3, 20)
 """On a CPU, and on an accelerator, where a call costs little beside its reference."""
 
@@ -183,21 +182,17 @@ class Trial:
         """The first repeat whose bits are not those of the first call, or else the last."""
         held = [len(call.returned) for call in self.calls]
         for _ in range(most - 1):
-            if self._is_news(outputs := self.run()):
+            if _changed(self._first, outputs := self.run()):
                 return outputs
             for call, count in zip(self.calls, held, strict=True):  # or the results would pile up
                 del call.returned[count:]
         return self.run()
 
-    def _is_news(self, outputs: list[Output]) -> bool:
-        """Of the last run. One that is not is forgotten."""
-        return bool(_changed(self._first, outputs))
-
 
 def has_many_tiles(problem: Problem) -> bool:
     """Whether its programs outnumber a GPU's SMs, and each has work enough to race with another."""
     groups = (group for group in problem.groups if min(group.queries, group.keys) > 16)
-    return problem.heads * sum(g.sequences * -(-g.queries // _TILE_ROWS) for g in groups) > _MOST_SMS
+    return problem.heads * sum(g.sequences * tiles_of(g.queries) for g in groups) > MOST_SMS
 
 
 def _repeats(problem: Problem) -> int:

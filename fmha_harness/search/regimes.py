@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 
 from fmha_harness.attention.claims import Claims
+from fmha_harness.attention.lengths import MOST_SMS, tiles_of
 from fmha_harness.cases.args import FmhaArgs
 from fmha_harness.cases.geometry import query_length
 from fmha_harness.search.axes import Sketch
@@ -13,8 +14,6 @@ from fmha_harness.search.spreads import BatchKind, lacks, spread_of
 _END = 1 << 62
 _ANY, _ONE, _FEW, _MANY = range(_END), range(1, 2), range(2, 17), range(17, _END)
 _SEVERAL = range(2, _END)
-_TILE_ROWS = 128
-_MOST_SMS = 148
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +39,7 @@ class Regime:
             and keys in self.keys
             and batch in self.batch
             and (self.cached is None or (keys > queries if self.cached else keys == queries))
-            and batch * sketch["heads"][0] * -(-queries // _TILE_ROWS) >= self.tiles
+            and batch * sketch["heads"][0] * tiles_of(queries) >= self.tiles
         )
 
 
@@ -57,7 +56,7 @@ REGIMES = (
     Regime("decode", 5, queries=_ONE),
     Regime("speculative decode", 9, queries=_FEW, cached=True),
     Regime("many short sequences", 2, keys=range(1, 65), batch=range(24, _END)),
-    Regime("more tiles than SMs", 2, queries=_MANY, keys=_MANY, tiles=_MOST_SMS + 1),
+    Regime("more tiles than SMs", 2, queries=_MANY, keys=_MANY, tiles=MOST_SMS + 1),
     Regime("chunked prefill", 6, queries=_MANY, keys=range(256, _END), cached=True),
     Regime("batched prefill", 2, queries=range(128, _END), batch=_SEVERAL, cached=False),
     Regime("prefill", 8, queries=_SEVERAL, cached=False),

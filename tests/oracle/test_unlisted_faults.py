@@ -136,3 +136,24 @@ def test_exact_inputs_leave_a_backward_pass_no_rounding_of_its_own(precision):
     case = SMALL._replace(precision=precision, probe="exact_scores", backward=True)
     [(_, answer)] = caught(attention, [case], hint=False)
     assert answer.reading.fault in ("dq", "dk")
+
+
+@pytest.mark.parametrize("precision", ["fp16_fp32", "bf16"])
+def test_exact_inputs_show_an_lse_that_is_saved_in_16_bits(precision):
+    class SavesRoundedLse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, scores, dtype):
+            context.weights = (scores - scores.logsumexp(-1, keepdim=True).to(dtype)).exp()
+            return scores.softmax(-1)
+
+        @staticmethod
+        def backward(context, gradient):
+            weights = context.weights
+            return weights * (gradient - (gradient * weights).sum(-1, keepdim=True)), None
+
+    def attention(q, k, v, scale):
+        return (SavesRoundedLse.apply(q.float() @ k.float().mT * scale, q.dtype) @ v.float()).to(q.dtype)
+
+    case = SMALL._replace(precision=precision, probe="exact_scores", backward=True)
+    [(_, answer)] = caught(attention, [case], hint=False)
+    assert answer.reading.fault in ("dq", "dk")
