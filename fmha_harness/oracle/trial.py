@@ -182,11 +182,15 @@ class Trial:
         """The first repeat whose bits are not those of the first call, or else the last."""
         held = [len(call.returned) for call in self.calls]
         for _ in range(most - 1):
-            if _changed(self._first, outputs := self.run()):
+            if self._differs(outputs := self.run()):
                 return outputs
             for call, count in zip(self.calls, held, strict=True):  # or the results would pile up
                 del call.returned[count:]
         return self.run()
+
+    def _differs(self, outputs: list[Output]) -> bool:
+        """Whether the last run differs from the first. A subclass may forget one that does not."""
+        return bool(_changed(self._first, outputs))
 
 
 def has_many_tiles(problem: Problem) -> bool:

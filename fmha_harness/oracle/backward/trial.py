@@ -84,8 +84,8 @@ class GradientTrial(Trial):
         self._runs.append(dict(found))
         return outputs
 
-    def _is_news(self, outputs: list[Output]) -> bool:
-        if super()._is_news(outputs) or _difference(self._runs[0], self._runs[-1]):
+    def _differs(self, outputs: list[Output]) -> bool:
+        if super()._differs(outputs) or _difference(self._runs[0], self._runs[-1]):
             return True
         del self._runs[-1]
         return False
