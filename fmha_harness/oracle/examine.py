@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fmha_harness.attention.features.run import GUARDS
+from fmha_harness.attention.features.run import FAR_PROBES, GUARDS
 from fmha_harness.attention.formats import is_quantized
 from fmha_harness.calling import KernelRaised, synchronize
 from fmha_harness.cases.geometry import flops
@@ -131,6 +131,8 @@ def _examine(subject: Subject, problem: Problem, probes: list[Probe]) -> Examina
         has_peaks = PEAKS in probes or PEAKS.name in problem.case.skipped_probes
         if not evidence.is_decisive and problem.case.probe in (None, QUICK) and not has_peaks:
             _try(subject, problem, PEAKS, masks, evidence)
+        elif not evidence.is_decisive and (far := problem.case.probe) in FAR_PROBES:
+            _try(subject, problem, replace(PEAKS, name=far, memory=far), masks, evidence)
     except Fault as fault:
         return Examination(evidence, fault.with_traceback(None))  # the frames hold the tensors
     except KernelRaised as raised:

@@ -19,7 +19,7 @@ from fmha_harness.search.axes import Reach, Setting, Sketch
 from fmha_harness.search.cost import cost, whole_cost
 from fmha_harness.search.drawing import Aim, Drawer, Drawn
 from fmha_harness.search.large_indices import far_offsets, far_positions, long_prompts
-from fmha_harness.search.masked_tiles import masked_tiles
+from fmha_harness.search.masked_tiles import masked_tiles, several_of_each
 from fmha_harness.search.relations import deceptive_batches
 from fmha_harness.search.sequences import pairs
 from fmha_harness.search.space import Refusal, Space, varied_features
@@ -86,7 +86,7 @@ _TAIL = 0.85
 _LARGE_SHARE = 0.2
 _ADDED_SHARE = 0.12
 """The most that each kind of aimed case may add to the cost of the drawn ones."""
-_PROMPT_WEIGHT = 3
+_PROMPT_WEIGHT = 8
 """Long prompts get less of that: a kernel that keeps all its scores takes longer than their cost says."""
 _FEATURE_BREADTH, _LEAST_BREADTH, _MOST_BREADTH = 0.185, 0.75, 1.8
 """A kernel with more features gets more cases, and larger ones, since fewer of them fit into one case."""
@@ -166,7 +166,9 @@ class Builder:
 
         return [
             priced(far_positions(drawer, stage.marks, draw)),
-            priced([*deceptive_batches(space, draw), *masked_tiles(drawer, draw)]),
+            priced(
+                [*several_of_each(drawer, draw), *deceptive_batches(space, draw), *masked_tiles(drawer, draw)]
+            ),
             [(case, 0) for case in far_offsets(drawer, draw)],
             priced(long_prompts(drawer, stage.prompt, draw), _PROMPT_WEIGHT),
         ]

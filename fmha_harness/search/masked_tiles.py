@@ -1,4 +1,4 @@
-"""Each form of each mask, alone, over several tiles of both queries and keys.
+"""Cases over several tiles of both queries and keys, above all each form of each mask, alone.
 
 Only there does a kernel work out which tiles to skip and which to mask, and a drawn case that large is rare.
 """
@@ -14,8 +14,23 @@ from fmha_harness.search.axes import Sketch
 from fmha_harness.search.drawing import Drawer
 from fmha_harness.search.relations import redrawn, with_each_size
 
-_SEVERAL_TILES = range(260, 560)
+_PAST_A_TILE, _SEVERAL_TILES = range(140, 200), range(260, 560)
 _TILE, _BESIDE_A_TILE = 128, (1, 0, -1, 2)
+
+
+def several_of_each(drawer: Drawer, draw: Random) -> Iterator[Sketch]:
+    """Several tiles, sequences, KV heads and heads in a group, all at once, with each feature.
+
+    A term of an offset counts only where its index is not 0, and a drawn case can seldom afford them all.
+    """
+    space = drawer.space
+    small = space.smallest()
+    sizes = [size for size in space.values["queries"] if size in _PAST_A_TILE]
+    changes = [space.causal, {}, *drawer.crossings(small)] if sizes else []
+    for at, change in enumerate(changes):
+        length = draw.choice(sizes)
+        wanted = {"queries": length, "keys": length + 128 * (at % 2), "batch": 2, "heads": (4, 2)}
+        yield space.repair(small | change | wanted | {"seed": drawer.seed()}, small)
 
 
 def masked_tiles(drawer: Drawer, draw: Random) -> list[Sketch]:

@@ -53,9 +53,7 @@ def attention(q, k, v, scale, softcap=None, temperature=1.0):
     assert (code, line.partition(":")[0]) == (0, "OK"), text
     for words in ("never given a value: temperature", "only xfailed: softcap", "torch's own attention"):
         assert words in line
-    assert (
-        "offsets past 2^31, over 65,535 heads or sequences, scales of 0 or less: left to --tier full" in text
-    )
+    assert "scales of 0 or less: left to --tier full" in text
     assert "races, stray reads" in text
     assert "rows compared: 100.0%" in text
 

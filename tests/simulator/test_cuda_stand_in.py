@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fmha_harness import assert_attention, shadow
 from fmha_harness.adapters import emulated, torch_sdpa
+from fmha_harness.attention.features.run import FAR_PROBES
 from fmha_harness.devices.catalogue import find_device
 from fmha_harness.kernels.worker.execute import execute
 from fmha_harness.oracle.subject import Subject
@@ -152,6 +153,8 @@ def test_the_oracle_mixes_no_devices(name, monkeypatch):
     monkeypatch.setattr(
         torch._C, "_dispatch_key_for_device", lambda device: "CPU"
     )  # where memory is poisoned
+    for probe in FAR_PROBES:  # the stand-in fills all fresh memory, and so would touch gigabytes
+        monkeypatch.setitem(FAR_PROBES, probe, 1 << 20)
     others = {
         "emulated": lambda: emulated.attention,
         "gradients": lambda: torch_sdpa.math,
