@@ -1,4 +1,4 @@
-"""`check` against the last release, and on two workers against one. It needs git and two idle cores."""
+"""`check` against earlier commits, and on two workers against one. It needs git and two idle cores."""
 
 import os
 import subprocess
@@ -8,22 +8,32 @@ from pathlib import Path
 
 from _measure import HARNESS, ROOT, judge, seconds
 
-RELEASE = "6bb834c"
+EARLIER = {"6bb834c": 1.3, "2520d18": 1.25}
+"""The last release, and the last commit whose smoke had no large indices, each with the most that the time
+may have grown since."""
 CHECK = (*HARNESS, "check", "torch-sdpa")
 ROUNDS = 3
 
 
-def against_the_release(folder: Path) -> bool:
+def unpacked(commit: str, scratch: Path) -> Path:
     """`python -m` imports the package in the current folder, and so do its workers."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+    (folder := scratch / commit).mkdir()
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     where = [sys.executable, "-c", "import fmha_harness; print(fmha_harness.__file__)"]
     if not Path(subprocess.check_output(where, cwd=folder, text=True)).is_relative_to(folder.resolve()):
-        sys.exit("the release's package is not the one that Python imports; unset PYTHONSAFEPATH")
-    times = [(seconds(CHECK, folder), seconds(CHECK)) for _ in range(ROUNDS)]
-    released, ours = map(min, zip(*times, strict=True))
-    print(f"check torch-sdpa: {released:.1f} s at {RELEASE}, {ours:.1f} s now")
-    return judge(f"now / {RELEASE}", ours / released, at_most=1.3)
+        sys.exit(f"the package of {commit} is not the one that Python imports; unset PYTHONSAFEPATH")
+    return folder
+
+
+def against_earlier(scratch: Path) -> bool:
+    folders = [ROOT, *(unpacked(commit, scratch) for commit in EARLIER)]
+    times = [[seconds(CHECK, folder) for folder in folders] for _ in range(ROUNDS)]
+    ours, *theirs = map(min, zip(*times, strict=True))
+    print(f"check torch-sdpa: {ours:.1f} s now")
+    pairs = zip(EARLIER.items(), theirs, strict=True)
+    verdicts = [judge(f"now / {commit}", ours / time, at_most=most) for (commit, most), time in pairs]
+    return all(verdicts)
 
 
 def two_workers() -> bool:
@@ -35,4 +45,4 @@ def two_workers() -> bool:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not all([against_the_release(Path(scratch)), two_workers()]))
+        sys.exit(not all([against_earlier(Path(scratch)), two_workers()]))

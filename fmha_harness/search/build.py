@@ -49,7 +49,7 @@ class Stage:
 
 
 SMOKE = Stage(
-    cases=380,
+    cases=345,
     allowance=(5, 250),
     reach=Reach(2048, 32768, 256, 160),
     specials=specials.SMOKE,

@@ -6,7 +6,7 @@ Only there does a kernel work out which tiles to skip and which to mask, and a d
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import product, zip_longest
 from random import Random
 
 from fmha_harness.attention.feature import Feature
@@ -42,15 +42,16 @@ def masked_tiles(drawer: Drawer, draw: Random) -> list[Sketch]:
 
     def at_tile_edges(name: str) -> Iterator[Sketch]:
         """A bound that is one off skips a tile, or misses one, only where it falls on the tile's edge."""
-        square = small | dict.fromkeys(("queries", "keys"), draw.choice(sizes))
-        for more in _BESIDE_A_TILE[:: 2 if space.claims.compiles else 1]:
-            starts = (square | change | {"seed": drawer.seed()} for change in ({}, causal))
+        prefill = [dict.fromkeys(("queries", "keys"), draw.choice(sizes))] if sizes else []
+        decode = {"queries": 1, "keys": draw.choice(_SEVERAL_TILES) | 1}
+        for more, shape in product(_BESIDE_A_TILE[:: 2 if space.claims.compiles else 1], [*prefill, decode]):
+            starts = (small | shape | change | {"seed": drawer.seed()} for change in ({}, causal))
             found = (list(with_each_size(space, start, name, _TILE + more)) for start in starts)
             yield from next(filter(None, found), ())
 
     def of_feature(name: str) -> Iterator[Sketch]:
         yield from at_tile_edges(name)
-        values = [value for value in space.values[name] if space.settings[name][value]]
+        values = [value for value in space.values[name] if space.settings[name][value] and sizes]
         changes = [{name: value} for value in values] + [{name: value} | causal for value in values[::2]]
         for change in draw.sample(changes, len(changes) // (3 if space.claims.compiles else 1)):
             fewer, more = sorted(draw.choices(sizes, k=2))
@@ -63,7 +64,7 @@ def masked_tiles(drawer: Drawer, draw: Random) -> list[Sketch]:
                 yield redrawn(space, sketch, name, (queries // 2, keys - queries), draw)
 
     masks = [name for name in drawer.optional if name not in causal and _may_hide(space.features[name])]
-    turns = zip_longest(*map(of_feature, masks if sizes else ()))
+    turns = zip_longest(*map(of_feature, masks))
     return [sketch for turn in turns for sketch in turn if sketch]
 
 

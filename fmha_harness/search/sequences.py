@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 
 from fmha_harness.cases.args import FmhaArgs
@@ -29,9 +29,12 @@ def pairs(drawer: Drawer, draw: Random, turns: int) -> Iterator[FmhaArgs]:
     built_in = (
         () if drawer.is_bound else ("KV heads", "dv", "heads", "dims", *space.settings, *space.settings)
     )
+    decode = [regime for regime in space.anchors if regime.name == "decode"]
     kinds = [*_KINDS, *_KINDS, "queries", "batch", *built_in] * turns
     for turn, kind in enumerate(kinds):
-        for regime in islice(regimes, _TRIES):
+        # A graph is captured above all for decode, so each feature has one of its pairs there.
+        is_first = kind in space.settings and kind not in kinds[:turn]
+        for regime in islice(chain(decode * 3 * is_first, regimes), _TRIES):
             later = drawer.best(
                 [regime], 2, forced=kind if kind in space.settings else None, density=_DENSITY
             )
