@@ -32,10 +32,12 @@ from fmha_harness.results.text import markdown_table
 
 sys.path.insert(0, str(ROOT / "tests/oracle"))
 import zoo
+import zoo_backward
 import zoo_caches
 import zoo_partials
+import zoo_reported
 import zoo_serving
-from in_process import caught, failures, tier
+from in_process import caught, failures, tier, tier_of
 
 
 def by_case(subjects, seed):
@@ -139,9 +141,20 @@ def smoke_of_step(name, seed=0):
     return function, tier("smoke", Subject(function).claims, seed, backward=True)
 
 
-def step():
-    names = [*zoo_caches.FAULTS, *zoo_partials.FAULTS]
-    missed = [name for name in names if not next(caught(*smoke_of_step(name), hint=False), None)]
+def smoke_of_reported(name, seed=0):
+    function = (zoo_reported.FAULTS | zoo_reported.CORRECT)[name]
+    fixed = {"backward": True} if name in zoo_reported.BACKWARD else {}
+    return function, tier_of(function, seed=seed, **fixed)
+
+
+def share_of_backward(name, seed):
+    """The correct variants share each seed's tier between them."""
+    function, names = zoo_backward.CORRECT[name](), list(zoo_backward.CORRECT)
+    return function, tier_of(function, seed=seed, backward=True)[names.index(name) :: len(names)]
+
+
+def all_caught(names, smoke_of):
+    missed = [name for name in names if not next(caught(*smoke_of(name), hint=False), None)]
     print("missed:", missed)
     return judge(f"share of {len(names)} faults caught", 1 - len(missed) / len(names), at_least=1)
 
@@ -184,37 +197,29 @@ def false_alarms_in_8_bits(seeds):
     return not alarms
 
 
+def parts_for(seeds, shard):
+    return {
+        "score": score,
+        "serving": serving,
+        "step": partial(all_caught, [*zoo_caches.FAULTS, *zoo_partials.FAULTS], smoke_of_step),
+        "reported": partial(all_caught, zoo_reported.FAULTS, smoke_of_reported),
+        "allowances": under_all_allowances,
+        "alarms": partial(false_alarms, seeds, shard),
+        "backward-alarms": partial(false_alarms_of, zoo_backward.CORRECT, share_of_backward, seeds),
+        "serving-alarms": partial(false_alarms_of, zoo_serving.BETWEEN_THEM_ALL, smoke_of_serving, seeds),
+        "step-alarms": partial(false_alarms_of, STEP, smoke_of_step, seeds),
+        "reported-alarms": partial(false_alarms_of, zoo_reported.CORRECT, smoke_of_reported, seeds),
+        "recipes": partial(false_alarms_in_8_bits, seeds),
+    }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "part",
-        nargs="?",
-        choices=[
-            "score",
-            "serving",
-            "step",
-            "allowances",
-            "alarms",
-            "serving-alarms",
-            "step-alarms",
-            "recipes",
-        ],
-        help="default: all",
-    )
+    parser.add_argument("part", nargs="?", choices=list(parts_for((), None)), help="default: all")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--shard", type=read_shard, default="1/1", help="of the alarms' cases, as I/N")
     args = parser.parse_args()
-    chosen = range(args.first_seed, args.first_seed + args.seeds)
-    parts = {
-        "score": score,
-        "serving": serving,
-        "step": step,
-        "step-alarms": partial(false_alarms_of, STEP, smoke_of_step, chosen),
-        "allowances": under_all_allowances,
-        "serving-alarms": partial(false_alarms_of, zoo_serving.BETWEEN_THEM_ALL, smoke_of_serving, chosen),
-        "alarms": partial(false_alarms, chosen, args.shard),
-        "recipes": partial(false_alarms_in_8_bits, chosen),
-    }
+    parts = parts_for(range(args.first_seed, args.first_seed + args.seeds), args.shard)
     results = [run() for name, run in parts.items() if args.part in (None, name)]
     sys.exit(not all(results))
