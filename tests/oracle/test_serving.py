@@ -4,10 +4,11 @@ from itertools import cycle
 
 import pytest
 import zoo_serving
-from in_process import failures
+from in_process import failures, tier_of
 
 from fmha_harness import FmhaArgs, HarnessError, check_kernel, kernel
 from fmha_harness.attention.features import FEATURES
+from fmha_harness.cases.geometry import flops
 from fmha_harness.contract.claims import declaration_of
 from fmha_harness.contract.limits import refusal
 
@@ -50,6 +51,15 @@ def test_a_correct_kernel_passes(name):
     chosen = cases(function)
     chosen = [*chosen[:: len(chosen) // 5 + 1], chosen[-1]._replace(probe=None)]
     assert [(case.id, answer.stdout, answer.stderr) for case, answer in failures(function, chosen)] == []
+
+
+def test_no_bias_of_minus_infinity_meets_a_score_mod_that_would_make_it_finite():
+    function = zoo_serving.CORRECT["everything"]()
+    smoke = tier_of(function)
+    start = min((case for case in smoke if case.score_mod == "pressed" and case.seq_len > 40), key=flops)
+    tried = [start._replace(bias=form) for form in {case.bias for case in smoke}]
+    assert len(tried) > 8
+    assert [case.id for case, answer in failures(function, tried) if answer.reading.outcome.fails] == []
 
 
 @pytest.mark.parametrize("name", zoo_serving.FAULTS)

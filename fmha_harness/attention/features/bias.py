@@ -30,6 +30,8 @@ _FORMS = {"full": "bhqk", "heads": ".hqk", "keys": "b..k", "hiding": "bhqk"}
 _PATTERNS = {"band": "bhqk", "left_padding": "b.qk", "documents": "b.qk", "holes": "bhqk"}
 """These are masks, as models give them: 0 where a key is seen, and -inf elsewhere."""
 _ALL = _FORMS | _PATTERNS
+HIDING_FORMS = ("hiding", *_PATTERNS)
+"""Those that hold -inf."""
 _LARGEST_DISTINCT = 1 << 24
 
 

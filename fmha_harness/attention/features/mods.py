@@ -9,6 +9,7 @@ from typing import Any
 
 from fmha_harness.attention.claims import Claims
 from fmha_harness.attention.feature import Feature
+from fmha_harness.attention.features.bias import HIDING_FORMS
 from fmha_harness.attention.formats import FP32
 from fmha_harness.attention.parts import (
     Arguments,
@@ -166,7 +167,7 @@ class ScoreMod(_Mod):
     )
 
     def refusal(self, case: Fields, claims: Claims) -> str | None:
-        undoes = case.bias == "hiding"
+        undoes = case.bias in HIDING_FORMS
         return super().refusal(case, claims) or first_reason(
             (undoes, "a score_mod may make -inf finite again")
         )
