@@ -58,8 +58,9 @@ def test_no_bias_of_minus_infinity_meets_a_score_mod_that_would_make_it_finite()
     smoke = tier_of(function)
     start = min((case for case in smoke if case.score_mod == "pressed" and case.seq_len > 40), key=flops)
     tried = [start._replace(bias=form) for form in {case.bias for case in smoke}]
-    assert len(tried) > 8
-    assert [case.id for case, answer in failures(function, tried) if answer.reading.outcome.fails] == []
+    taken = [case for case in tried if not refusal(case, declaration_of(function).claims)]
+    assert 3 < len(taken) < len(tried)
+    assert [case.id for case, _ in failures(function, taken)] == []
 
 
 @pytest.mark.parametrize("name", zoo_serving.FAULTS)

@@ -22,6 +22,7 @@ from fmha_harness.attention.parts import (
     Tensor,
     each,
     first_reason,
+    shape,
     size_of,
 )
 from fmha_harness.attention.spelling import (
@@ -149,6 +150,11 @@ class SlidingWindow(Feature):
         if _takes_count(claims):
             windows = [(left, 0) for left, _ in windows if left is not None]
         return each("window", *dict.fromkeys(windows))
+
+    def specials(self, claims: Claims) -> list[Setting]:
+        """A side of 0 is often taken for no window at all."""
+        forms = ((70, False), (70, True), (1, True)) if self.is_claimed(claims) else ()
+        return [shape(rows, 70, window=(0, 0), causal=causal, probe="quick") for rows, causal in forms]
 
     def has_effect(self, case: Fields) -> bool:
         left, right = _sides(case) or (None, None)
